@@ -1,0 +1,1 @@
+"""Building a run from its config, and running it."""

@@ -1,0 +1,1 @@
+"""Compares run folders. Imports no torch."""
