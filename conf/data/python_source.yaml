@@ -1,0 +1,7 @@
+# This interpreter's standard library source, as bytes; needs no download
+defaults:
+  - override /task: language_model
+
+_target_: trainer.data.text.python_source
+block_size: 64  # tokens per sample
+val_fraction: 0.1  # held out from the end; 0 for no validation

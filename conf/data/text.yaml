@@ -1,0 +1,10 @@
+# Your own plain text or JSON Lines: data.path=FILE, FOLDER or GLOB
+defaults:
+  - override /task: language_model
+
+_target_: trainer.data.text.text
+path: null
+tokenizer: bytes  # bytes, chars, or a Hugging Face name or folder
+block_size: 64  # tokens per sample
+val_fraction: 0.1  # held out from the end; 0 for no validation
+text_field: text  # for JSON Lines

@@ -1,0 +1,73 @@
+"""Cache entries that are made from files, and made again when those files change."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+from trainer.data.cache import cache_root, cached
+from trainer.errors import UsageError
+
+TOKENS_FILE = "tokens.bin"
+_FORMAT = 1  # raise it when the same input would give other tokens
+
+Advance = Callable[[int], None]  # reports how many more bytes of input have been read
+
+
+def prepared(
+    settings: Sequence[str],
+    files: Sequence[Path],
+    prepare: Callable[[Path, Advance], dict[str, Any]],
+    passes: int = 1,
+) -> tuple[Path, dict[str, Any]]:
+    """The folder that `prepare` filled and the facts that it returned, for `files` as they are now.
+
+    A new entry replaces those with the same `settings`. `prepare` reads the files `passes` times.
+    """
+    try:
+        stats = [(str(file), file.stat()) for file in files]
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename} ({error.strerror}).") from None
+    # ctime also moves when a tool puts the old mtime back, as `cp -p` and `rsync -t` do.
+    state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    family = f"text/{_digest(list(settings))}"
+
+    def fill(folder: Path) -> None:
+        _remove_outdated(folder.parent)
+        console = Console(stderr=True)
+        columns = TextColumn("Preparing tokens"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+        with Progress(*columns, console=console, transient=True, disable=not console.file.isatty()) as bar:
+            task = bar.add_task("", total=passes * sum(stat.st_size for _, stat in stats))
+            facts = prepare(folder, lambda count: bar.advance(task, count))
+        (folder / "facts.json").write_text(json.dumps(facts))
+
+    try:
+        folder = cached(f"{family}/{_digest([_FORMAT, state])}", fill)
+        return folder, json.loads((folder / "facts.json").read_text())
+    except OSError as error:
+        raise UsageError(
+            f"Cannot prepare tokens in {cache_root() / family} ({error.strerror}). "
+            "Free some space, delete that folder, or set TRAINER_CACHE to another place."
+        ) from None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _remove_outdated(family: Path) -> None:
+    for entry in family.iterdir():
+        if entry.suffix:  # a lock, or an entry that is being prepared
+            continue
+        # A live run holds a shared lock on its tokens: its loader workers open them again by name.
+        with contextlib.suppress(OSError), (entry / TOKENS_FILE).open("ab") as tokens:
+            fcntl.flock(tokens, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(entry)
+            entry.with_suffix(".lock").unlink()

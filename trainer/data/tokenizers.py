@@ -1,0 +1,89 @@
+"""Tokenizers that turn a stream of documents into a stream of token ids."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+Documents = Iterable[Iterable[str]]  # each one is a series of pieces of text
+
+_SEPARATOR = "\n\n"
+_CHUNK_CHARACTERS = 1 << 18
+
+
+class Tokenizer(Protocol):
+    vocab_size: int
+    identity: str  # equal for two tokenizers whose ids mean the same
+
+    def encode(self, documents: Documents) -> Iterator[np.ndarray]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class Bytes:
+    """The bytes of UTF-8."""
+
+    vocab_size = 256
+    identity = "bytes"
+
+    def encode(self, documents: Documents) -> Iterator[np.ndarray]:
+        return (np.frombuffer(text.encode(), np.uint8) for text in _joined(documents))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # A model with a padded vocabulary can sample ids that stand for nothing; 0xff is never valid UTF-8.
+        return bytes(min(int(token), 0xFF) for token in ids).decode(errors="replace")
+
+
+class Characters:
+    """One id for each character of an alphabet."""
+
+    def __init__(self, alphabet: str) -> None:
+        self.alphabet = alphabet
+        self.vocab_size = len(alphabet)
+        self.identity = f"chars {alphabet}"
+
+    @classmethod
+    def of(cls, documents: Documents) -> "Characters":
+        """The characters that occur, in the order of their code points."""
+        seen = np.zeros(sys.maxunicode + 1, bool)
+        for text in _joined(documents):
+            seen[_code_points(text)] = True
+        return cls("".join(map(chr, np.flatnonzero(seen))))
+
+    def encode(self, documents: Documents) -> Iterator[np.ndarray]:
+        ids = np.zeros(sys.maxunicode + 1, np.uint32)
+        ids[_code_points(self.alphabet)] = np.arange(self.vocab_size)
+        return (ids.take(_code_points(text)) for text in _joined(documents))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(self.alphabet[token] if token < self.vocab_size else "\ufffd" for token in ids)
+
+
+def named_tokenizer(name: str) -> Tokenizer:
+    """`bytes` or a Hugging Face tokenizer: those that do not depend on the text."""
+    if name == "bytes":
+        return Bytes()
+    from trainer.data.hf_tokenizer import HuggingFaceTokenizer
+
+    return HuggingFaceTokenizer(name)
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def _joined(documents: Documents) -> Iterator[str]:
+    """All text with a blank line between documents, in chunks large enough to be worth a NumPy call."""
+    chunk: list[str] = []
+    size, separator = 0, ""
+    for document in documents:
+        for piece in filter(None, document):
+            chunk += separator, piece
+            size, separator = size + len(piece), ""
+            if size >= _CHUNK_CHARACTERS:
+                yield "".join(chunk)
+                chunk = [""]
+                size = 0
+        separator = _SEPARATOR if chunk else ""
+    yield "".join(chunk)
