@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainer.errors import UsageError
 
-_LONG_LINE = 4 << 20  # characters
+_LONG_LINE = _LONGEST_OUTLINE = 4 << 20  # characters
 _ONE_PER_LINE = 'JSON Lines has one object on each line, such as {"text": "..."}.'
 # The inside of a string, up to an escape or a surrogate pair that has not arrived whole.
 _STRING_RUN = re.compile(r'(?:[^"\\]+|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....)*+')
@@ -81,7 +81,7 @@ def _stream_field(pieces: Iterator[str], field: str, place: str) -> Iterator[str
     """`_field` for a line in pieces. The line is checked at the end, with its strings cut short."""
     outline = io.StringIO()
     buffer = between = string = previous = ""
-    depth, in_string, wanted = 0, False, False
+    depth, found, in_string, wanted = 0, 0, False, False
     for piece in pieces:
         buffer, at = buffer + piece, 0
         while at < len(buffer):
@@ -107,12 +107,15 @@ def _stream_field(pieces: Iterator[str], field: str, place: str) -> Iterator[str
                 between, at = between + text.strip(), at + len(text)
                 if quote >= 0:
                     wanted = depth == 1 and previous == field and between == ":"
+                    found += wanted
                     in_string, string, at = True, "", at + 1
         buffer = buffer[at:]
         if len(buffer) >= _LONGEST_ESCAPE:
             raise UsageError(
                 f"{place}: {buffer[:6]} is half of a surrogate pair, not a character. Remove it."
             )
-        if outline.tell() > _LONG_LINE:
+        if outline.tell() > _LONGEST_OUTLINE:
             raise UsageError(f"{place}: megabytes of JSON besides the field {field!r}. {_ONE_PER_LINE}")
+    if found > 1:
+        raise UsageError(f"{place}: the field {field!r} occurs {found} times. {_ONE_PER_LINE}")
     _field(outline.getvalue().lstrip("\ufeff") + '"' * in_string, field, place)

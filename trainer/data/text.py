@@ -1,7 +1,6 @@
 """The data options that start from text: `text` and `python_source`."""
 
 import hashlib
-import itertools
 import logging
 import re
 import sys
@@ -65,10 +64,10 @@ def text(
         alphabet = encoder.alphabet if isinstance(encoder, Characters) else None
         return facts | {"alphabet": alphabet, "empty": list(empty)}
 
-    settings = ["text", str(source), fixed.identity if fixed else "chars", field]
+    settings = ["text", str(source), fixed.cache_key if fixed else "chars", field]
     folder, facts = prepared(settings, files, prepare, passes=1 if fixed else 2)
     if empty := facts["empty"]:
-        _log.warning("Empty files in data.path (%d): %s", len(empty), ", ".join(itertools.islice(empty, 5)))
+        _log.warning("Empty files in data.path (%d): %s", len(empty), ", ".join(empty[:5]))
     name = f"{source.name} ({len(files):,} files, " if files[1:] else f"{files[0].name} ("
     encoder = fixed or Characters(facts["alphabet"])
     return _splits(f"{name}{tokenizer})", folder, facts, encoder, block_size, val_fraction)

@@ -32,12 +32,16 @@ def find_files(path: Path) -> list[Path]:
         matches = [
             root / match
             for match in glob.glob(str(pattern), root_dir=root, recursive=True)  # noqa: PTH207
-            if _JUNK.isdisjoint(Path(match.lower()).parts)  # glob itself leaves hidden names out
+            if not any(map(_is_junk, Path(match).parts))
         ]
         files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
     if not files:
         raise UsageError(f"data.path={path} has no files. Give a text file, a folder of them or a glob.")
     return sorted(set(files))
+
+
+def _is_junk(name: str) -> bool:
+    return name.startswith(".") or name.endswith("~") or name.lower() in _JUNK
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -49,7 +53,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     except OSError as error:
         raise UsageError(f"Cannot read the folder {folder} ({error.strerror}).") from None
     for entry in entries:
-        if entry.name.startswith(".") or entry.name.endswith("~") or entry.name.lower() in _JUNK:
+        if _is_junk(entry.name):
             continue
         if entry.is_dir():
             yield from _walk(Path(entry), (*above, real))

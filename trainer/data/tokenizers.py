@@ -8,13 +8,14 @@ import numpy as np
 
 Documents = Iterable[Iterable[str]]  # each one is a series of pieces of text
 
-_SEPARATOR = "\n\n"
+SEPARATOR = "\n\n"
 _CHUNK_CHARACTERS = 1 << 18
 
 
 class Tokenizer(Protocol):
     vocab_size: int
     identity: str  # equal for two tokenizers whose ids mean the same
+    cache_key: str  # equal for two that also split text in the same way
 
     def encode(self, documents: Documents) -> Iterator[np.ndarray]: ...
 
@@ -25,7 +26,7 @@ class Bytes:
     """The bytes of UTF-8."""
 
     vocab_size = 256
-    identity = "bytes"
+    identity = cache_key = "bytes"
 
     def encode(self, documents: Documents) -> Iterator[np.ndarray]:
         return (np.frombuffer(text.encode(), np.uint8) for text in _joined(documents))
@@ -41,7 +42,7 @@ class Characters:
     def __init__(self, alphabet: str) -> None:
         self.alphabet = alphabet
         self.vocab_size = len(alphabet)
-        self.identity = f"chars {alphabet}"
+        self.identity = self.cache_key = f"chars {alphabet}"
 
     @classmethod
     def of(cls, documents: Documents) -> "Characters":
@@ -85,5 +86,5 @@ def _joined(documents: Documents) -> Iterator[str]:
                 yield "".join(chunk)
                 chunk = [""]
                 size = 0
-        separator = _SEPARATOR if chunk else ""
+        separator = SEPARATOR if chunk else ""
     yield "".join(chunk)
