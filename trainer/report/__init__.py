@@ -1,1 +1,1 @@
-"""Compares run folders. Imports no torch."""
+"""Compares run folders: which setting won, and can I believe it? Imports neither torch nor Hydra."""

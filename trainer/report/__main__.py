@@ -1,0 +1,5 @@
+import sys
+
+from trainer.report.command import main
+
+sys.exit(main())

@@ -1,0 +1,183 @@
+"""The reasons to doubt a ranking."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.report.files import number
+from trainer.report.ranking import Comparison, Row, Standing
+from trainer.report.runs import Run
+from trainer.report.settings import Setting, display_key, group_by, under
+from trainer.report.text import config_value, counted, listed, measured, shorten
+
+RATE_KEYS = ("optimizer.lr", "optimizer.blr")
+# More or less of these is a budget or a way to run, with no optimum to bracket.
+_UNTUNED = ("hardware", "eval", "train.max_steps", "train.max_epochs", "train.batch_size", "train.grad_accum")
+
+
+@dataclass(frozen=True)
+class Caution:
+    title: str
+    text: str
+
+
+def find_cautions(comparison: Comparison) -> list[Caution]:
+    checks = (_not_comparable, _failed, _unfinished, _grid_edges, _unequal, _tuning, _measurement, _records)
+    return [caution for check in checks for caution in check(comparison)]
+
+
+def _labels(rows: Iterable[Row]) -> str:
+    return listed(row.setting.label for row in rows)
+
+
+def _names(runs: list[Run]) -> str:
+    return f"{'run' if len(runs) == 1 else 'runs'} {listed(run.name for run in runs)}"
+
+
+def _not_comparable(comparison: Comparison) -> Iterator[Caution]:
+    for reason, rows in group_by(comparison.standing(Standing.APART), lambda row: row.apart).items():
+        fix = "Give --metric to rank all by one" if "objective" in reason else "Report those folders apart"
+        yield Caution("Not comparable", f"{_labels(rows)} used {reason}, and got no rank. {fix}.")
+    if rows := comparison.standing(Standing.NO_VALUE):
+        yield Caution("No value", f"{_labels(rows)} finished without a final {comparison.objective.name}.")
+
+
+def _failed(comparison: Comparison) -> Iterator[Caution]:
+    failed = [run for run in comparison.runs if run.failed]
+    if not failed:
+        return
+    errors = group_by(failed, lambda run: shorten(run.error, 160).rstrip(".") or "no reason was saved")
+    reasons = [f"{_names(runs)}: {error}." for error, runs in errors.items()]
+    text = " ".join(reason[0].upper() + reason[1:] for reason in reasons[:2])
+    if len(reasons) > 2:
+        text += f" The page lists {counted(len(reasons) - 2, 'more error')}."
+    if rows := comparison.standing(Standing.FAILED):
+        text = f"No rank for {_labels(rows)}. {text}"
+    yield Caution(f"{counted(len(failed), 'run')} failed", text)
+    sign = comparison.objective.sign
+    for winner in comparison.ranked[:1]:
+        for row in rows[:1]:
+            if not row.apart and sign * row.setting.mean < sign * winner.setting.mean:
+                yield Caution(
+                    "Better but unreliable",
+                    f"{row.setting.label} reached {measured(row.setting.mean)} on its surviving seeds, "
+                    f"and lost {counted(len(row.setting.lost_seeds), 'seed')}.",
+                )
+
+
+def _unfinished(comparison: Comparison) -> Iterator[Caution]:
+    runs = [run for run in comparison.runs if run.status != "finished" and not run.failed]
+    if runs:
+        words = {"running": "Running, or killed", "stopped": "Stopped early", "unknown": "State unknown"}
+        states = group_by(runs, lambda run: run.status)
+        text = " ".join(f"{words[status]}: {_names(alike)}." for status, alike in states.items())
+        yield Caution(f"{counted(len(runs), 'run')} unfinished", f"{text} Only finished runs are ranked.")
+
+
+def _grid_edges(comparison: Comparison) -> Iterator[Caution]:
+    # A rate that failed still brackets the best one. A rate that has yet to finish does not.
+    tried = [row.setting for row in comparison.rows if row.rank or row.standing is Standing.FAILED]
+    for row in comparison.best_of_each_optimizer:
+        best = row.setting
+        for key, value in best.shown.items():
+            tuned = key in RATE_KEYS or (row.rank == 1 and "." in key and not under(key, *_UNTUNED))
+            grid = _grid(best, key, tried) if tuned and type(value) in (int, float) else set()
+            # Nothing lies below a weight decay or a dropout of 0.
+            if len(grid) > 1 and value in (min(grid), max(grid)) and value != 0:
+                end, further = ("highest", "higher") if value == max(grid) else ("lowest", "lower")
+                yield Caution(
+                    "Edge of the grid",
+                    f"{best.optimizer} did best at {display_key(key)}={config_value(value)}, "
+                    f"the {end} tried. Try {further} values.",
+                )
+
+
+def _grid(best: Setting, key: str, tried: list[Setting]) -> set[float]:
+    """The values of `key` tried with all else equal or, in a random search, with the same options."""
+
+    def values(fixed: Callable[[str], bool]) -> set[float]:
+        held = [other for other in best.shown if other != key and fixed(other)]
+        peers = (s for s in tried if all(s.shown.get(other) == best.shown[other] for other in held))
+        return {value for peer in peers if not math.isnan(value := number(peer.shown.get(key)))}
+
+    line, search = values(lambda _: True), values(lambda other: other.startswith("choices."))
+    return line if len(line) > 1 or len(search) < 3 else search
+
+
+def _spread(comparison: Comparison, describe: Callable[[Run], Any]) -> str:
+    """What `describe` says of the ranked runs, with an example of each, or nothing if they agree."""
+    examples: dict[Any, str] = {}
+    for row in comparison.ranked:
+        for run in row.setting.finished:
+            if (description := describe(run)) is not None:
+                examples.setdefault(description, row.setting.label)
+    if len(examples) < 2:
+        return ""
+    return listed((f"{config_value(description)} ({label})" for description, label in examples.items()), 2)
+
+
+def _unequal(comparison: Comparison) -> Iterator[Caution]:
+    def budget(run: Run) -> str | None:
+        return None if math.isnan(run.updates) else f"{run.updates:,.0f} updates"
+
+    def batch(run: Run) -> str | None:
+        size = number(run.summary.get("effective_batch_size", run.config.get("train.effective_batch_size")))
+        return (
+            None if math.isnan(size * run.updates) else f"{run.updates:,.0f} updates of {size:,.0f} samples"
+        )
+
+    def scaling(run: Run) -> str | None:
+        rule, reference = (run.config.get(f"lr_scaling.{key}") for key in ("rule", "reference_batch_size"))
+        return rule if rule in (None, "none") else f"{rule} from batch {reference}"
+
+    def hardware(run: Run) -> str | None:
+        option, ranks = run.config.get("choices.hardware"), run.summary.get("world_size")
+        return f"{option} × {ranks}" if option and ranks else None
+
+    if spread := _spread(comparison, batch) or _spread(comparison, budget):
+        yield Caution("Unequal budgets", f"The runs trained for {spread}. Compare their cost to the target.")
+    if spread := _spread(comparison, scaling):
+        yield Caution(
+            "Other scaling rules", f"lr_scaling was {spread}, so equal blr need not be equal rates."
+        )
+    if spread := _spread(comparison, hardware):
+        yield Caution("Other hardware", f"The seconds come from {spread}.")
+    for key in ("git_commit", "versions.torch"):
+        if spread := _spread(comparison, lambda run: run.summary.get(key)):  # noqa: B023
+            yield Caution("Other code", f"{key} was {spread}.")
+
+
+def _tuning(comparison: Comparison) -> Iterator[Caution]:
+    rows = (row for row in comparison.rows if row.setting.config and not row.apart)
+    tries = {name: len(alike) for name, alike in group_by(rows, lambda row: row.setting.optimizer).items()}
+    if tries and max(tries.values()) >= 2 * min(tries.values()):
+        counts = listed(f"{name} had {counted(count, 'setting')}" for name, count in tries.items())
+        yield Caution("Unequal tuning", f"{counts}. More tries favour an optimizer.")
+
+
+def _measurement(comparison: Comparison) -> Iterator[Caution]:
+    keys = [
+        key
+        for key in comparison.keys
+        if under(key, "choices.data", "data", "task", "eval.max_samples")
+        and not under(key, "data.train")
+        and len({row.setting.config.get(key) for row in comparison.ranked if row.setting.config}) > 1
+    ]
+    if keys:
+        yield Caution(
+            "May not be comparable",
+            f"The runs differ in {listed(map(display_key, keys))}, "
+            f"which can change what {comparison.objective.name} measures.",
+        )
+
+
+def _records(comparison: Comparison) -> Iterator[Caution]:
+    if copied := [row for row in comparison.rows if len(row.setting.counted) > len(row.setting.seeds)]:
+        yield Caution("Repeated seeds", f"Copies with one seed count once, averaged, in {_labels(copied)}.")
+    if branches := [run for run in comparison.runs if run.is_branch]:
+        text = f"The log of {_names(branches)} starts late, so the target may have been reached earlier."
+        yield Caution("Branches", text)
+    if damaged := [f"{run.name}: {problem}" for run in comparison.runs for problem in run.problems]:
+        more = f" The page lists {len(damaged) - 3} more." if len(damaged) > 3 else ""
+        yield Caution("Damaged files", " ".join(f"Run {problem}." for problem in damaged[:3]) + more)

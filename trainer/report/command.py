@@ -1,0 +1,107 @@
+"""The `trainer-report` command."""
+
+import argparse
+import io
+import math
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from rich.console import Console
+from rich.text import Text
+
+from trainer.errors import UsageError
+from trainer.report.cautions import find_cautions
+from trainer.report.page import render_page
+from trainer.report.ranking import compare
+from trainer.report.runs import RUN_FILES, find_runs
+from trainer.report.spreadsheet import render_csv
+from trainer.report.terminal import show
+from trainer.report.text import printable
+from trainer.report.verdict import judge
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, or 2 after a user's mistake."""
+    try:
+        _report(_parser().parse_args(argv))
+    except UsageError as error:
+        print(f"trainer-report: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"trainer-report: {printable(f'{error.filename}: {error.strerror}')}.", file=sys.stderr)
+        return 2
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="trainer-report",
+        description="Say which setting won and whether to believe it: a table here, a CSV and one HTML page.",
+        epilog="Example: trainer-report multirun --out sweep.html",
+    )
+    add = parser.add_argument
+    add("folders", nargs="+", type=_path, metavar="FOLDER", help="a run, a sweep, or any tree of them")
+    add("--out", type=_path, default="report.html", metavar="FILE", help="the page (default: report.html)")
+    add("--csv", type=_path, metavar="FILE", help="the table (default: beside the page, ending in .csv)")
+    add("--metric", metavar="KEY", help="rank by this logged value (default: the runs' eval.metric)")
+    add("--mode", choices=["min", "max"], help="which way is better (default: the runs' eval.mode)")
+    add("--target", type=float, metavar="VALUE", help="time each setting to this value of the metric")
+    add("--top", type=int, default=30, metavar="N", help="settings to show in the terminal (default: 30)")
+    return parser
+
+
+def _path(text: str) -> Path:
+    # The shell leaves the ~ of --out=~/report.html alone.
+    return Path(text).expanduser() if text.startswith("~/") else Path(text)
+
+
+def _report(options: argparse.Namespace) -> None:
+    if options.target is not None and not math.isfinite(options.target):
+        raise UsageError(f"--target {options.target}: give a finite value of the metric, such as 1.5.")
+    if options.top < 1:
+        raise UsageError(f"--top {options.top}: give 1 or more.")
+    page, table = _destinations(options.out, options.csv)
+    comparison = compare(find_runs(options.folders), options.metric, options.mode, options.target)
+    verdict, cautions = judge(comparison), find_cautions(comparison)
+    _write("--out", page, render_page(comparison, verdict, cautions))
+    _write("--csv", table, render_csv(comparison))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every terminal can show ± or a run's name.
+    console = Console()
+    show(console, comparison, verdict, cautions, options.top)
+    console.print(Text(printable(f"Wrote {page} and {table}")), soft_wrap=True)
+
+
+def _destinations(page: Path, table: Path | None) -> tuple[Path, Path]:
+    for option, path in (("--out", page), ("--csv", table)):
+        if path and path.is_dir():
+            raise UsageError(f"{option} {path} is a folder. Give a file's name.")
+        if path and path.name in RUN_FILES:
+            raise UsageError(f"{option} {path} is the name of a run's own file. Choose another.")
+    beside = page.with_suffix(".csv")
+    if (table or beside).resolve() == page.resolve():
+        raise UsageError(
+            f"The page and the CSV would both be {page}. Give --out FILE.html and --csv FILE.csv."
+        )
+    if table is None and beside.is_file():
+        with beside.open(encoding="utf-8-sig", errors="replace") as file:
+            start = file.read(20)
+        if start and not re.match(r'"?rank"?[,;]"?setting', start):
+            raise UsageError(f"{beside} exists and is no report. Give --csv FILE, or another --out.")
+    return page, table or beside
+
+
+def _write(option: str, path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", newline="")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path} ({error.strerror}). Give {option} a writable place.") from None

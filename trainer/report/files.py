@@ -1,0 +1,96 @@
+"""Reads a run's config, overrides and summary, any of which may be missing, half-written or edited."""
+
+import codecs
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+
+class _Loader(yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):  # type: ignore[misc]
+    """Reads scalars as Hydra does: `1e-3` is a number and `2024-01-01` is text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def read_utf8(path: Path, problems: list[str]) -> bytes | None:
+    """The file's text as UTF-8, however an editor or a shell saved it; None if it cannot be had."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        problems.append(f"{path.name} cannot be read ({error.strerror})")
+        return None
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", "replace").encode()
+    return content.removeprefix(codecs.BOM_UTF8)
+
+
+def read_mapping(path: Path, problems: list[str]) -> dict[str, Any]:
+    """A JSON or YAML mapping, flattened to dotted keys and hashable values."""
+    try:
+        return _flatten(_parse(path, dict, problems), "")
+    except RecursionError:
+        problems.append(f"{path.name} refers to itself")
+        return {}
+
+
+def read_overrides(path: Path, problems: list[str]) -> dict[str, str]:
+    """The typed `key=value` strings, by key."""
+    pairs = (str(override).partition("=") for override in _parse(path, list, problems))
+    return {key.lstrip("+~"): value for key, _, value in pairs}
+
+
+def number(value: Any) -> float:
+    """A finite number, or NaN."""
+    try:
+        return float(value) if math.isfinite(float(value)) else math.nan
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def _parse(path: Path, kind: type, problems: list[str]) -> Any:
+    content = read_utf8(path, problems)
+    if content is None:
+        return kind()
+    text = content.decode(errors="replace")
+    try:
+        parsed = json.loads(text) if path.suffix == ".json" else yaml.load(text, _Loader)
+    except (ValueError, yaml.YAMLError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = mark.line + 1 if mark else getattr(error, "lineno", None)
+        problems.append(f"{path.name} is damaged" + (f" at line {line}" if line else ""))
+        return kind()
+    if not isinstance(parsed, kind):
+        problems.append(f"{path.name} holds no {'list' if kind is list else 'keys'}")
+        return kind()
+    return parsed
+
+
+def _flatten(node: Any, key: str) -> dict[str, Any]:
+    if isinstance(node, list) and any(isinstance(item, dict) for item in node):
+        node = dict(enumerate(node))
+    if isinstance(node, dict):
+        flat = {}
+        for name, child in node.items():
+            flat.update(_flatten(child, f"{key}.{name}" if key else str(name)))
+        return flat
+    return {key: _hashable(node)}
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, list):
+        return f"[{','.join(str(_hashable(item)) for item in value)}]" if value else None
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return int(value)
+    if value is None or (isinstance(value, int | float) and not math.isnan(number(value))):
+        return value
+    return str(value)

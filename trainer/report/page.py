@@ -1,0 +1,107 @@
+"""The self-contained HTML page."""
+
+import math
+from importlib import resources
+from typing import Any
+
+import jinja2
+import numpy as np
+from plotly.offline import get_plotlyjs
+
+from trainer.report.cautions import RATE_KEYS, Caution
+from trainer.report.cells import cells, legend
+from trainer.report.curves import Curve
+from trainer.report.files import number
+from trainer.report.ranking import Comparison, Row, Standing
+from trainer.report.settings import display_key
+from trainer.report.text import config_value, duration, measured
+from trainer.report.verdict import Verdict, census
+
+# Points of one chart, over all runs. This is what bounds the page's size.
+_POINTS = 100_000
+
+
+def render_page(comparison: Comparison, verdict: Verdict, cautions: list[Caution]) -> str:
+    assets = resources.files("trainer.report") / "assets"
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.globals.update(cells=cells, isfinite=math.isfinite)
+    environment.filters.update(key=display_key, value=config_value, measured=measured, duration=duration)
+    return environment.from_string((assets / "page.html").read_text("utf-8")).render(
+        comparison=comparison,
+        verdict=verdict,
+        cautions=cautions,
+        census=census(comparison),
+        legend=legend(comparison),
+        data=_chart_data(comparison),
+        style=(assets / "page.css").read_text("utf-8"),
+        script=(assets / "page.js").read_text("utf-8"),
+        plotly=get_plotlyjs(),
+    )
+
+
+def _chart_data(comparison: Comparison) -> dict[str, Any]:
+    points = min(2000, max(100, _POINTS // len(comparison.runs)))
+    swept = [key for key in RATE_KEYS if key in comparison.keys]
+    rate_key = swept[0] if len(swept) == 1 else None
+    if not all(row.setting.shown.get(rate_key or "") for row in comparison.ranked):
+        rate_key = None  # Only the peak rate is common to runs that set lr and runs that set blr.
+    opening = _opening_rows(comparison)
+    return {
+        "metric": comparison.objective.name,
+        "sign": comparison.objective.sign,
+        "target": _finite(comparison.target),
+        "rateName": rate_key or "peak learning rate",
+        "settings": [
+            {
+                "label": row.setting.label,
+                "optimizer": row.setting.optimizer,
+                "ranked": bool(row.rank),
+                "failed": row.standing is Standing.FAILED and not row.apart,
+                "selected": row in opening,
+                "mean": _finite(row.setting.mean),
+                "margin": _finite(row.setting.margin),
+                "seeds": list(row.setting.seeds.values()),
+                "rate": _finite(
+                    number(row.setting.shown.get(rate_key) if rate_key else row.setting.fact("lr"))
+                ),
+                "runs": [
+                    {
+                        "name": run.name,
+                        "status": run.status,
+                        "failed": run.failed,
+                        "curves": {
+                            config_value(key): _drawn(curve, points) for key, curve in run.curves.items()
+                        },
+                    }
+                    for run in row.setting.runs
+                ],
+            }
+            for row in comparison.rows
+        ],
+    }
+
+
+def _opening_rows(comparison: Comparison) -> list[Row]:
+    """The settings drawn when the page opens: few enough to tell apart."""
+    rows = [row for row in comparison.rows if not row.apart]
+    return rows if len(rows) <= 8 else rows[:5] + comparison.best_of_each_optimizer[:5]
+
+
+def _drawn(curve: Curve, points: int) -> dict[str, list[float | None]]:
+    thin = curve.thinned(points)
+    return {
+        "steps": _rounded(thin.steps, 15),
+        "seconds": _rounded(thin.seconds, 5),
+        "values": _rounded(thin.values, 6),
+    }
+
+
+def _rounded(values: np.ndarray, digits: int) -> list[float | None]:
+    return [_finite(float(f"{value:.{digits}g}")) for value in values.tolist()]
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,171 @@
+"""Ranks the settings, tests each against the winner, and times them to a common target."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from trainer.report import intervals
+from trainer.report.objective import Objective, choose_objective, own_objective
+from trainer.report.runs import Run
+from trainer.report.settings import Setting, group_by, group_runs
+
+
+class Standing(StrEnum):
+    """The first four are ranked. The rest follow them in the table, in this order."""
+
+    BEST = "best"
+    TIED = "within noise"
+    UNTESTED = "needs seeds"
+    BEHIND = "behind"
+    UNFINISHED = "unfinished"
+    FAILED = "failed"
+    NO_VALUE = "no value"
+    APART = "not comparable"
+
+
+@dataclass(eq=False)
+class Row:
+    setting: Setting
+    standing: Standing
+    apart: str = ""  # why it is not comparable
+    rank: int | None = None
+    gap: float = math.nan  # how far it is behind the winner
+    gap_margin: float = math.nan
+    seeds_at_target: int = 0
+    updates_to_target: float = math.nan  # the mean, if every seed got there
+    seconds_to_target: float = math.nan
+
+    @property
+    def trouble(self) -> str:
+        """Such as '1 failed, 2 running'."""
+        states = Counter(run.status for run in self.setting.runs if run.status != "finished")
+        return ", ".join(f"{count} {status}" for status, count in states.items())
+
+
+@dataclass
+class Comparison:
+    objective: Objective
+    runs: list[Run]
+    keys: list[str]  # the config keys that differ
+    rows: list[Row]
+    target: float = math.nan
+
+    @property
+    def ranked(self) -> list[Row]:
+        return [row for row in self.rows if row.rank]
+
+    @property
+    def best_of_each_optimizer(self) -> list[Row]:
+        return [rows[0] for rows in group_by(self.ranked, lambda row: row.setting.optimizer).values()]
+
+    def standing(self, *standings: Standing) -> list[Row]:
+        return [row for row in self.rows if row.standing in standings]
+
+
+def compare(
+    runs: list[Run], metric: str | None = None, mode: str | None = None, target: float | None = None
+) -> Comparison:
+    objective = choose_objective(runs, metric, mode)
+    for run in runs:
+        run.measure(objective.metric)
+    settings, keys = group_runs(runs)
+    apart = _not_comparable(settings, objective, check_objective=metric is None)
+    rows = [Row(setting, _standing(setting, apart), apart.get(setting, "")) for setting in settings]
+    order = list(Standing)
+    rows.sort(key=lambda row: (order.index(row.standing), _cost(row.setting, objective)))
+    comparison = Comparison(objective, runs, keys, rows)
+    _rank(comparison.standing(Standing.BEHIND))
+    comparison.target = _common_target(comparison) if target is None else target
+    for row in rows:
+        if not row.apart:
+            _time_to_target(row, objective, comparison.target)
+    return comparison
+
+
+def _cost(setting: Setting, objective: Objective) -> float:
+    return math.inf if math.isnan(setting.mean) else objective.sign * setting.mean
+
+
+def _standing(setting: Setting, apart: dict[Setting, str]) -> Standing:
+    if setting.lost_seeds:  # The mean of the surviving seeds would flatter it.
+        return Standing.FAILED
+    if setting in apart:
+        return Standing.APART
+    if setting.finished:
+        return Standing.BEHIND
+    return Standing.NO_VALUE if all(run.status == "finished" for run in setting.runs) else Standing.UNFINISHED
+
+
+def _not_comparable(
+    settings: list[Setting], objective: Objective, check_objective: bool
+) -> dict[Setting, str]:
+    """The settings with another objective, data or task than most finished runs, and which it is."""
+    apart = {}
+    for setting in settings:
+        own = own_objective(setting.runs[0])
+        if check_objective and own and own.metric != objective.metric:
+            apart[setting] = "another objective"
+    if check_objective:
+        modes = {s: s.config.get("eval.mode") for s in settings if s not in apart}
+        apart |= dict.fromkeys(_minority(modes), "another objective")
+    fingerprints = {s.section("data"): known for s in settings if (known := s.fact("data_fingerprint"))}
+
+    def data(setting: Setting) -> Any:
+        section = setting.section("data")
+        fingerprint = setting.fact("data_fingerprint") or fingerprints.get(section)
+        return fingerprint or setting.section("data.val") or section or setting.config.get("choices.data")
+
+    apart |= dict.fromkeys(_minority({s: data(s) for s in settings if s not in apart}), "other data")
+    tasks = {s: s.config.get("choices.task") for s in settings if s not in apart}
+    return apart | dict.fromkeys(_minority(tasks), "another task")
+
+
+def _minority(values: dict[Setting, Any]) -> list[Setting]:
+    camps = group_by((setting for setting in values if values[setting] is not None), values.get)
+
+    def size(value: Any) -> tuple[int, int]:
+        return sum(len(s.finished) for s in camps[value]), sum(len(s.counted) for s in camps[value])
+
+    largest = max(camps, key=size, default=None)
+    return [setting for value, camp in camps.items() if value != largest for setting in camp]
+
+
+def _rank(rows: list[Row]) -> None:
+    for rank, row in enumerate(rows, 1):
+        row.rank = rank
+        if rank == 1:
+            row.standing = Standing.BEST
+            continue
+        winner = rows[0].setting
+        row.gap = abs(row.setting.mean - winner.mean)
+        row.gap_margin = intervals.gap_margin(list(winner.seeds.values()), list(row.setting.seeds.values()))
+        if math.isnan(row.gap_margin):
+            row.standing = Standing.UNTESTED
+        elif row.gap <= row.gap_margin:
+            row.standing = Standing.TIED
+
+
+def _common_target(comparison: Comparison) -> float:
+    """The hardest value that the better half of the settings, and each optimizer's best, all ended at."""
+    rows = comparison.ranked or [row for row in comparison.standing(Standing.UNFINISHED) if row.setting.seeds]
+    rows = rows[: len(rows) // 2 + 1] + comparison.best_of_each_optimizer
+    sign = comparison.objective.sign
+    return sign * max((sign * run.value for row in rows for run in row.setting.counted), default=math.nan)
+
+
+def _time_to_target(row: Row, objective: Objective, target: float) -> None:
+    firsts: dict[str, tuple[float, float]] = {}
+    for run in row.setting.counted:
+        if curve := run.curves.get(objective.metric):
+            for index in np.flatnonzero(objective.sign * curve.values <= objective.sign * target)[:1]:
+                reached = float(curve.steps[index]), float(curve.seconds[index])
+                # Of copies the earliest, since a branch lacks the start of its curve.
+                firsts[run.seed] = min(reached, firsts.get(run.seed, reached))
+    row.seeds_at_target = len(firsts)
+    if len(firsts) == len(row.setting.seeds) and not row.setting.lost_seeds:
+        row.updates_to_target = intervals.mean([updates for updates, _ in firsts.values()])
+        row.seconds_to_target = intervals.mean([seconds for _, seconds in firsts.values()])

@@ -1,0 +1,134 @@
+"""Finds run folders, and says how each run ended."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import UsageError
+from trainer.report.curves import Curve, read_curves
+from trainer.report.files import number, read_mapping, read_overrides
+from trainer.report.text import printable
+
+RUN_FILES = ("config.yaml", "overrides.yaml", "summary.json", "metrics.jsonl")
+_SKIPPED_FOLDERS = ("wandb", "checkpoints")
+
+
+@dataclass(eq=False)
+class Run:
+    folder: Path
+    config: dict[str, Any]  # dotted keys, as is the summary
+    overrides: dict[str, str]
+    summary: dict[str, Any]
+    problems: list[str]
+    name: str = ""
+    curves: dict[str, Curve] = field(default_factory=dict)
+    value: float = math.nan  # the objective's last value
+    status: str = "unknown"  # finished, running, stopped, failed, diverged or unknown
+
+    def measure(self, metric: str) -> None:
+        """Read the curves, and settle `value` and `status`."""
+        self.curves = read_curves(self.folder / "metrics.jsonl", {metric, "train/loss", "lr"}, self.problems)
+        if self.summary.get("status") in ("finished", "running", "stopped", "failed"):
+            self.status = self.summary["status"]
+        curve = self.curves.get(metric)
+        # Until a run has finished, its log is fresher than its summary.
+        if metric in self.summary and (self.status == "finished" or curve is None):
+            self.value = number(self.summary[metric])
+        elif curve is None:
+            return
+        elif self.status == "finished" and curve.steps[-1] < self.updates:
+            self.problems.append(
+                f"the final {printable(metric)} is in neither summary.json nor metrics.jsonl"
+            )
+            return
+        else:
+            self.value = float(curve.values[-1])
+        if self.status == "finished" and math.isnan(self.value):
+            self.status = "diverged"
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("failed", "diverged")
+
+    @property
+    def error(self) -> str:
+        if self.status == "diverged":
+            return "its last value is not finite"
+        return printable(" ".join(str(self.summary.get("error") or "").split()))
+
+    @property
+    def seed(self) -> str:
+        return printable(str(self.config.get("seed", self.overrides.get("seed", ""))))
+
+    @property
+    def updates(self) -> float:
+        return self._latest("step", [curve.steps[-1] for curve in self.curves.values()])
+
+    @property
+    def seconds(self) -> float:
+        return self._latest("train_seconds", [curve.seconds[-1] for curve in self.curves.values()])
+
+    @property
+    def is_branch(self) -> bool:
+        """Whether the log starts later than that of a run from step 0 would."""
+        curve = self.curves.get("train/loss")
+        return curve is not None and bool(curve.steps[0] > number(self.config.get("log.every")))
+
+    def _latest(self, key: str, logged: list[float]) -> float:
+        known = [value for value in (number(self.summary.get(key)), *logged) if not math.isnan(value)]
+        return float(max(known, default=math.nan))
+
+
+def find_runs(folders: Sequence[Path]) -> list[Run]:
+    """Every run in or under `folders`, once, named by its path below what they all share."""
+    found: dict[Path, Run] = {}
+    for folder in folders:
+        if not folder.is_dir():
+            fault = "is a file" if folder.exists() else "does not exist"
+            raise UsageError(f"{folder} {fault}. Give a run's folder, a sweep's, or one that holds them.")
+        inside = list(_walk(folder, set()))
+        if not inside:
+            raise UsageError(
+                f"No run in {folder}: a run's folder holds {', '.join(RUN_FILES)}. "
+                "Give the folder that training printed, such as outputs or multirun."
+            )
+        for run in inside:
+            found.setdefault(run.folder.resolve(), run)
+    shared = os.path.commonpath([path.parent for path in found])
+    for path, run in found.items():
+        run.name = printable(str(path.relative_to(shared)))
+    return list(found.values())
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Run]:
+    if folder.resolve() in seen:  # Links can form a circle.
+        return
+    seen.add(folder.resolve())
+    try:
+        # By length first, so that job 10 follows job 9.
+        names = sorted((child.name for child in folder.iterdir()), key=lambda name: (len(name), name))
+        children = [folder / name for name in names if (folder / name).is_dir()]
+    except OSError as error:
+        yield Run(folder, {}, {}, {}, [f"the folder cannot be read ({error.strerror})"])
+        return
+    if present := set(RUN_FILES).intersection(names):
+        run = _read(folder, present)
+        # A lone config.yaml, such as the one in conf/, is no run.
+        if present != {"config.yaml"} or "choices.optimizer" in run.config:
+            yield run
+    for child in children:
+        if child.name not in _SKIPPED_FOLDERS and not child.name.startswith("."):
+            yield from _walk(child, seen)
+
+
+def _read(folder: Path, present: set[str]) -> Run:
+    problems: list[str] = []
+    config = read_mapping(folder / "config.yaml", problems)
+    overrides = read_overrides(folder / "overrides.yaml", problems)
+    summary = read_mapping(folder / "summary.json", problems)
+    needed = ("config.yaml", "metrics.jsonl") if summary.get("status") == "finished" else ("summary.json",)
+    problems += [f"{name} is missing" for name in needed if name not in present]
+    return Run(folder, config, overrides, summary, problems)

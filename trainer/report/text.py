@@ -1,0 +1,50 @@
+"""Numbers and users' strings as the report writes them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal or browser would act on: escapes, line breaks, direction marks."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def config_value(value: Any, digits: int = 4) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.{digits}g}" if isinstance(value, float) else printable(str(value))
+
+
+def measured(value: float, beside: float | None = None) -> str:
+    """Four decimals where losses and accuracies live. A gap gets the decimals of the mean it is `beside`."""
+    if not math.isfinite(value):
+        return "–"
+    scale = abs(value if beside is None else beside)
+    if value == 0 or (0.01 <= scale < 1000 and 5e-5 <= abs(value) < 1e4):
+        return f"{value:.4f}"
+    return f"{value:.{4 if beside is None else 2}g}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.{0 if seconds >= 100 else 1 if seconds >= 1 else 2}f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[str], limit: int = 3) -> str:
+    """'a, b and c', or 'a, b, c and 7 more'."""
+    names = list(items)
+    if len(names) > limit + 1:
+        names = [*names[:limit], f"{len(names) - limit} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
