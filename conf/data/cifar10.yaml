@@ -1,0 +1,12 @@
+# CIFAR-10: 60,000 colour 32 × 32 images in ten classes, held in memory
+defaults:
+  - override /task: classification
+
+_target_: trainer.data.image_sets.cifar10
+path: null  # the original archive or a folder of its files; null downloads it, once
+crop_padding: 4  # training images shift by up to this many pixels
+flip: true
+mean: [0.4914, 0.4822, 0.4465]
+std: [0.247, 0.2435, 0.2616]
+val_fraction: null  # hold out this share of the training images; null validates on the test split
+split_seed: 0

@@ -1,0 +1,12 @@
+# Fashion-MNIST: 70,000 grey 28 × 28 images of clothes, held in memory
+defaults:
+  - override /task: classification
+
+_target_: trainer.data.image_sets.fashion_mnist
+path: null  # a folder of the original files; null downloads them, once
+crop_padding: 2  # training images shift by up to this many pixels
+flip: true
+mean: [0.286]
+std: [0.353]
+val_fraction: null  # hold out this share of the training images; null validates on the test split
+split_seed: 0

@@ -1,0 +1,67 @@
+"""Images held in memory as bytes, and cropped, flipped and normalised a whole batch at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+
+from trainer.data.base import BatchedDataset
+from trainer.data.image_options import channel_statistics
+
+
+class InMemoryImages(BatchedDataset):
+    """uint8 `images` of shape (N, H, W, C) and their labels. Batches are float32 and channels_last."""
+
+    def __init__(
+        self,
+        images: np.ndarray,
+        labels: np.ndarray,
+        mean: Sequence[float],
+        std: Sequence[float],
+        crop_padding: int = 0,
+        flip: bool = False,
+    ) -> None:
+        self.images = np.ascontiguousarray(images)
+        self.labels = labels.astype(np.int64)
+        self.crop_padding = crop_padding
+        self.flip = flip
+        _, height, width, channels = images.shape
+        means, stds = channel_statistics(mean, std, channels)
+        # As long as a whole image: numpy is slow to broadcast along an axis of length 3.
+        self._scale = np.tile(1 / (255 * stds), (height, width, 1))  # (H, W, C)
+        self._shift = np.tile(means / stds, (height, width, 1))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, Tensor]:
+        images = self.images[indices]  # (B, H, W, C)
+        if self.flip:
+            chosen = np.flatnonzero(seeds & np.uint64(1))
+            images[chosen] = _mirror(images[chosen])
+        if self.crop_padding:
+            images = _crop(images, self.crop_padding, seeds >> np.uint64(1))
+        inputs = images.astype(np.float32)
+        inputs *= self._scale
+        inputs -= self._shift
+        return torch.from_numpy(inputs).permute(0, 3, 1, 2), torch.from_numpy(self.labels[indices])
+
+
+def _mirror(images: np.ndarray) -> np.ndarray:
+    count, height, width, channels = images.shape
+    # One gather along each row; reversing the W axis would copy C bytes at a time.
+    order = np.arange(width * channels).reshape(width, channels)[::-1].ravel()
+    return images.reshape(count, height, width * channels).take(order, axis=2).reshape(images.shape)
+
+
+def _crop(images: np.ndarray, padding: int, seeds: np.ndarray) -> np.ndarray:
+    """A window of each image's own size, from that image padded with black."""
+    count, height, width, channels = images.shape
+    padded = np.zeros((count, height + 2 * padding, width + 2 * padding, channels), np.uint8)
+    padded[:, padding:-padding, padding:-padding] = images
+    positions = 2 * padding + 1
+    top, left = np.divmod((seeds % np.uint64(positions**2)).astype(np.int64), positions)
+    windows = sliding_window_view(padded, images.shape)  # (1, top, left, 1, B, H, W, C)
+    return windows[0, top, left, 0, np.arange(count)]  # (B, H, W, C)

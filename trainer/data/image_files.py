@@ -1,0 +1,121 @@
+"""Decoding an image file to upright 8-bit RGB, and finding the files for which that fails."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+from rich.console import Console
+from rich.progress import track
+
+from trainer.data.cache import cached
+
+# Not all that Pillow opens: for EPS, whatever the file's name, it would start Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+# Resizing the short side of a thinner strip than this takes gigabytes.
+_MAX_ASPECT_RATIO = 1000
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class ImageError(Exception):
+    """Why a file cannot be trained on, without its path."""
+
+
+def load_image(path: str, max_pixels: int, *, draft: bool = False) -> Image.Image:
+    """With `draft`, a JPEG is read to its end but decoded at an eighth of its size."""
+    try:
+        with Image.open(path, formats=_installed_formats()) as image:
+            width, height = image.size
+            if width * height > max_pixels:
+                raise ImageError(f"{width} × {height} pixels, more than data.max_pixels={max_pixels}")
+            if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
+                raise ImageError(f"{width} × {height} pixels, too thin a strip to resize")
+            if draft:
+                image.draft(None, (1, 1))
+            image.load()
+            turn = None
+            # Not ImageOps.exif_transpose, which fails on sound pictures with unsound metadata.
+            with contextlib.suppress(Exception):
+                turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+            rgb = _to_rgb(image)
+            return rgb if turn is None else rgb.transpose(turn)
+    except UnidentifiedImageError:
+        raise ImageError("not an image in a supported format, such as JPEG or PNG") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise ImageError(getattr(error, "strerror", None) or str(error) or repr(error)) from None
+
+
+@functools.cache
+def _installed_formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
+        white = 1 if image.mode == "F" else 65535
+        values = np.asarray(image, np.float32)
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ImageError(f"pixel values outside 0 to {white}")
+        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def find_damaged(groups: Iterable[list[str]], max_pixels: int) -> dict[str, str]:
+    """What is wrong with each file that cannot be loaded. A group is decoded again only when it changes."""
+    _installed_formats()  # before the threads, since Image.init is not safe among them
+    console = Console(stderr=True)
+    quiet = not console.is_terminal
+    damaged: dict[str, str] = {}
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Pillow's do not name the file
+        for paths in track(list(groups), "Checking images", console=console, transient=True, disable=quiet):
+            # Suspects are always tried again, so that a passing fault of the disk is not remembered.
+            suspects = _suspects(paths, max_pixels, pool)
+            damaged |= {path: fault for path in suspects if (fault := _fault(path, max_pixels))}
+    return damaged
+
+
+def _fault(path: str, max_pixels: int) -> str | None:
+    try:
+        load_image(path, max_pixels, draft=True)
+    except ImageError as error:
+        return str(error)
+    return None
+
+
+def _suspects(paths: list[str], max_pixels: int, pool: Executor) -> list[str]:
+    def check(folder: Path) -> None:
+        faults = pool.map(functools.partial(_fault, max_pixels=max_pixels), paths)
+        suspects = [path for path, fault in zip(paths, faults, strict=True) if fault]
+        (folder / "suspects.json").write_text(json.dumps(suspects))
+
+    state = json.dumps([max_pixels, [(path, _version(path)) for path in paths]])
+    folder = cached(f"image_checks/{hashlib.sha256(state.encode()).hexdigest()[:32]}", check)
+    return json.loads((folder / "suspects.json").read_text())
+
+
+def _version(path: str) -> tuple[int, int, int] | None:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,52 @@
+"""The keys that every image data option has: the validation split and the normalisation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainer.errors import UsageError
+
+
+def check_flag(key: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UsageError(f"data.{key}={value!r} must be true or false.")
+
+
+def check_whole(key: str, value: object, low: int, high: int = 2**32 - 1) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise UsageError(f"data.{key}={value!r} must be a whole number from {low} to {high}.")
+
+
+def held_out(labels: np.ndarray, val_fraction: float, split_seed: int) -> np.ndarray:
+    """A mask of the validation samples. A class of two or more samples has some on each side."""
+    if type(val_fraction) not in (int, float) or not 0 <= val_fraction < 1:
+        raise UsageError(f"data.val_fraction={val_fraction!r} must be at least 0 and below 1, such as 0.1.")
+    check_whole("split_seed", split_seed, 0)
+    mask = np.zeros(len(labels), bool)
+    if val_fraction:
+        for label in np.unique(labels):
+            members = np.flatnonzero(labels == label)
+            count = min(max(round(val_fraction * len(members)), 1), len(members) - 1)
+            # RandomState's stream is frozen; a Generator's may change with numpy's version.
+            mask[np.random.RandomState([split_seed, label]).permutation(members)[:count]] = True
+    return mask
+
+
+def channel_statistics(
+    mean: Sequence[float], std: Sequence[float], channels: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`mean` and `std`, checked, each of shape (C,)."""
+
+    def per_channel(key: str, given: Sequence[float]) -> np.ndarray:
+        try:
+            values = np.broadcast_to(np.asarray(given, np.float32), channels)
+            if ((values >= 0) & (values <= 1)).all() and (key == "mean" or values.all()):
+                return values
+        except (TypeError, ValueError):
+            pass
+        raise UsageError(
+            f"data.{key}={given!r} must be one number, or one for each channel (these images have "
+            f"{channels}), on a scale from 0 to 1{'' if key == 'mean' else ' and above 0'}."
+        )
+
+    return per_channel("mean", mean), per_channel("std", std)
