@@ -117,7 +117,8 @@ def test_folders_and_globs_are_sorted_and_skip_junk(tmp_path, caplog):
         ("a.jsonl", '{"body": "a"}', r"line 1: no field 'text' among \['body'\].*data.text_field"),
         ("a.jsonl", '{"text": null}', "line 1: .* null, not a string"),
         ("a.jsonl", r'{"text": "a\ud83d"}', "line 1: .*surrogate"),
-        ("a.json", '[{"text": "a"}]', "line 1: .*not a JSON object"),
+        ("a.json", '[\n{"text": "a"}\n]', "line 1: an array"),
+        ("a.jsonl", '"a"', "line 1: .*not a JSON object"),
     ],
 )
 @pytest.mark.parametrize("tiny_reads", [False, True])
@@ -134,6 +135,7 @@ def test_a_bad_file_is_named_with_the_place(tmp_path, monkeypatch, name, content
         ({"path": None}, "needs data.path"),
         ({"path": "book.text"}, "does not exist. Did you mean book.txt"),
         ({"path": "*.md"}, "has no files"),
+        ({"tokenizer": None}, "data.tokenizer=None must be"),
         ({"block_size": 0}, "data.block_size=0"),
         ({"block_size": 4096}, "data.block_size=4096"),
         ({"val_fraction": 10}, "data.val_fraction=10"),

@@ -43,6 +43,10 @@ def json_documents(pieces: Iterator[str], file: Path, field: str) -> Iterator[It
 
 
 def _field(line: str, field: str, place: str) -> str:
+    if line.lstrip().startswith("["):
+        raise UsageError(
+            f"{place}: an array is not a JSON object. {_ONE_PER_LINE} `jq -c '.[]'` converts it."
+        )
     try:
         record = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:

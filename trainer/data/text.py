@@ -33,6 +33,8 @@ def text(
     if path is None or path == "" or isinstance(path, list | dict):
         raise UsageError(f"data=text needs data.path=FILE, FOLDER or 'GLOB', but data.path is {path!r}.")
     check_window_keys(block_size, val_fraction)
+    if not tokenizer:
+        raise UsageError(f"data.tokenizer={tokenizer!r} must be bytes, chars or a Hugging Face name.")
     source, field = Path(str(path)).expanduser().absolute(), str(text_field)
     files = find_files(source)
     if field != "text" and not any(map(is_json_lines, files)):

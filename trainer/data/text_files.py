@@ -117,6 +117,7 @@ def _skip_byte_order_mark(stream: io.BufferedReader, file: Path) -> str:
 
 def _binary(file: Path, line: int) -> UsageError:
     return UsageError(
-        f"{file}, line {line}: this is binary data, or UTF-16 without a byte-order mark. Unpack it or save "
-        "it as UTF-8 text, leave it out with a glob such as FOLDER/*.txt, or use data=tokens for token ids."
+        f"{file}, line {line}: NUL bytes, as in binary data or in UTF-16 without a byte-order mark. "
+        "Unpack the file or save it as UTF-8 text without them, leave it out with a glob such as "
+        "FOLDER/*.txt, or use data=tokens for token ids."
     )

@@ -58,7 +58,7 @@ class Windows(BatchedDataset):
         tokens = np.zeros((len(starts), self._block_size + 1), self._dtype)  # (B, T + 1)
         for row, start in zip(tokens, starts.tolist(), strict=True):
             wanted = row[: self._span.stop - start]
-            if os.preadv(self._file, [wanted], start * tokens.itemsize) != wanted.nbytes:
+            if os.preadv(self._file, [wanted.data], start * tokens.itemsize) != wanted.nbytes:
                 raise RunError(f"{self._path} became shorter during the run.")
         return tokens
 
