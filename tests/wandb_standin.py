@@ -6,8 +6,11 @@ import os
 import re
 import struct
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 
@@ -83,7 +86,6 @@ class StandIn(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs, self.uploads, self.views, self.requests = {}, {}, [], []
         self.committed = []
-        self.agent_commands = []
         self.fault = None
         self.stop_button = False
         self.closing = threading.Event()
@@ -220,6 +222,7 @@ class _Handler(BaseHTTPRequestHandler):
             operation = re.search(r"(?:query|mutation)\s*(\w*)", request["query"])[1]
             answer = {"data": server.graphql(operation, request.get("variables"))}
         elif self.path.endswith("/file_stream"):
+            answer = {"stopped": server.stop_button}
             server.file_stream(self.path.split("/")[-2], json.loads(body))
         else:
             server.uploads[self.path.removeprefix("/upload/")] = body
@@ -234,3 +237,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """The stand-in, with nobody logged in."""
+    with StandIn() as standin:
+        standin.isolate(monkeypatch, tmp_path / "home")
+        monkeypatch.chdir(tmp_path)
+        yield standin
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)

@@ -50,6 +50,12 @@ def _is_orphan(job: dict[str, Any]) -> bool:
     return os.getppid() != job["trainer_pid"]
 
 
+def _interrupt_trainer(job: dict[str, Any]) -> None:
+    """The stop button on the run's page."""
+    if not _is_orphan(job):
+        os.kill(job["trainer_pid"], signal.SIGINT)
+
+
 def _follow_trainer_out(job: dict[str, Any], queue_path: Path) -> None:
     """If the trainer is killed, leave time to close the run, then exit even if the client hangs."""
     while not _is_orphan(job):
@@ -84,6 +90,7 @@ def _prepare_environment(job: dict[str, Any], saved: dict[str, Any]) -> None:
     env.setdefault("WANDB_ERROR_REPORTING", "false")
     env.setdefault("WANDB_DIR", job["folder"])
     env.setdefault("WANDB_DATA_DIR", str(Path(job["folder"], "wandb")))  # tables wait here for a sync
+    env.setdefault("WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL", "1")  # what a lost machine can take with it
     env["WANDB_INIT_TIMEOUT"] = str(job["connect_seconds"])
     env["WANDB_FINISH_TIMEOUT"] = str(job["upload_seconds"])
     if job["settings"]["mode"] != "auto":
@@ -137,7 +144,7 @@ def _open_run(job: dict[str, Any]) -> Any:
             silent=False,  # the trainer reads our output for the client's errors
             quiet=True,
             finish_timeout_raises=True,
-            stop_fn=lambda: _is_orphan(job) or os.kill(job["trainer_pid"], signal.SIGINT),
+            stop_fn=lambda: _interrupt_trainer(job),
             x_stats_pid=job["trainer_pid"],
             x_save_requirements=False,  # it reads every installed package; summary.json has the versions
         ),
@@ -166,7 +173,8 @@ def _open_online(options: dict[str, Any], *, required: bool) -> Any:
         if required:
             _reply(say="W&B records offline, since you are not logged in. Run `wandb login`.")
     except Exception as error:
-        _reply(say=f"W&B records offline, since it could not start online: {_one_line(error)}")
+        reason = _one_line(error).partition(" Consider increasing")[0]  # advice for callers of wandb.init
+        _reply(say=f"W&B records offline, since it could not start online: {reason}")
         wandb.teardown()  # drops the half-open run, which holds our id
     return None
 
@@ -180,6 +188,7 @@ def _play(run: Any, job: dict[str, Any], messages: Iterator[list[Any]]) -> None:
         if isinstance(node, dict) and not isinstance(run.config.get(name), dict):
             run.config.update({f"{name}_config": node}, allow_val_change=True)
 
+    run.summary.update({"status": "running", "error": None})
     best = _Best(job)
     for kind, content in messages:
         if kind == "finish":

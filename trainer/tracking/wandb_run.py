@@ -25,7 +25,7 @@ _UPLOAD_SECONDS = 30.0
 _LOCAL_SECONDS = 60.0  # to import the client and write its files, on a busy machine
 _CHECKPOINT_SECONDS_PER_PARAMETER = 8e-6  # weights, EMA and optimizer state, 16 bytes, at 2 MB/s
 _BACKLOG_SECONDS_PER_BYTE = 1e-5
-_CLIENT_TROUBLE = re.compile(r"wandb: (?:ERROR |(?=Network error))(.*)")
+_CLIENT_TROUBLE = re.compile(r"wandb: (?:WARNING )?((?:ERROR|Fatal error|Network error).*)")
 
 
 class WandbRun:
@@ -52,7 +52,7 @@ class WandbRun:
         upload_seconds = _UPLOAD_SECONDS
         if self._upload_best:
             upload_seconds += _CHECKPOINT_SECONDS_PER_PARAMETER * (columns.get("parameters") or 0)
-        self._job = {
+        self._job: dict[str, Any] = {
             "settings": {**settings, "mode": mode},
             "folder": str(self._home.parent),
             "config": {**config, **columns},
