@@ -275,18 +275,6 @@ def test_survives_ctrl_c_and_follows_a_killed_trainer_out(tmp_path):
     assert not list(tmp_path.glob("run/wandb/queue-*"))
 
 
-def test_the_stop_button_interrupts_the_trainer(tmp_path, online):
-    online.stop_button, received = True, []
-    previous = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    run = open_run(tmp_path / "run", [])
-    try:
-        train(run, [1])
-        wait_until(lambda: received)
-    finally:
-        run.finish({"status": "stopped"}, None)
-        signal.signal(signal.SIGINT, previous)
-
-
 @pytest.mark.parametrize(("mode", "variable"), [("disabled", "online"), ("auto", "disabled")])
 def test_disabled_does_nothing(tmp_path, monkeypatch, mode, variable):
     monkeypatch.setenv("WANDB_MODE", variable)

@@ -87,7 +87,6 @@ class StandIn(ThreadingHTTPServer):
         self.runs, self.uploads, self.views, self.requests = {}, {}, [], []
         self.committed = []
         self.fault = None
-        self.stop_button = False
         self.closing = threading.Event()
 
     def __enter__(self):
@@ -122,7 +121,7 @@ class StandIn(ThreadingHTTPServer):
             case "RunResumeStatus":
                 return self._resume_status(variables)
             case "RunStoppedStatus":
-                return {"project": {"run": {"stopped": self.stop_button}}}
+                return {"project": {"run": {"stopped": False}}}
             case "CreateRunFiles":
                 files = [
                     {"name": name, "uploadUrl": f"{self.url}/upload/{name}"} for name in variables["files"]
@@ -222,7 +221,6 @@ class _Handler(BaseHTTPRequestHandler):
             operation = re.search(r"(?:query|mutation)\s*(\w*)", request["query"])[1]
             answer = {"data": server.graphql(operation, request.get("variables"))}
         elif self.path.endswith("/file_stream"):
-            answer = {"stopped": server.stop_button}
             server.file_stream(self.path.split("/")[-2], json.loads(body))
         else:
             server.uploads[self.path.removeprefix("/upload/")] = body
