@@ -30,7 +30,7 @@ def write_run(folder, loss, *, seed=0, optimizer="adamw", lr=1e-3, status="finis
         "lr_scaling": {"rule": "linear", "reference_batch_size": 256},
         "eval": {"every": 10, "metric": "val/loss", "mode": "min"},
         "log": {"every": 10},
-        "wandb": {"name": folder.name},
+        "wandb": {"name": ascii(folder.name)},
     }
     for key, value in typed.items():
         section, name = key.split(".")

@@ -219,9 +219,9 @@ def test_the_objective(tmp_path, capsys, config, options, winner):
 
 
 def test_close_rates_keep_distinct_names(tmp_path, capsys):
-    write_seeds(tmp_path, [1.0], lr=0.0012345)
-    write_seeds(tmp_path, [2.0], lr=0.00123451)
-    assert column(run_report(tmp_path, capsys), "setting") == ["lr=0.0012345", "lr=0.00123451"]
+    write_seeds(tmp_path, [1.0], lr=0.0012341)
+    write_seeds(tmp_path, [2.0], lr=0.0012342)
+    assert column(run_report(tmp_path, capsys), "setting") == ["lr=0.0012341", "lr=0.0012342"]
 
 
 def test_a_branch_does_not_delay_its_parents_target(tmp_path, capsys):
@@ -304,3 +304,11 @@ def test_the_module_runs_again_in_place_without_torch_or_hydra(tmp_path, monkeyp
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported and not imported & {"torch", "hydra", "omegaconf", "wandb", "scipy"}
     assert "Wrote report.html and report.csv" in done.stdout
+
+
+def test_only_the_exception_names_a_mostly_shared_key(tmp_path, capsys):
+    for n in range(1, 7):
+        write_seeds(tmp_path, [n], lr=n / 10, steps=200 if n == 6 else 100)
+    report = run_report(tmp_path, capsys)
+    assert column(report, "setting")[-2:] == ["lr=0.5", "lr=0.6 max_steps=200"]
+    assert column(report, "train.max_steps")[-2:] == ["100", "200"]

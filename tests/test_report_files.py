@@ -104,3 +104,11 @@ def test_thinning_keeps_spikes_holes_and_ends(length, points, seed):
     assert {0, length - 1, *marked} <= set(thin.steps) and len(thin.steps) <= points + 3
     assert (np.diff(thin.steps) > 0).all()
     np.testing.assert_array_equal(thin.values, values[thin.steps])
+
+
+def test_an_edited_summary(tmp_path, capsys):
+    write_run(tmp_path / "a", 1.0)
+    write_run(tmp_path / "b", 2.0, seed=1, status="Finished ", summary={"effective_batch_size": "32"})
+    write_run(tmp_path / "c", 9.0, seed=2, status="done")
+    report = run_report(tmp_path, capsys)
+    assert [row["mean"] for row in report.rows] == ["1.5"] and "has status done" in report.text

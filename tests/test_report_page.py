@@ -55,7 +55,7 @@ def test_charts_show_the_runs_and_follow_the_controls(tmp_path, capsys):
         const lines = () => all("#metric-steps .js-line").length;
         const seen = {
             headline: texts("h1")[0],
-            drawn: all(".chart").filter((node) => node.querySelector(".point, .js-line")).map((node) => node.id),
+            drawn: all(".chart:has(.point, .js-line)").map((node) => node.id),
             rates: chart("rate-chart").data.filter((trace) => trace.name).map((t) => [t.name, t.x, t.y]),
             failedAt: chart("rate-chart").data.filter((trace) => trace.yaxis).flatMap((trace) => trace.x),
             lines: [lines()],
@@ -104,17 +104,19 @@ def test_odd_names_stay_text(tmp_path, capsys):
     seen = in_browser(
         tmp_path,
         """
-        Plotly.Fx.hover("metric-steps", [{ curveNumber: all("#metric-steps")[0].data.length - 1, pointNumber: 3 }]);
+        const curveNumber = all("#metric-steps")[0].data.length - 1;
+        Plotly.Fx.hover("metric-steps", [{ curveNumber, pointNumber: 3 }]);
+        const places = ["h1", ".cautions", "#ranking", "#runs", "#key", ".legendtext", ".hovertext"];
         await new Promise((resolve) => setTimeout(resolve, 200));
         return {
-            markup: all("main :is(a, b, i, u, img, script)").filter((node) => !node.closest(".modebar")).length,
-            verbatim: ["h1", ".cautions", "#ranking", "#runs", "#key", ".legendtext", ".hovertext"].map((s) => texts(s)[0]),
+            markup: all("main :is(a, b, i, u, img, script):not(.modebar *)").length,
+            verbatim: places.map((place) => texts(place)[0]),
             tick: texts("#ranking-chart .ytick")[0],
         };
         """,
     )
     assert seen["markup"] == 0 and seen["tick"].startswith(odd[:30])
-    assert all(odd[:39] in text for text in seen["verbatim"])
+    assert [text for text in seen["verbatim"] if odd[:39] not in text] == []
     assert odd in seen["verbatim"][-2] and "run <img src=x>" in seen["verbatim"][-1]
 
 

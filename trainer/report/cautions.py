@@ -8,10 +8,9 @@ from typing import Any
 from trainer.report.files import number
 from trainer.report.ranking import Comparison, Row, Standing
 from trainer.report.runs import Run
-from trainer.report.settings import Setting, display_key, group_by, under
+from trainer.report.settings import RATE_KEYS, Setting, display_key, group_by, under
 from trainer.report.text import config_value, counted, listed, measured, shorten
 
-RATE_KEYS = ("optimizer.lr", "optimizer.blr")
 # More or less of these is a budget or a way to run, with no optimum to bracket.
 _UNTUNED = ("hardware", "eval", "train.max_steps", "train.max_epochs", "train.batch_size", "train.grad_accum")
 
@@ -94,24 +93,24 @@ def _grid_edges(comparison: Comparison) -> Iterator[Caution]:
 
 
 def _grid(best: Setting, key: str, tried: list[Setting]) -> set[float]:
-    """The values of `key` tried with all else equal or, in a random search, with the same options."""
+    """The values of `key` tried with all else equal or, in a random search, with the same optimizer."""
 
     def values(fixed: Callable[[str], bool]) -> set[float]:
         held = [other for other in best.shown if other != key and fixed(other)]
         peers = (s for s in tried if all(s.shown.get(other) == best.shown[other] for other in held))
         return {value for peer in peers if not math.isnan(value := number(peer.shown.get(key)))}
 
-    line, search = values(lambda _: True), values(lambda other: other.startswith("choices."))
+    line, search = values(lambda _: True), values(lambda other: other == "choices.optimizer")
     return line if len(line) > 1 or len(search) < 3 else search
 
 
 def _spread(comparison: Comparison, describe: Callable[[Run], Any]) -> str:
-    """What `describe` says of the ranked runs, with an example of each, or nothing if they agree."""
+    """What `describe` says of the ranked runs, with the best rank of each, or nothing if they agree."""
     examples: dict[Any, str] = {}
     for row in comparison.ranked:
         for run in row.setting.finished:
             if (description := describe(run)) is not None:
-                examples.setdefault(description, row.setting.label)
+                examples.setdefault(description, f"#{row.rank}")
     if len(examples) < 2:
         return ""
     return listed((f"{config_value(description)} ({label})" for description, label in examples.items()), 2)

@@ -89,6 +89,8 @@ def _flatten(node: Any, key: str) -> dict[str, Any]:
 def _hashable(value: Any) -> Any:
     if isinstance(value, list):
         return f"[{','.join(str(_hashable(item)) for item in value)}]" if value else None
+    if isinstance(value, str) and value in (str(number(value)), f"{number(value):.0f}"):
+        value = float(value)  # A number that was put in quotes.
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         return int(value)
     if value is None or (isinstance(value, int | float) and not math.isnan(number(value))):

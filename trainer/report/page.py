@@ -8,12 +8,12 @@ import jinja2
 import numpy as np
 from plotly.offline import get_plotlyjs
 
-from trainer.report.cautions import RATE_KEYS, Caution
+from trainer.report.cautions import Caution
 from trainer.report.cells import cells, legend
 from trainer.report.curves import Curve
 from trainer.report.files import number
 from trainer.report.ranking import Comparison, Row, Standing
-from trainer.report.settings import display_key
+from trainer.report.settings import RATE_KEYS, display_key
 from trainer.report.text import config_value, duration, measured
 from trainer.report.verdict import Verdict, census
 
@@ -43,7 +43,7 @@ def render_page(comparison: Comparison, verdict: Verdict, cautions: list[Caution
 
 
 def _chart_data(comparison: Comparison) -> dict[str, Any]:
-    points = min(2000, max(100, _POINTS // len(comparison.runs)))
+    points = min(1000, max(100, _POINTS // len(comparison.runs)))
     swept = [key for key in RATE_KEYS if key in comparison.keys]
     rate_key = swept[0] if len(swept) == 1 else None
     if not all(row.setting.shown.get(rate_key or "") for row in comparison.ranked):

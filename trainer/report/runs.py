@@ -10,9 +10,10 @@ from typing import Any
 from trainer.errors import UsageError
 from trainer.report.curves import Curve, read_curves
 from trainer.report.files import number, read_mapping, read_overrides
-from trainer.report.text import printable
+from trainer.report.text import config_value, printable
 
 RUN_FILES = ("config.yaml", "overrides.yaml", "summary.json", "metrics.jsonl")
+_STATES = ("finished", "running", "stopped", "failed")
 _SKIPPED_FOLDERS = ("wandb", "checkpoints")
 
 
@@ -31,8 +32,11 @@ class Run:
     def measure(self, metric: str) -> None:
         """Read the curves, and settle `value` and `status`."""
         self.curves = read_curves(self.folder / "metrics.jsonl", {metric, "train/loss", "lr"}, self.problems)
-        if self.summary.get("status") in ("finished", "running", "stopped", "failed"):
-            self.status = self.summary["status"]
+        status = config_value(self.summary.get("status")).strip().lower()
+        if status in _STATES:
+            self.status = status
+        elif self.summary:
+            self.problems.append(f"summary.json has status {status}, not one of {', '.join(_STATES)}")
         curve = self.curves.get(metric)
         # Until a run has finished, its log is fresher than its summary.
         if metric in self.summary and (self.status == "finished" or curve is None):

@@ -30,6 +30,8 @@ _SUMMARY_FACTS = ("data_fingerprint", "parameters", "effective_batch_size")
 # Null here only says that the other key of the pair is in use.
 _ALTERNATIVES = ("optimizer.lr", "optimizer.blr", "train.max_steps", "train.max_epochs")
 _NAMED_BY_OPTION = ("choices.optimizer", "choices.scheduler", "choices.model")
+RATE_KEYS = ("optimizer.lr", "optimizer.blr")
+_ALWAYS_NAMED = (*_NAMED_BY_OPTION, *RATE_KEYS)
 _GROUPS = ("optimizer", "scheduler", "model", "data", "task", "hardware", "recipe", "experiment")
 
 
@@ -171,7 +173,8 @@ def _differing_keys(settings: list[Setting]) -> list[str]:
             values[tuple(map(setting.config.get, owners))].add(setting.config.get(key))
         if any(len(distinct) > 1 for distinct in values.values()):
             differing.append(key)
-    return sorted(differing, key=lambda key: (key not in _NAMED_BY_OPTION, not key.startswith("choices.")))
+    first = [key for key in _ALWAYS_NAMED if key in differing]
+    return first + [key for key in differing if key not in first]
 
 
 def _typed(run: Run) -> dict[str, Any]:
@@ -214,10 +217,13 @@ def _adopt(orphans: list[Run], settings: list[Setting]) -> list[Setting]:
 
 def _label(settings: list[Setting], keys: list[str]) -> None:
     endings = Counter(key.rpartition(".")[2] for key in keys)
+    shares = Counter(item for setting in settings for item in setting.shown.items())
 
     def label(setting: Setting, exact: bool) -> str:
         words = []
         for key, value in setting.shown.items():
+            if not exact and key not in _ALWAYS_NAMED and shares[key, value] > 0.8 * len(settings):
+                continue  # Only the few that depart from the usual value say so.
             ending = key.rpartition(".")[2]
             text = config_value(value, 15) if exact else shorten(config_value(value), 40)
             name = display_key(ending if endings[ending] == 1 else key)

@@ -1,8 +1,8 @@
 """The verdict, the ranked table and the cautions, in the terminal."""
 
 from rich import box
-from rich.console import Console
-from rich.table import Table
+from rich.console import Console, Group, RenderableType
+from rich.table import Column, Table
 from rich.text import Text
 
 from trainer.report.cautions import Caution
@@ -24,21 +24,20 @@ def show(
     console: Console, comparison: Comparison, verdict: Verdict, cautions: list[Caution], top: int
 ) -> None:
     # Everything goes in as Text, which rich does not search for markup.
-    console.print(Text(verdict.headline, _TONES[verdict.tone]))
-    console.print(Text(verdict.details + "\n"))
+    headline = Text(verdict.headline, _TONES[verdict.tone])
+    doubts = Table.grid(Column(style="bold yellow"), Column(overflow="fold"), padding=(0, 1))
     for caution in cautions:
-        line = Table.grid(padding=(0, 1))
-        line.add_column(style="bold yellow")
-        line.add_column(overflow="fold")
-        line.add_row("!", Text.assemble((f"{caution.title}. ", "bold"), caution.text))
-        console.print(line)
-    if cautions:
-        console.line()
-    console.print(_table(comparison, top, wide=console.width >= 110))
+        doubts.add_row("!", Text.assemble((f"{caution.title}. ", "bold"), caution.text))
+    parts: list[RenderableType] = [headline, Text(verdict.details), ""]
+    parts += [doubts, ""] if cautions else []
+    parts.append(_table(comparison, top, wide=console.width >= 110))
     if len(comparison.rows) > top:
         rest = counted(len(comparison.rows) - top, "more setting")
-        console.print(Text(f"… and {rest}: see the page or the CSV, or raise --top."))
-    console.print(Text(f"\n{census(comparison)}. {legend(comparison)}", "dim"))
+        parts.append(Text(f"… and {rest}: see the page or the CSV, or raise --top."))
+    parts += ["", Text(f"{census(comparison)}. {legend(comparison)}", "dim")]
+    console.print(Group(*parts))
+    if console.is_terminal and len(console.render_lines(Group(*parts))) + 2 > console.height:
+        console.print(headline)  # It has scrolled out of sight.
 
 
 def _table(comparison: Comparison, top: int, wide: bool) -> Table:

@@ -34,21 +34,16 @@ const optimizers = [...new Set(settings.map((setting) => setting.optimizer))];
 const optimizerColour = (name) => PALETTE[optimizers.indexOf(name) % PALETTE.length];
 const errorBars = (group, color) => ({ array: group.map((s) => s.margin ?? 0), color, thickness: 1.5, width: 0 });
 
-// One run that blew up would flatten all others into a line, so it may leave the opening view.
-function rangeWithout(outliers, values) {
-  const [low, high] = [lowest(values), highest(values)];
-  const pad = 0.06 * (high - low);
-  return outliers && pad > 0 ? { range: [low - pad, high + pad] } : {};
-}
-
 function drawRanking() {
   const leaders = ranked.slice(0, 10);
   const traces = leaders.flatMap((setting, place) => {
     const color = optimizerColour(setting.optimizer);
-    const common = { mode: "markers", text: plain(setting.label) };
+    const hover = (what) => `${plain(setting.label)}<br>${what}: %{x:.5~g}<extra></extra>`;
+    const seeds = { x: setting.seeds, y: setting.seeds.map(() => place + 0.25), hovertemplate: hover("one seed") };
+    const mean = { x: [setting.mean], y: [place], error_x: errorBars([setting], color), hovertemplate: hover("mean") };
     return [
-      { ...common, x: setting.seeds, y: setting.seeds.map(() => place + 0.25), marker: { color, size: 5, opacity: 0.55 }, hovertemplate: "%{text}<br>one seed: %{x:.5~g}<extra></extra>" },
-      { ...common, x: [setting.mean], y: [place], error_x: errorBars([setting], color), marker: { color, size: 9 }, hovertemplate: "%{text}<br>mean: %{x:.5~g}<extra></extra>" },
+      { ...seeds, mode: "markers", visible: setting.seeds.length > 1, marker: { color, size: 5, opacity: 0.55 } },
+      { ...mean, mode: "markers", marker: { color, size: 9 } },
     ];
   });
   const yaxis = {
@@ -71,15 +66,24 @@ function drawRates() {
     // The settings come best first.
     const best = done.filter((s, index) => done.findIndex((other) => other.rate === s.rate) === index);
     best.sort((a, b) => a.rate - b.rate);
-    const points = (group) => ({ x: group.map((s) => s.rate), y: group.map((s) => s.mean), text: group.map((s) => plain(s.label)), legendgroup: name, showlegend: false, mode: "markers", hovertemplate: "%{text}<br>%{y:.5~g}<extra></extra>" });
+    const points = (group, value = "%{y:.5~g}") => ({
+      x: group.map((s) => s.rate),
+      y: group.map((s) => s.mean),
+      hovertemplate: group.map((s) => `${plain(s.label)}<br>${value}<extra></extra>`),
+      mode: "markers",
+      legendgroup: name,
+      showlegend: false,
+    });
+    const line = { name: plain(name), showlegend: true, mode: "lines+markers", line: { color } };
+    const inStrip = { y: failed.map(() => optimizers.indexOf(name)), yaxis: "y2", cliponaxis: false };
     return [
       { ...points(done.filter((s) => !best.includes(s))), marker: { color, size: 6, opacity: 0.4 } },
-      { ...points(best), name: plain(name), showlegend: true, mode: "lines+markers", line: { color }, marker: { size: 8 }, error_y: errorBars(best, color) },
-      { ...points(failed), y: failed.map(() => optimizers.indexOf(name)), yaxis: "y2", cliponaxis: false, marker: { color, symbol: "x", size: 9 }, hovertemplate: "%{text}<br>failed<extra></extra>" },
+      { ...points(best), ...line, marker: { size: 8 }, error_y: errorBars(best, color) },
+      { ...points(failed, "failed"), ...inStrip, marker: { color, symbol: "x", size: 9 } },
     ];
   });
   const rates = [...new Set(rated.map((setting) => setting.rate))];
-  const ticks = rates.length <= 9 ? { tickvals: rates, tickformat: ".3~g" } : { dtick: "D2", tickformat: ".1~g" };
+  const ticks = rates.length <= 9 ? { tickvals: rates, tickformat: ".3~g" } : { dtick: highest(rates) > 100 * lowest(rates) ? 1 : "D2", tickformat: ".1~g" };
   const means = rated.filter((s) => s.ranked).map((s) => s.mean);
   const wide = lowest(means) > 0 && highest(means) > 10 * lowest(means);
   const strip = rated.some((setting) => setting.failed) ? 0.1 : 0;
@@ -103,10 +107,11 @@ function drawCurves(id, key, along) {
       const from = late ? curve.steps.findIndex((step) => step >= curve.steps.at(-1) / 2) : 0;
       const [x, y, color] = [curve[along].slice(from), curve.values.slice(from), setting.colour];
       const text = `${plain(setting.label)}<br>run ${plain(run.name)}, ${run.status}`;
-      const common = { text, hovertemplate: "%{text}<br>%{y:.5~g} at %{x:,~f}<extra></extra>" };
+      const common = { hovertemplate: `${text}<br>%{y:.5~g} at %{x:,~f}<extra></extra>` };
       const dash = run.status === "finished" ? "solid" : "dot";
       const finite = y.filter((value) => value !== null);
-      traces.push({ ...common, x, y, mode: finite.length > 1 ? "lines" : "markers", opacity: 0.85, marker: { color }, line: { color, dash, width: 1.4 } });
+      const mode = finite.length > 1 ? "lines" : "markers";
+      traces.push({ ...common, x, y, mode, opacity: 0.85, marker: { color }, line: { color, dash, width: 1.4 } });
       const last = y.findLastIndex((value) => value !== null);
       if (run.failed && last >= 0) {
         traces.push({ ...common, x: [x[last]], y: [y[last]], mode: "markers", marker: { color, symbol: "x", size: 9 } });
@@ -116,9 +121,17 @@ function drawCurves(id, key, along) {
     }
   }
   const log = byId("log").checked && highest(all) > 0;
-  const blownUp = key !== "lr" && !log && highest(all) > 2 * highest(sound) - lowest(sound);
-  const yaxis = { type: log ? "log" : "linear", ...rangeWithout(blownUp, sound) };
-  const target = { type: "line", xref: "paper", x0: 0, x1: 1, y0: report.target, y1: report.target, line: { color: theme("--muted"), width: 1, dash: "dash" }, label: { text: "target", textposition: "start", yanchor: "bottom" } };
+  const yaxis = { type: log ? "log" : "linear" };
+  // A failed run that blew up would flatten all others into a line, so it may leave the view.
+  const [low, high] = [lowest(sound), highest(sound)];
+  if (key !== "lr" && !log && high > low && highest(all) > 2 * high - low) {
+    yaxis.range = [low - 0.06 * (high - low), high + 0.06 * (high - low)];
+  }
+  const target = {
+    type: "line", xref: "paper", x0: 0, x1: 1, y0: report.target, y1: report.target,
+    line: { color: theme("--muted"), width: 1, dash: "dash" },
+    label: { text: "target", textposition: "start", yanchor: "bottom", padding: 4 },
+  };
   const shapes = key === metric && report.target !== null && traces.length ? [target] : [];
   return draw(id, traces.reverse(), titled(along === "steps" ? "updates" : "seconds of training"), yaxis, { shapes });
 }
