@@ -1,0 +1,13 @@
+# Muon by plain Newton-Schulz for matrices, Nesterov Adam for the rest (ELF)
+_target_: trainer.optim.Muon
+lr: null
+blr: 0.08  # on another scale than gmuon's rates
+weight_decay: 0.0
+adamw_lr: null  # null: the same as lr
+momentum: 0.95
+betas: [0.9, 0.999]  # betas and eps are Adam's alone
+eps: 1.0e-8
+matrices: hidden  # hidden or all_2d
+split_qkv: false
+ns_dtype: fp32  # auto, fp32, bf16 or fp16
+momentum_dtype: null  # bf16 or fp16 halves the momentum's memory

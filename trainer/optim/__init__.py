@@ -1,0 +1,7 @@
+"""Optimizers for any PyTorch loop. They import nothing else of this package, and no Hydra."""
+
+from trainer.optim.muon import GMuon, Muon
+from trainer.optim.newton_schulz import orthogonalize
+from trainer.optim.standard import SGD, AdamW
+
+__all__ = ["SGD", "AdamW", "GMuon", "Muon", "orthogonalize"]

@@ -1,0 +1,165 @@
+"""What all our optimizers share: the step's frame, and state that keeps a dtype of its own."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.optim._checks import DTYPES
+
+Group = dict[str, Any]
+
+# Working copies are made for about this many parameter elements at a time.
+_COPY_ELEMENTS = 2**24
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+# torch wraps these four in a guard whose first call imports torch._dynamo, which takes over a second.
+_add_param_group = inspect.unwrap(Optimizer.add_param_group)
+_load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
+_state_dict = inspect.unwrap(Optimizer.state_dict)
+_zero_grad = inspect.unwrap(Optimizer.zero_grad)
+
+
+class BaseOptimizer(Optimizer):
+    def _update(self, group: Group, params: list[Tensor]) -> None:
+        """Update those parameters of the group that have a gradient."""
+        raise NotImplementedError
+
+    def _update_all(self, active: list[list[Tensor]]) -> None:
+        for group, params in zip(self.param_groups, active, strict=True):
+            if params:
+                self._update(group, params)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._update_all([[p for p in g["params"] if p.grad is not None] for g in self.param_groups])
+        return loss
+
+    def add_param_group(self, param_group: Group) -> None:
+        _add_param_group(self, param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        _zero_grad(self, set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        return _state_dict(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # torch would cast all state to its parameter's dtype. So it loads the groups alone, and we load the
+        # state: after the user's hooks have edited it, and before their other hooks look at the result.
+        saved: dict[str, Any] = {}
+
+        def withhold(_: Optimizer, edited: dict[str, Any]) -> dict[str, Any]:
+            saved.update(edited)
+            return {**edited, "state": {}}
+
+        with (
+            self.register_load_state_dict_pre_hook(withhold),
+            self.register_load_state_dict_post_hook(lambda _: self._restore(saved), prepend=True),
+        ):
+            _load_state_dict(self, state_dict)
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
+            for key, default in self.defaults.items():
+                group.setdefault(key, default)
+            for p, index in zip(group["params"], saved_group["params"], strict=True):
+                for key, value in saved["state"].get(index, {}).items():
+                    self.state[p][key] = _restored(p, key, value)
+
+    def _buffer(self, p: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+        state = self.state[p]
+        if key not in state:
+            state[key] = torch.zeros_like(p, dtype=dtype)
+        elif state[key].dtype != dtype:
+            state[key] = state[key].to(dtype)
+        return state[key]
+
+    def _momentum(self, p: Tensor, key: str, group: Group) -> Tensor:
+        name = group["momentum_dtype"]
+        return self._buffer(p, key, DTYPES[name] if name and not p.is_complex() else p.dtype)
+
+    def _second_moment(self, p: Tensor, key: str, group: Group) -> Tensor:
+        dtype = torch.promote_types(p.dtype, torch.float32) if group["momentum_dtype"] else p.dtype
+        return self._buffer(p, key, dtype)
+
+
+def _restored(p: Tensor, key: str, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    if key == "step":
+        return value.to(p.device, torch.float32, copy=True)
+    if value.shape != p.shape:
+        raise ValueError(
+            f"The saved {key} has shape {tuple(value.shape)}, but its parameter has {tuple(p.shape)}. "
+            "Load the state into an optimizer of the model that it was saved from."
+        )
+    return torch.empty_like(p, dtype=value.dtype).copy_(value)
+
+
+def gradient(p: Tensor) -> Tensor:
+    grad = p.grad
+    assert grad is not None
+    return grad.to_dense() if grad.is_sparse else grad
+
+
+def uniform_batches(rows: Sequence[Sequence[Tensor]]) -> Iterator[tuple[list[int], list[list[Tensor]]]]:
+    """Turn rows of (gradient, tensors to update...) into row numbers and columns, as fused kernels need them.
+
+    Those kernels take one real dtype and one dense layout per row, and on a CPU do not check the layout.
+    Other rows, such as those with 16-bit momentum, are lent as copies, a few at a time, and written back.
+    """
+    direct: list[int] = []
+    lent: list[list[int]] = []
+    elements = _COPY_ELEMENTS
+    for index, row in enumerate(rows):
+        dtype, layout = row[0].dtype, _layout(row[0])
+        if not dtype.is_complex and all(
+            t.dtype == dtype and t.is_contiguous(memory_format=layout) for t in row
+        ):
+            direct.append(index)
+            continue
+        if elements >= _COPY_ELEMENTS:
+            lent.append([])
+            elements = 0
+        lent[-1].append(index)
+        elements += row[0].numel()
+
+    if direct:
+        yield direct, _columns([rows[index] for index in direct])
+    for indices in lent:
+        originals = [[_as_real(t) for t in rows[index]] for index in indices]
+        copies = [_uniform(row) for row in originals]
+        yield indices, _columns(copies)
+        for row, copied in zip(originals, copies, strict=True):
+            for original, copy in zip(row[1:], copied[1:], strict=True):
+                if copy is not original:
+                    original.copy_(copy)
+
+
+def _layout(t: Tensor) -> torch.memory_format:
+    if t.is_contiguous():
+        return torch.contiguous_format
+    return _CHANNELS_LAST.get(t.ndim, torch.contiguous_format)
+
+
+def _as_real(t: Tensor) -> Tensor:
+    return torch.view_as_real(t.resolve_conj()) if t.is_complex() else t
+
+
+def _uniform(row: list[Tensor]) -> list[Tensor]:
+    dtype = functools.reduce(torch.promote_types, (t.dtype for t in row))
+    layout = _layout(row[0])
+    return [t.to(dtype).contiguous(memory_format=layout) for t in row]
+
+
+def _columns(rows: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
+    return [list(column) for column in zip(*rows, strict=True)]

@@ -1,0 +1,275 @@
+"""One optimizer for a whole model: orthogonalised momentum for its matrices, Adam for the rest."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from trainer.optim import _checks, _roles, _stacks
+from trainer.optim._base import BaseOptimizer, Group, gradient, uniform_batches
+from trainer.optim._stacks import Matrix, Stack
+from trainer.optim.groups import MATRICES, param_groups
+from trainer.optim.newton_schulz import fastest_dtype, newton_schulz, operations, without_autocast
+
+# Newton-Schulz is compiled once per shape of stack, and torch's default allows eight.
+_COMPILED_SHAPES = 128
+
+
+class MuonBase(BaseOptimizer):
+    """The common base of GMuon and Muon. Each group has an `algorithm`, "muon" or "adam"."""
+
+    _gram: ClassVar[bool]
+    _ns_eps: ClassVar[float]
+    _adam_name: ClassVar[str]
+    # The layouts that are read as (in, out).
+    _transposed: ClassVar[tuple[str, ...]]
+
+    #: While true, a step fills `orthogonality` with each Muon group's RMS of (singular value² − 1).
+    measure_orthogonality = False
+
+    # These belong to one process, and a copy starts without them.
+    _process_group: dist.ProcessGroup | None = None
+    _compiled: Callable[..., Tensor] | None = None
+    _plan: tuple[Any, list[Any]] | None = None
+
+    def __init__(
+        self,
+        params: nn.Module | ParamsT,
+        defaults: dict[str, Any],
+        adamw_lr: float | None,
+        matrices: str | None,
+        split_qkv: bool,
+    ) -> None:
+        defaults = _checks.settings(**defaults, split_qkv=_checks.flag("split_qkv", split_qkv))
+        self._adamw_lr = None if adamw_lr is None else _checks.number("adamw_lr", adamw_lr)
+        self._matrices = _checks.choice("matrices", matrices, [*MATRICES, None])
+        self.orthogonality: dict[str, Tensor] = {}
+        if isinstance(params, nn.Module):
+            params = param_groups(
+                params,
+                lr=defaults["lr"],
+                weight_decay=defaults["weight_decay"],
+                matrices=matrices or "hidden",
+                adamw_lr=adamw_lr,
+            )
+        super().__init__(params, defaults)
+        if not self.param_groups:
+            raise ValueError("There is nothing to train: all parameter groups are empty.")
+        if split_qkv and not any(matrix.part for matrix in self._all_matrices()):
+            raise ValueError(
+                "split_qkv is true, but Muon has no fused QKV weight: none is named like qkv, c_attn or "
+                "in_proj_weight and made of three square matrices. Set split_qkv=false."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("_adamw_lr", "_matrices", "measure_orthogonality", "orthogonality")
+        return super().__getstate__() | {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._plan = None
+
+    def describe(self) -> str:
+        """One line on what is updated how."""
+        counts = {"muon": 0, "adam": 0}
+        for group in self.param_groups:
+            counts[group["algorithm"]] += len(group["params"])
+        group = next((g for g in self.param_groups if g["algorithm"] == "muon"), self.param_groups[0])
+        how = f"{len(group['ns_coefficients'])} {'Gram' if self._gram else 'plain'} Newton-Schulz iterations"
+        how += f" in {group['ns_dtype']}"
+        how += ", CUDA kernels" if group.get("ns_use_kernels") else ""
+        how += ", QKV split" if group["split_qkv"] else ""
+        matrices = "1 matrix" if counts["muon"] == 1 else f"{counts['muon']} matrices"
+        others = "1 other tensor" if counts["adam"] == 1 else f"{counts['adam']} other tensors"
+        return f"Muon ({how}) for {matrices}, {self._adam_name} for {others}"
+
+    def distribute(self, process_group: dist.ProcessGroup | None = None) -> None:
+        """From now on orthogonalise each matrix on one rank only, and exchange the results.
+
+        All ranks must have the same settings and gradients, as they do under DDP, and step together.
+        """
+        if not dist.is_initialized():
+            raise ValueError("distribute() needs ranks. Call torch.distributed.init_process_group() first.")
+        process_group = process_group or dist.group.WORLD
+        self._process_group = process_group if dist.get_world_size(process_group) > 1 else None
+        self._plan = None
+
+    def compile(self, **options: Any) -> None:
+        """From now on run Newton-Schulz through `torch.compile(..., **options)`."""
+        compiled = torch.compile(newton_schulz, **{"dynamic": False, **options})
+        self._compiled = torch._dynamo.config.patch(recompile_limit=_COMPILED_SHAPES)(compiled)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group. One that names no `algorithm` becomes two: its 2-D parameters, and the rest."""
+        given = _checks.settings(**param_group)
+        named = self._named(given.pop("params"), given.pop("param_names", None))
+        if "algorithm" in given:
+            halves = {given["algorithm"]: named}
+        else:
+            self._accept_bare_parameters()
+            halves = {"muon": [], "adam": []}
+            for name, p in named:
+                halves["muon" if p.ndim == 2 and _roles.is_matrix(p) else "adam"].append((name, p))
+        halves = {algorithm: half for algorithm, half in halves.items() if half}
+        for algorithm, half in halves.items():
+            name = given.get("name", algorithm)
+            if "name" in given and len(halves) > 1:
+                name = f"{name}_{algorithm}"
+            if any(group["name"] == name for group in self.param_groups):
+                name = f"{name}_{len(self.param_groups)}"
+            group = {**given, "name": name, "algorithm": algorithm, "params": half}
+            if group.setdefault("ns_dtype", self.defaults["ns_dtype"]) == "auto":
+                group["ns_dtype"] = fastest_dtype(half[0][1].device)
+            if algorithm == "muon":
+                self._check_muon_group(self.defaults | group)
+                group.setdefault("layouts", [_roles.OUT_IN] * len(half))
+            elif self._adamw_lr is not None:
+                group.setdefault("lr", self._adamw_lr)
+            super().add_param_group(group)
+
+    def _named(self, params: Any, names: list[str] | None) -> list[tuple[str, Tensor]]:
+        """(name, parameter) pairs. torch wants names in all groups or in none, so bare ones get numbers."""
+        if isinstance(params, set):
+            raise TypeError("A set of parameters has another order in every run. Use a list.")
+        params = [params] if isinstance(params, Tensor) else list(params)
+        known = sum(len(group["params"]) for group in self.param_groups)
+        names = names or [f"parameter_{known + index}" for index in range(len(params))]
+        return [p if isinstance(p, tuple) else (name, p) for name, p in zip(names, params, strict=True)]
+
+    def _accept_bare_parameters(self) -> None:
+        if self._matrices == "hidden":
+            raise ValueError(
+                "matrices is 'hidden', but bare parameters do not say which are embeddings or the head. "
+                "Pass the module, give each group an algorithm ('muon' or 'adam'), or set matrices='all_2d'."
+            )
+        if self._matrices is None:
+            self._matrices = "all_2d"
+            warnings.warn(
+                "Muon was given bare parameters, so it takes all 2-D ones, embeddings and the output head "
+                "too. Pass the module to leave those to Adam, or matrices='all_2d' to silence this.",
+                stacklevel=2,
+            )
+
+    def _check_muon_group(self, group: Group) -> None:
+        for name, p in group["params"]:
+            if not _roles.is_matrix(p):
+                raise ValueError(
+                    f"Muon takes real matrices, but {name} is {p.dtype} of shape {tuple(p.shape)}. "
+                    "Put it in a group with algorithm='adam'."
+                )
+
+    def _update(self, group: Group, params: list[Tensor]) -> None:
+        if group["algorithm"] == "adam":
+            self._adam(group, params)
+            return
+        for p in params:
+            self._count_step(p)
+        rows = [(gradient(p), self._momentum(p, "momentum_buffer", group)) for p in params]
+        for _, (grads, buffers) in uniform_batches(rows):
+            self._accumulate(buffers, grads, group["momentum"])
+        self._decay(group, params)
+
+    def _update_all(self, active: list[list[Tensor]]) -> None:
+        super()._update_all(active)
+        errors: dict[str, list[Tensor]] = {}
+        for stack, updates in self._orthogonalised(active):
+            for matrix, update in zip(stack, updates.unbind(), strict=True):
+                group = self.param_groups[matrix.group]
+                weight = matrix.of(matrix.param)
+                rate = float(group["lr"]) * self._scale(group, *matrix.fans)
+                weight.add_(update.view_as(weight), alpha=-rate)
+            if self.measure_orthogonality:
+                for matrix, error in zip(stack, _squared_errors(updates), strict=True):
+                    errors.setdefault(self.param_groups[matrix.group]["name"], []).append(error)
+        self.orthogonality = {
+            name: torch.stack([error.to(values[0].device) for error in values]).mean().sqrt()
+            for name, values in errors.items()
+        }
+
+    def _orthogonalised(self, active: list[list[Tensor]]) -> Iterator[tuple[Stack, Tensor]]:
+        """Stacks with their updates, a few at a time, so that temporary memory stays bounded."""
+        key = [
+            (group["ns_dtype"], group["ns_coefficients"], group["split_qkv"], list(map(id, params)))
+            for group, params in zip(self.param_groups, active, strict=True)
+            if group["algorithm"] == "muon"
+        ]
+        ranks = self._process_group
+        if self._plan is None or self._plan[0] != key:
+            matrices = [matrix for matrix in self._all_matrices() if matrix.param.grad is not None]
+            self._plan = key, _stacks.waves(matrices, ranks.size()) if ranks else _stacks.stacks(matrices)
+        for work in self._plan[1]:
+            if ranks:
+                yield from _stacks.exchange(work, self._compute, ranks)
+            else:
+                yield work, self._compute(work)
+
+    def _all_matrices(self) -> Iterator[Matrix]:
+        for index, group in enumerate(self.param_groups):
+            if group["algorithm"] != "muon":
+                continue
+            dtype = _checks.DTYPES[group["ns_dtype"]]
+            coefficients = tuple(map(tuple, group["ns_coefficients"]))
+            for name, p, layout in zip(group["param_names"], group["params"], group["layouts"], strict=True):
+                shape = len(p), p.numel() // len(p)
+                parts: list[tuple[int, int, int] | None] = [None]
+                if group["split_qkv"] and (dim := _roles.qkv_dim(name, p)) is not None:
+                    side = min(shape)
+                    shape, parts = (side, side), [(dim, third * side, side) for third in range(3)]
+                fans = (shape[1], shape[0]) if layout in self._transposed else shape
+                for part in parts:
+                    yield Matrix(
+                        p, index, part, shape, fans, operations(*shape, self._gram), dtype, coefficients
+                    )
+
+    def _compute(self, stack: Stack) -> Tensor:
+        first = stack[0]
+        device = first.param.device
+        directions = torch.empty(len(stack), *first.shape, dtype=torch.float32, device=device)
+        for matrix, slot in zip(stack, directions.unbind(), strict=True):
+            state = self.state[matrix.param]
+            grad, buffer = matrix.of(gradient(matrix.param)), matrix.of(state["momentum_buffer"])
+            self._direction(self.param_groups[matrix.group], state["step"], grad, buffer, slot.view_as(grad))
+        with without_autocast(device):
+            return self._newton_schulz(directions, first)
+
+    def _newton_schulz(self, directions: Tensor, like: Matrix) -> Tensor:
+        run = self._compiled or newton_schulz
+        return run(directions, like.coefficients, like.dtype, self._ns_eps, self._gram)
+
+    def _count_step(self, p: Tensor) -> int:
+        state = self.state[p]
+        state["step"] = state.get("step", 0) + 1
+        return state["step"]
+
+    @staticmethod
+    def _decay(group: Group, params: list[Tensor]) -> None:
+        if group["weight_decay"]:
+            torch._foreach_mul_(params, 1 - float(group["lr"]) * group["weight_decay"])
+
+    def _accumulate(self, buffers: list[Tensor], grads: list[Tensor], momentum: float) -> None:
+        """Add the gradients into the momentum buffers."""
+        raise NotImplementedError
+
+    def _direction(self, group: Group, step: int, grad: Tensor, buffer: Tensor, out: Tensor) -> None:
+        """Write what is to be orthogonalised into `out`."""
+        raise NotImplementedError
+
+    def _scale(self, group: Group, fan_out: int, fan_in: int) -> float:
+        """The factor on a matrix's learning rate."""
+        raise NotImplementedError
+
+    def _adam(self, group: Group, params: list[Tensor]) -> None:
+        raise NotImplementedError
+
+
+def _squared_errors(updates: Tensor) -> Tensor:
+    """The mean of (singular value² − 1)² for each matrix. Unlike an SVD, it needs no synchronisation."""
+    x = updates.float()
+    with without_autocast(x.device):
+        gram = x.mT @ x if x.shape[1] > x.shape[2] else x @ x.mT  # (B, short, short)
+    gram.diagonal(dim1=1, dim2=2).sub_(1)
+    return gram.square().sum((1, 2)) / gram.shape[1]  # (B,)

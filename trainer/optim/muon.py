@@ -1,0 +1,167 @@
+"""The update rules of GMuon (as in RAEv2) and Muon (as in ELF)."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from trainer.optim import _checks, _kernels, _roles
+from trainer.optim._base import Group, gradient, uniform_batches
+from trainer.optim._composite import MuonBase
+from trainer.optim._stacks import Matrix
+from trainer.optim.newton_schulz import GRAM_EPS, resolve_coefficients
+from trainer.optim.standard import adamw_update
+
+__all__ = ["GMuon", "Muon", "MuonBase"]
+
+
+class GMuon(MuonBase):
+    """Muon by Gram Newton-Schulz for a model's matrices, and AdamW for the rest.
+
+    `params` is a module, or parameters, named parameters or groups. From a module, `matrices="hidden"` (the
+    default) leaves embeddings and the output head to AdamW, and norms and biases are not decayed.
+    `betas` and `eps` are AdamW's alone, and `adamw_lr` is its rate if that differs from `lr`.
+    """
+
+    _gram = True
+    _ns_eps = GRAM_EPS
+    _adam_name = "AdamW"
+    _transposed = (_roles.IN_OUT,)
+
+    def __init__(
+        self,
+        params: nn.Module | ParamsT,
+        lr: float = 1e-3,
+        *,
+        adamw_lr: float | None = None,
+        weight_decay: float = 0.0,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        betas: Sequence[float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        adjust_lr: str | None = "rms_norm",
+        ns_coefficients_preset: str | Sequence[Sequence[float]] = "POLAR_EXPRESS_COEFFICIENTS",
+        ns_dtype: str = "auto",
+        ns_use_kernels: bool = False,
+        matrices: str | None = None,
+        split_qkv: bool = False,
+        momentum_dtype: str | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "betas": betas,
+            "eps": eps,
+            "adjust_lr": adjust_lr,
+            "ns_coefficients": resolve_coefficients(ns_coefficients_preset),
+            "ns_dtype": ns_dtype,
+            "ns_use_kernels": _checks.flag("ns_use_kernels", ns_use_kernels),
+            "momentum_dtype": momentum_dtype,
+        }
+        super().__init__(params, defaults, adamw_lr, matrices, split_qkv)
+
+    def _check_muon_group(self, group: Group) -> None:
+        super()._check_muon_group(group)
+        if group["ns_use_kernels"]:
+            _kernels.check(group["params"][0][1].device, group["ns_dtype"], group["ns_coefficients"])
+
+    def _newton_schulz(self, directions: Tensor, like: Matrix) -> Tensor:
+        if self.param_groups[like.group]["ns_use_kernels"] and _kernels.suit(directions):
+            return _kernels.load(like.coefficients)(directions)
+        return super()._newton_schulz(directions, like)
+
+    def _accumulate(self, buffers: list[Tensor], grads: list[Tensor], momentum: float) -> None:
+        torch._foreach_mul_(buffers, momentum)
+        torch._foreach_add_(buffers, grads)
+
+    def _direction(self, group: Group, step: int, grad: Tensor, buffer: Tensor, out: Tensor) -> None:
+        if group["nesterov"]:
+            torch.add(grad, buffer, alpha=group["momentum"], out=out)
+        else:
+            out.copy_(buffer)
+
+    def _scale(self, group: Group, fan_out: int, fan_in: int) -> float:
+        if group["adjust_lr"] == "rms_norm":
+            return 0.2 * math.sqrt(max(fan_out, fan_in))
+        return math.sqrt(fan_out / fan_in) if group["adjust_lr"] == "spectral_norm" else 1.0
+
+    def _adam(self, group: Group, params: list[Tensor]) -> None:
+        adamw_update(self, group, params)
+
+
+class Muon(MuonBase):
+    """Muon by plain Newton-Schulz for a model's matrices, and Nesterov Adam for the rest.
+
+    It takes `params` as GMuon does. Its steps are not scaled to AdamW's, so its rates are on another scale.
+    """
+
+    _gram = False
+    _ns_eps = 1e-8
+    _adam_name = "Nesterov Adam"
+    _transposed = (_roles.IN_OUT, _roles.UNKNOWN)
+
+    def __init__(
+        self,
+        params: nn.Module | ParamsT,
+        lr: float = 1e-3,
+        *,
+        adamw_lr: float | None = None,
+        weight_decay: float = 0.0,
+        momentum: float = 0.95,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        ns_dtype: str = "fp32",
+        matrices: str | None = None,
+        split_qkv: bool = False,
+        momentum_dtype: str | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "betas": betas,
+            "eps": eps,
+            "ns_coefficients": ((3.4445, -4.7750, 2.0315),) * 5,
+            "ns_dtype": ns_dtype,
+            "momentum_dtype": momentum_dtype,
+        }
+        super().__init__(params, defaults, adamw_lr, matrices, split_qkv)
+
+    def _accumulate(self, buffers: list[Tensor], grads: list[Tensor], momentum: float) -> None:
+        torch._foreach_lerp_(buffers, grads, 1 - momentum)
+
+    def _direction(self, group: Group, step: int, grad: Tensor, buffer: Tensor, out: Tensor) -> None:
+        on_buffer, on_grad = _nesterov_weights(group["momentum"], step)
+        torch.add(grad, buffer, alpha=on_buffer / on_grad, out=out).mul_(on_grad)
+
+    def _scale(self, group: Group, fan_out: int, fan_in: int) -> float:
+        return math.sqrt(max(1, fan_out / fan_in))
+
+    def _adam(self, group: Group, params: list[Tensor]) -> None:
+        lr, (beta1, beta2) = float(group["lr"]), group["betas"]
+        self._decay(group, params)
+        counts = [self._count_step(p) for p in params]
+        rows = [
+            (gradient(p), p, self._momentum(p, "exp_avg", group), self._second_moment(p, "exp_avg_sq", group))
+            for p in params
+        ]
+        for indices, (grads, weights, first, second) in uniform_batches(rows):
+            steps = [counts[index] for index in indices]
+            torch._foreach_lerp_(first, grads, 1 - beta1)
+            torch._foreach_mul_(second, beta2)
+            torch._foreach_addcmul_(second, grads, grads, 1 - beta2)
+            roots = torch._foreach_sqrt(second)
+            torch._foreach_div_(roots, [math.sqrt(1 - beta2**step) for step in steps])
+            torch._foreach_add_(roots, group["eps"])
+            shares = [_nesterov_weights(beta1, step) for step in steps]
+            torch._foreach_addcdiv_(weights, first, roots, [-lr * on_first for on_first, _ in shares])
+            torch._foreach_addcdiv_(weights, grads, roots, [-lr * on_grad for _, on_grad in shares])
+
+
+def _nesterov_weights(beta: float, step: int) -> tuple[float, float]:
+    """The bias-corrected weights of the momentum and of the gradient in a look-ahead step."""
+    return beta / (1 - beta ** (step + 1)), (1 - beta) / (1 - beta**step)

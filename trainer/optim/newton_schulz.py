@@ -1,0 +1,169 @@
+"""Newton-Schulz orthogonalisation, in the plain and in the Gram form."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from trainer.optim import _checks
+
+Coefficients = tuple[tuple[float, ...], ...]  # (a, b, c) per iteration
+
+# arXiv 2505.16932
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+)
+_SAFETY = 1.05  # leaves room for singular values that rounding has pushed too high
+_PRESETS: dict[str, Coefficients] = {
+    "POLAR_EXPRESS_COEFFICIENTS": tuple(
+        (a / _SAFETY, b / _SAFETY**3, c / _SAFETY**5) for a, b, c in _POLAR_EXPRESS
+    ),
+    "YOU_COEFFICIENTS": (
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+GRAM_EPS = 1e-7
+
+# At this ratio of the sides both forms take the same number of operations.
+_GRAM_ASPECT = 1.5
+# On a CPU, a symmetric product is computed in up to _PANELS strips of at least _PANEL_ROWS rows.
+_PANELS = 4
+_PANEL_ROWS = 128
+
+
+def native_bf16(device: torch.device) -> bool:
+    """Whether the device states that it multiplies bf16 matrices in hardware."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu" or sys.platform == "darwin" or not torch.backends.mkldnn.is_available():
+        return False
+    # oneDNN's own answer is also yes for processors on which it only emulates bf16.
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu._is_avx512_bf16_supported()
+    stated = torch.cpu.get_capabilities()
+    return any(stated.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def fastest_dtype(device: torch.device) -> str:
+    """What `ns_dtype="auto"` means on this device. It is never timed, so that runs can be repeated."""
+    if device.type == "cuda":
+        # Tensor cores are as fast in fp16 as in bf16, and fp16 needs one restart fewer.
+        return "fp16" if torch.cuda.get_device_capability(device)[0] >= 7 else "fp32"
+    return "bf16" if native_bf16(device) else "fp32"
+
+
+def resolve_coefficients(preset: str | Sequence[Sequence[float]]) -> Coefficients:
+    if isinstance(preset, str) and preset in _PRESETS:
+        return _PRESETS[preset]
+    rows = list(preset) if _checks.is_list(preset) else []
+    if not rows or not all(
+        _checks.is_list(r) and len(r) == 3 and all(map(_checks.is_number, r)) for r in rows
+    ):
+        raise ValueError(
+            f"ns_coefficients_preset is {preset!r}, but must be {' or '.join(_PRESETS)}, "
+            "or a list with one [a, b, c] per iteration."
+        )
+    return tuple(tuple(map(float, row)) for row in rows)
+
+
+def orthogonalize(
+    x: Tensor,
+    ns_coefficients_preset: str | Sequence[Sequence[float]] = "POLAR_EXPRESS_COEFFICIENTS",
+    ns_dtype: str = "fp32",
+) -> Tensor:
+    """Move the singular values of a matrix, or of each in a stack (..., rows, columns), close to 1.
+
+    The result has the shape and dtype of `x`, which is left as it is. No gradient flows through it.
+    """
+    if x.ndim < 2 or not x.is_floating_point():
+        raise ValueError(f"orthogonalize takes real floating-point matrices, not {x.dtype} {tuple(x.shape)}.")
+    coefficients = resolve_coefficients(ns_coefficients_preset)
+    _checks.settings(ns_dtype=ns_dtype)
+    dtype = _checks.DTYPES[fastest_dtype(x.device) if ns_dtype == "auto" else ns_dtype]
+    stack = x.detach().to(torch.float32, copy=True).reshape(x.shape[:-2].numel(), *x.shape[-2:])
+    with without_autocast(x.device):
+        return newton_schulz(stack, coefficients, dtype, GRAM_EPS, gram=True).to(x.dtype).reshape(x.shape)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def newton_schulz(
+    stack: Tensor, coefficients: Coefficients, dtype: torch.dtype, eps: float, gram: bool
+) -> Tensor:
+    """Orthogonalise an fp32 stack (B, rows, columns), which is overwritten. The result is in `dtype`."""
+    # In two stages, since one long fp32 sum loses digits on a CPU.
+    norms = torch.linalg.vector_norm(torch.linalg.vector_norm(stack, dim=2), dim=1)  # (B,)
+    x = stack.div_(norms.add_(eps)[:, None, None]).to(dtype)
+    short, long = sorted(x.shape[1:])
+    gram = gram and long > _GRAM_ASPECT * short
+    starts = [0, *restarts(len(coefficients), dtype)] if gram else list(range(len(coefficients)))
+    for start, stop in pairwise([*starts, len(coefficients)]):
+        x = _iterate(x, coefficients[start:stop])
+    return x
+
+
+def restarts(iterations: int, dtype: torch.dtype) -> list[int]:
+    """After how many iterations the Gram form must start afresh from X, before rounding makes it drift."""
+    return list(range(2, iterations, 2 if dtype == torch.bfloat16 else 3))
+
+
+def operations(rows: int, columns: int, gram: bool) -> int:
+    """Multiplications in five iterations, as a measure of a matrix's cost."""
+    short, long = sorted((rows, columns))
+    plain = 10 * long + 5 * short
+    return short**2 * (min(plain, 4 * long + 14 * short) if gram else plain)
+
+
+def _iterate(x: Tensor, coefficients: Coefficients) -> Tensor:
+    """Several iterations on the small Gram matrix, applied to X once. One iteration is the plain form."""
+    tall = x.shape[1] > x.shape[2]  # multiplied from the right, which saves transposing it
+    r = _symmetric_product(x.mT, x) if tall else _symmetric_product(x, x.mT)  # (B, short, short)
+    # Z = aI + z and Q = scale I + q. Adding in the large identity terms would round small ones away.
+    (a, b, c), *rest = coefficients
+    z = _symmetric_product(r, r, r, beta=b, alpha=c)
+    scale, q = a, z
+    for next_a, b, c in rest:
+        zr = _symmetric_product(z, r, r, beta=a)
+        r = _symmetric_product(zr, z, zr, beta=a)  # R ← ZRZ
+        a = next_a
+        z = _symmetric_product(r, r, r, beta=b, alpha=c)
+        q = _symmetric_product(z, q, q, beta=a).add_(z, alpha=scale)  # Q ← ZQ
+        scale *= a
+    return torch.baddbmm(x, x, q.mT, beta=scale) if tall else torch.baddbmm(x, q, x, beta=scale)
+
+
+def _symmetric_product(
+    left: Tensor, right: Tensor, plus: Tensor | None = None, beta: float = 0.0, alpha: float = 1.0
+) -> Tensor:
+    """beta plus + alpha left right, where that is known to be symmetric."""
+    batch, side, _ = left.shape
+    panels = min(side // _PANEL_ROWS, _PANELS)
+    if panels < 2 or not left.is_cpu or left.dtype != torch.float32 or torch.compiler.is_compiling():
+        if plus is None:
+            return torch.bmm(left, right)
+        return torch.baddbmm(plus, left, right, beta=beta, alpha=alpha)
+
+    # Compute each strip from the diagonal rightwards, and mirror it: 5/8 of the work with four strips.
+    out = left.new_empty(batch, side, side)
+    for top, bottom in pairwise(side * panel // panels for panel in range(panels + 1)):
+        strip = out[:, top:bottom, top:]
+        if plus is not None:
+            strip.copy_(plus[:, top:bottom, top:])
+        strip.baddbmm_(left[:, top:bottom], right[:, :, top:], beta=beta, alpha=alpha)
+        out[:, bottom:, top:bottom] = out[:, top:bottom, bottom:].mT
+    return out

@@ -1,0 +1,144 @@
+"""torch's AdamW and SGD, fused by default, with momentum in a dtype of its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd
+
+from trainer.optim import _checks
+from trainer.optim._base import BaseOptimizer, Group, gradient, uniform_batches
+
+_FUSED_DEVICES = {"cpu", "cuda", "mps", "xpu"}
+
+
+class _Fused(BaseOptimizer):
+    """Checks each group, and fuses its step unless it says `fused=False` or its device cannot."""
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(_checks.settings(**param_group))
+        group = self.param_groups[-1]
+        if group["fused"] is None:
+            group["fused"] = all(p.device.type in _FUSED_DEVICES for p in group["params"])
+
+    def _set_momentum_dtype(self, name: str | None) -> None:
+        self.defaults |= _checks.settings(momentum_dtype=name)
+        for group in self.param_groups:
+            group.setdefault("momentum_dtype", name)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Tells GradScaler that the kernels unscale and skip by themselves, with no synchronisation."""
+        return all(group["fused"] for group in self.param_groups)
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        """torch's constructors set it, but it follows from the groups."""
+
+
+class AdamW(_Fused, torch.optim.AdamW):
+    """`torch.optim.AdamW`. `momentum_dtype` ("bf16", "fp16" or "fp32") is that of the first moment."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        fused: bool | None = None,
+        momentum_dtype: str | None = None,
+    ) -> None:
+        settings = _checks.settings(
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize
+        )
+        super().__init__(params, **settings, fused=fused)
+        self._set_momentum_dtype(momentum_dtype)
+
+    def _update(self, group: Group, params: list[Tensor]) -> None:
+        adamw_update(self, group, params)
+
+
+class SGD(_Fused, torch.optim.SGD):
+    """`torch.optim.SGD`. `momentum_dtype` ("bf16", "fp16" or "fp32") is that of the momentum buffer."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        fused: bool | None = None,
+        momentum_dtype: str | None = None,
+    ) -> None:
+        settings = _checks.settings(
+            lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
+        )
+        super().__init__(params, **settings, maximize=maximize, fused=fused)
+        self._set_momentum_dtype(momentum_dtype)
+
+    def _update(self, group: Group, params: list[Tensor]) -> None:
+        # Buffers start at zero, and are not damped on their first step. That is torch's result, without its
+        # fused path's faults: a crash when a gradient first appears late, and garbage after a skipped step.
+        started = [p for p in params if "momentum_buffer" in self.state.get(p, ())]
+        new = [p for p in params if "momentum_buffer" not in self.state.get(p, ())]
+        for subset, dampening in ((started, group["dampening"]), (new, 0.0)):
+            rows = [[gradient(p), p] for p in subset]
+            if group["momentum"]:
+                for row in rows:
+                    row.append(self._momentum(row[1], "momentum_buffer", group))
+            for _, (grads, weights, *buffers) in uniform_batches(rows):
+                sgd(
+                    weights,
+                    grads,
+                    [*buffers[0]] if buffers else [],
+                    dampening=dampening,
+                    **{key: group[key] for key in ("lr", "weight_decay", "momentum", "nesterov", "maximize")},
+                    **_kernel_options(self, group, params),
+                )
+
+
+def adamw_update(optimizer: BaseOptimizer, group: Group, params: list[Tensor]) -> None:
+    amsgrad = group.get("amsgrad", False)
+    squares = ("exp_avg_sq", "max_exp_avg_sq") if amsgrad else ("exp_avg_sq",)
+    rows, steps = [], []
+    for p in params:
+        state = optimizer.state[p]
+        if "step" not in state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=p.device)
+        steps.append(state["step"])
+        moments = [optimizer._second_moment(p, key, group) for key in squares]
+        rows.append([gradient(p), p, optimizer._momentum(p, "exp_avg", group), *moments])
+    for indices, (grads, weights, first, second, *maxima) in uniform_batches(rows):
+        adamw(
+            weights,
+            grads,
+            first,
+            second,
+            maxima[0] if amsgrad else [],
+            [steps[index] for index in indices],
+            amsgrad=amsgrad,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=group.get("maximize", False),
+            **_kernel_options(optimizer, group, params),
+        )
+
+
+def _kernel_options(optimizer: BaseOptimizer, group: Group, params: list[Tensor]) -> dict[str, Any]:
+    fused = group.get("fused") is not False and params[0].device.type in _FUSED_DEVICES
+    # GradScaler sets these two for the length of a step.
+    scaling = {key: getattr(optimizer, key, None) for key in ("grad_scale", "found_inf")}
+    return {"fused": fused or None, **scaling}
