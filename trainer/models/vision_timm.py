@@ -50,7 +50,7 @@ def _source(name: str, pretrained: bool) -> str:
     import timm
 
     name = name.removeprefix("timm/")
-    if ":" in name:
+    if name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
         return name
     if "/" in name:
         return f"hf-hub:{name}"
