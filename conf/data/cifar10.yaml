@@ -1,6 +1,6 @@
 # CIFAR-10: 60,000 colour 32 × 32 images in ten classes, held in memory
 defaults:
-  - override /task: classification
+  - override /task@_global_.task: classification
 
 _target_: trainer.data.image_sets.cifar10
 path: null  # the original archive or a folder of its files; null downloads it, once

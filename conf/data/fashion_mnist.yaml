@@ -1,6 +1,6 @@
 # Fashion-MNIST: 70,000 grey 28 × 28 images of clothes, held in memory
 defaults:
-  - override /task: classification
+  - override /task@_global_.task: classification
 
 _target_: trainer.data.image_sets.fashion_mnist
 path: null  # a folder of the original files; null downloads them, once

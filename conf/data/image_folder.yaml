@@ -1,6 +1,6 @@
 # Your own images, in a folder for each class (data.path=FOLDER)
 defaults:
-  - override /task: classification
+  - override /task@_global_.task: classification
 
 _target_: trainer.data.image_folder.image_folder
 path: null  # holds the class folders, or train/ and val/ that do
