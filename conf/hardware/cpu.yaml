@@ -1,0 +1,2 @@
+# One process on the CPU
+device: cpu

@@ -1,0 +1,3 @@
+# One rank on every local GPU (NCCL)
+device: cuda
+processes: auto

@@ -1,0 +1,3 @@
+# Several ranks that share the CPU's cores (gloo)
+device: cpu
+processes: 2

@@ -1,0 +1,2 @@
+# One process on a CUDA GPU
+device: cuda

@@ -1,0 +1,2 @@
+# One process on an Apple GPU
+device: mps

@@ -1,0 +1,9 @@
+# A small modern transformer: rotary positions, fused attention, no biases
+_target_: trainer.models.gpt.GPT
+n_layer: 4
+n_head: 4
+n_embd: 128
+mlp_ratio: 4
+dropout: 0.0
+tie_embeddings: false
+vocab_size: null  # null: from the data

@@ -1,0 +1,2 @@
+# The peak rate throughout
+_target_: trainer.schedules.noop

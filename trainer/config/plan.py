@@ -1,0 +1,76 @@
+"""The batch, the length and the peak rate of a run, as plain numbers."""
+
+import math
+from dataclasses import dataclass
+
+from trainer.config.schema import Config
+from trainer.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Batch:
+    effective: int
+    ranks: int
+    passes: int
+    depends_on_ranks: bool = False
+
+    @property
+    def micro(self) -> int:
+        """The most samples that one rank takes in one pass."""
+        return math.ceil(self.effective / (self.ranks * self.passes))
+
+
+@dataclass(frozen=True)
+class Plan:
+    batch: Batch
+    steps_per_epoch: int | None  # None for a stream
+    max_steps: int
+    peak_lr: float
+    lr_derivation: str
+
+
+def plan_batch(config: Config, ranks: int) -> Batch:
+    effective, size, passes = config.train.effective_batch_size, config.train.batch_size, config.train.grad_accum
+    if effective is None:
+        assert size is not None
+        return Batch(size * ranks * (passes or 1), ranks, passes or 1, depends_on_ranks=True)
+    if size and passes and size * ranks * passes != effective:
+        raise UsageError(
+            f"train.batch_size={size} × {ranks} rank(s) × train.grad_accum={passes} is {size * ranks * passes}, "
+            f"but train.effective_batch_size={effective}. Leave out train.grad_accum: it is derived."
+        )
+    share = math.ceil(effective / ranks)
+    if passes and passes > share:
+        raise UsageError(f"train.grad_accum={passes} is more than the {share} samples that a rank has. Lower it.")
+    return Batch(effective, ranks, passes or math.ceil(share / (size or share)))
+
+
+def plan_run(config: Config, batch: Batch, train_samples: int | None) -> Plan:
+    train, size = config.train, batch.effective
+    steps_per_epoch = None
+    if train_samples is not None:
+        steps_per_epoch = train_samples // size if train.drop_last else math.ceil(train_samples / size)
+        if steps_per_epoch == 0:
+            raise UsageError(
+                f"The training data has {train_samples} samples, fewer than one batch of {size}. "
+                "Lower train.effective_batch_size, set train.drop_last=false, or use more data."
+            )
+    max_steps = train.max_steps
+    if max_steps is None:
+        if steps_per_epoch is None or train.max_epochs is None:
+            raise UsageError("A stream has no length, so train.max_epochs cannot work. Set train.max_steps.")
+        max_steps = max(1, math.floor(train.max_epochs * steps_per_epoch + 1e-9))
+    return Plan(batch, steps_per_epoch, max_steps, *_peak_lr(config, size))
+
+
+def _peak_lr(config: Config, batch_size: int) -> tuple[float, str]:
+    if config.optimizer.lr:
+        return config.optimizer.lr, "optimizer.lr, used as given"
+    blr, rule, reference = config.optimizer.blr, config.lr_scaling.rule, config.lr_scaling.reference_batch_size
+    assert blr is not None
+    factor, formula = {
+        "linear": (batch_size / reference, f" × {batch_size}/{reference}"),
+        "sqrt": (math.sqrt(batch_size / reference), f" × √({batch_size}/{reference})"),
+        "none": (1.0, ""),
+    }[rule]
+    return blr * factor, f"blr {blr:g}{formula} (lr_scaling.rule={rule})"

@@ -1,0 +1,175 @@
+"""The typed schema. Defaults live in conf/config.yaml; an option's own keys are its target's business."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from trainer.errors import UsageError, suggest
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_Number = BeforeValidator(_not_bool)
+Count = Annotated[int, Field(gt=0), _Number]
+Whole = Annotated[int, Field(ge=0), _Number]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+
+class _Option(BaseModel):
+    """The engine's own keys. Any other key is an argument of the option's `_target_`."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+    @property
+    def node(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Optimizer(_Option):
+    lr: NonNegative | None
+    blr: Positive | None
+    weight_decay: NonNegative | None
+
+
+class Scheduler(_Option):
+    interval: Literal["step", "epoch"]
+
+
+class Train(_Section):
+    max_steps: Count | None
+    max_epochs: Positive | None
+    effective_batch_size: Count | None
+    batch_size: Count | None
+    grad_accum: Count | None
+    drop_last: bool
+    clip_grad_norm: Positive | None
+    ema_decay: Annotated[float, Field(ge=0, lt=1), _Number] | None
+    time_limit: Positive | None
+    init_from: str | None
+
+
+class LrScaling(_Section):
+    rule: Literal["linear", "sqrt", "none"]
+    reference_batch_size: Count
+
+
+class Rule(_Section):
+    name: str | None = None
+    match: str
+    lr: NonNegative | None = None
+    lr_scale: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+    frozen: bool = False
+    algorithm: Literal["muon", "adam"] | None = None
+    optional: bool = False
+
+
+class ParamGroups(_Section):
+    no_decay: bool
+    rules: list[Rule]
+
+
+class Hardware(_Section):
+    device: Literal["auto", "cpu", "cuda", "mps"]
+    processes: Count | Literal["auto"]
+    needs_launcher: bool
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    compile: bool
+    threads: Count | None
+    workers: Whole
+    loss_scale: Positive | Literal["dynamic"]
+    sync_batchnorm: bool
+    find_unused_parameters: bool
+    grad_dtype: Literal["fp32", "bf16", "fp16"] | None
+
+
+class Eval(_Section):
+    every: Count | None
+    metric: str
+    mode: Literal["min", "max"]
+    batch_size: Count | None
+    max_samples: Count | None
+    only: bool
+
+
+class Log(_Section):
+    every: Count | None
+    diagnostics: bool
+    sample_tokens: Whole
+
+
+class Checkpoint(_Section):
+    every: Count | None
+    keep: Count | None
+
+
+class Sweep(_Section):
+    fail_fast: bool
+
+
+class Wandb(_Section):
+    mode: Literal["auto", "online", "offline", "disabled"]
+    project: str | None
+    entity: str | None
+    group: str | None
+    name: str | None
+    tags: list[str]
+    upload_best: bool
+
+
+class Config(_Section):
+    choices: dict[str, str | None]
+    seed: Annotated[Whole, Field(lt=2**63)]
+    resume: str | None
+    dry_run: bool
+    optimizer: Optimizer
+    scheduler: Scheduler
+    model: dict[str, Any]
+    data: dict[str, Any]
+    task: dict[str, Any]
+    hardware: Hardware
+    train: Train
+    lr_scaling: LrScaling
+    param_groups: ParamGroups
+    eval: Eval
+    log: Log
+    checkpoint: Checkpoint
+    sweep: Sweep
+    wandb: Wandb
+
+
+def validate(values: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise UsageError(_explain(error.errors())) from None
+
+
+def _explain(errors: list[Any]) -> str:
+    first = errors[0]
+    # A union reports once per member, with the member's type as the last part of the location.
+    path = [str(part) for part in first["loc"] if "[" not in str(part)]
+    key = ".".join(path)
+    if first["type"] == "extra_forbidden":
+        parent = Config.model_fields.get(path[0]) if len(path) > 1 else None
+        section: Any = Rule if "rules" in path else parent.annotation if parent else Config
+        return f"Unknown key {key}.{suggest(path[-1], section.model_fields)}"
+    if first["type"] == "missing":
+        return f"{key} is missing. Set it."
+    wanted = [
+        error["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0]
+        for error in errors
+        if error["loc"][: len(path)] == first["loc"][: len(path)]
+    ]
+    value = "null" if first["input"] is None else first["input"]
+    return f"{key}={value} is not valid: it {' or '.join(wanted).replace(' or should be', ' or')}."

@@ -1,0 +1,98 @@
+"""What can be told of a user's data set by looking at it: a fingerprint, and the sizes of a model for it."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from trainer.data.loader import Reader
+
+_FINGERPRINT_SAMPLES = 4
+_SCAN_BATCH = 256
+
+
+def digest(value: Any) -> str:
+    """A hash of nested samples. Floats are rounded and thinned, because processors differ in their last bits."""
+    return hashlib.blake2b(b"".join(_parts(value)), digest_size=8).hexdigest()
+
+
+def _parts(value: Any) -> Iterator[bytes]:
+    if isinstance(value, np.ndarray | np.number) and value.dtype.kind in "fiub":
+        value = torch.tensor(np.array(value, dtype=np.float32 if value.dtype.kind == "f" else np.int64))
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        flat = value.detach().cpu().flatten()
+        if flat.is_floating_point():
+            flat = flat[torch.linspace(0, len(flat) - 1, min(len(flat), 64)).long().clamp(max=len(flat) - 1)]
+            flat = flat.bfloat16().float()
+        yield repr(tuple(value.shape)).encode() + flat.numpy().tobytes()
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _parts(item)
+    elif isinstance(value, float):
+        yield f"{value:.3g}".encode()
+    else:
+        yield repr(value if isinstance(value, str | bytes | int) else type(value).__name__).encode()
+
+
+def fingerprint(reader: Reader) -> str:
+    size = len(reader.dataset)
+    if type(reader.dataset) is TensorDataset:
+        return f"{size} samples, {digest(reader.dataset.tensors)}"
+    indices = np.unique(np.linspace(0, size - 1, _FINGERPRINT_SAMPLES).astype(np.int64))
+    first, second = ([reader.fixed(indices[i : i + 1]) for i in range(len(indices))] for _ in range(2))
+    # A data set with a generator of its own differs each time: only its length can tell.
+    return f"{size} samples, {digest(first)}" if digest(first) == digest(second) else f"{size} samples"
+
+
+def pair(batch: Any) -> tuple[Tensor, Tensor] | None:
+    """The input and the target of a batch that has just those."""
+    if isinstance(batch, Mapping) and "labels" in batch and len(batch) > 1:
+        batch = (batch.get("input_ids", next(v for k, v in batch.items() if k != "labels")), batch["labels"])
+    if isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(item, Tensor) for item in batch):
+        return batch[0], batch[1]
+    return None
+
+
+def infer_size(name: str, stated: Mapping[str, int], batch: Any, datasets: list[Any], readers: list[Reader]) -> Any:
+    """The model argument `name` as the data implies it, or None."""
+    if name in stated:
+        return stated[name]
+    if isinstance(value := getattr(datasets[0], name, None), int):
+        return value
+    if (tensors := pair(batch)) is None:
+        return None
+    inputs, targets = tensors
+    has_labels = not targets.is_floating_point()
+    is_text = has_labels and inputs.ndim == 2 and targets.ndim == 2 and not inputs.is_floating_point()
+
+    def labels() -> int | None:
+        for known in ("num_classes", "vocab_size"):
+            if isinstance(count := stated.get(known, getattr(datasets[0], known, None)), int):
+                return count
+        if (classes := getattr(datasets[0], "classes", None)) is not None:
+            return classes if isinstance(classes, int) else len(classes)
+        return max((_largest(reader, is_text) + 1 for reader in readers), default=None)
+
+    inferred = {
+        "vocab_size": lambda: labels() if is_text else None,
+        "block_size": lambda: inputs.shape[1] if is_text else None,
+        "num_classes": lambda: labels() if has_labels else None,
+        "in_features": lambda: inputs[0].numel(),
+        "out_features": lambda: labels() if has_labels else targets[0].numel(),
+        "in_channels": lambda: inputs.shape[1] if inputs.ndim > 2 else None,
+        "image_size": lambda: inputs.shape[-1] if inputs.ndim == 4 else None,
+    }
+    return inferred[name]() if name in inferred else None
+
+
+def _largest(reader: Reader, inputs_too: bool) -> int:
+    largest, size = 0, len(reader.dataset)
+    for start in range(0, size, _SCAN_BATCH):
+        tensors = pair(reader.fixed(np.arange(start, min(start + _SCAN_BATCH, size))))
+        assert tensors is not None
+        largest = max(largest, *(int(tensor.max()) for tensor in tensors[0 if inputs_too else 1 :]))
+    return largest

@@ -1,0 +1,136 @@
+"""Reads a map-style data set: this rank's passes of each update, and its part of the validation set."""
+
+import itertools
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from trainer.data.base import BatchedDataset
+from trainer.data.order import Order, passes_of, share
+from trainer.data.seeding import GENERATORS, derive, mix
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Reader:
+    """Makes batches in which each sample's randomness comes from its own seed."""
+
+    def __init__(self, dataset: Any, collate: Collate | None) -> None:
+        self.dataset, self.collate = dataset, collate
+        self._seeded: list[Any] = []
+        self._unseeded: list[Any] = list(range(len(GENERATORS)))
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Any:
+        if isinstance(self.dataset, BatchedDataset):
+            batch = self.dataset.batch(indices, seeds)
+            return batch if self.collate is None else self.collate(list(zip(*batch, strict=True)))
+        if type(self.dataset) is TensorDataset and self.collate is None:
+            rows = torch.from_numpy(indices)
+            return [tensor[rows] for tensor in self.dataset.tensors]
+        # Seeding per sample can cost more than a small sample does, so a generator is seeded only once it
+        # has been seen to move. That batch is read again, which gives what seeding all along would have.
+        while True:
+            before = [GENERATORS[i][1]() for i in self._unseeded]
+            batch = (self.collate or default_collate)(self._samples(indices.tolist(), seeds.tolist()))
+            moved = [i for i, state in zip(self._unseeded, before, strict=True) if GENERATORS[i][1]() != state]
+            if not moved:
+                return batch
+            self._seeded += moved
+            self._unseeded = [i for i in self._unseeded if i not in moved]
+
+    def _samples(self, indices: list[int], seeds: list[int]) -> list[Any]:
+        if not self._seeded:
+            read_many = getattr(self.dataset, "__getitems__", None)
+            return read_many(indices) if read_many else [self.dataset[index] for index in indices]
+        samples = []
+        for index, seed in zip(indices, seeds, strict=True):
+            for i in self._seeded:
+                GENERATORS[i][0](seed)
+            samples.append(self.dataset[index])
+        return samples
+
+    def fixed(self, indices: np.ndarray) -> Any:
+        """A batch that is the same whatever the run's seed."""
+        return self.read(indices, mix(indices, derive("fixed")))
+
+
+class _Updates(Dataset[Any]):
+    def __init__(self, reader: Reader, order: Order, passes: int, rank: int, ranks: int) -> None:
+        self.reader, self.order, self.passes, self.rank, self.ranks = reader, order, passes, rank, ranks
+
+    def __getitem__(self, position: int) -> tuple[list[Any], int]:
+        indices, seeds = self.order.batch(position)
+        mine = share(len(indices), self.rank, self.ranks)
+        batches = [self.reader.read(indices[rows], seeds[rows]) for rows in passes_of(mine, self.passes)]
+        return batches, mine.stop - mine.start
+
+
+class _Fixed(Dataset[Any]):
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+
+    def __getitem__(self, indices: np.ndarray) -> Any:
+        return self.reader.fixed(indices)
+
+
+def training_batches(
+    reader: Reader, order: Order, position: int, passes: int, rank: int, ranks: int, **workers: Any
+) -> Iterator[tuple[list[Any], int]]:
+    """For each update from `position` on: this rank's passes, and how many samples they hold."""
+    return _load(_Updates(reader, order, passes, rank, ranks), itertools.count(position), **workers)
+
+
+def validation_batches(
+    reader: Reader, batch_size: int, max_samples: int | None, rank: int, ranks: int, **workers: Any
+) -> Iterator[Any]:
+    total = len(reader.dataset)
+    chosen = min(total, max_samples or total)
+    mine = share(chosen, rank, ranks)
+    # Evenly spaced, because the first samples of a sorted data set are all of one class.
+    starts = range(mine.start, mine.stop, batch_size)
+    batches = (np.arange(start, min(start + batch_size, mine.stop)) * total // chosen for start in starts)
+    return _load(_Fixed(reader), batches, **workers)
+
+
+def _load(dataset: Dataset[Any], keys: Iterable[Any], workers: int, pin: bool) -> Iterator[Any]:
+    if workers == 0:
+        yield from (dataset[key] for key in keys)
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        batches = iter(DataLoader(dataset, batch_size=None, sampler=keys, pin_memory=pin, **worker_options(workers)))
+    try:
+        yield from batches
+    finally:
+        stop_workers(batches)
+
+
+def worker_options(workers: int) -> dict[str, Any]:
+    options = {"num_workers": workers, "collate_fn": _unchanged, "generator": torch.Generator()}
+    if workers:
+        options |= {"worker_init_fn": _ignore_signals}
+        options |= {"multiprocessing_context": "fork" if sys.platform == "linux" else "spawn"}
+    return options
+
+
+def stop_workers(batches: Any) -> None:
+    if workers := getattr(batches, "_workers", None):
+        batches._shutdown_workers()
+        for worker in workers:
+            worker.kill()  # one that is stuck would not heed torch's SIGTERM
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _ignore_signals(worker: int) -> None:
+    """A scheduler or a terminal signals the whole group; workers must outlast the update and the save."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)

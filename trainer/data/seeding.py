@@ -1,0 +1,45 @@
+"""Seeds as pure functions of where a run is, so that no random state has to be saved or replayed."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def mix(values: np.ndarray, key: int) -> np.ndarray:
+    """SplitMix64's output function (Steele et al., 2014): a well-mixed uint64 for each value."""
+    x = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ (x >> np.uint64(31)))
+
+
+def _seed_numpy(seed: int) -> None:
+    np.random.seed(seed % 2**32)
+
+
+def _numpy_state() -> object:
+    _, key, *rest = np.random.get_state()
+    return np.asarray(key).tobytes(), rest
+
+
+# The global generators, each as (seed it, read its state).
+GENERATORS = (
+    (torch.default_generator.manual_seed, lambda: torch.get_rng_state().numpy().tobytes()),
+    (random.seed, random.getstate),
+    (_seed_numpy, _numpy_state),
+)
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Like `torch.manual_seed` for Python, NumPy and torch, in microseconds."""
+    seed %= 2**64
+    for seed_generator, _ in GENERATORS:
+        seed_generator(seed)
+    if device is not None and device.type != "cpu":
+        getattr(torch, device.type).manual_seed(seed)

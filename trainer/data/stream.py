@@ -1,0 +1,180 @@
+"""Reads an IterableDataset, whether or not it shares itself out over the ranks."""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+
+from trainer.config.plan import Batch
+from trainer.data.inspect import digest
+from trainer.data.loader import Collate, stop_workers, worker_options
+from trainer.data.order import passes_of, share
+from trainer.data.seeding import derive, seed_all
+from trainer.errors import RunError, UsageError
+from trainer.hardware.ranks import Ranks
+
+_PEEK = 8
+
+
+class _Chunks(IterableDataset[list[Any]]):
+    """One epoch in lists of samples, each sample seeded. Resumes by the stream's state, else by replay."""
+
+    def __init__(self, stream: Any, size: int, key: int) -> None:
+        self.stream, self.size, self.key = stream, size, key
+        self._taken = 0
+        self._samples: Any = None
+        self._saved: dict[str, Any] = {"taken": 0, "stream": None}
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        worker = get_worker_info()
+        key = derive(self.key, worker.id if worker else 0)
+        state = self._saved["stream"]
+        if state is not None and hasattr(self.stream, "load_state_dict"):
+            self.stream.load_state_dict(state)
+        seed_all(key - 1)
+        self._samples = iter(self.stream)
+        if state is not None and not hasattr(self.stream, "load_state_dict"):
+            self._samples.load_state_dict(state)
+        self._taken = 0 if state is None else self._saved["taken"]
+        samples = self._seeded(key)
+        for _ in itertools.islice(samples, self._saved["taken"] - self._taken):
+            pass
+        return iter(lambda: list(itertools.islice(samples, self.size)), [])
+
+    def _seeded(self, key: int) -> Iterator[Any]:
+        while True:
+            seed_all(key + self._taken)
+            try:
+                sample = next(self._samples)
+            except StopIteration:
+                return
+            self._taken += 1
+            yield sample
+
+    def state_dict(self) -> dict[str, Any]:
+        owners = [owner for owner in (self.stream, self._samples) if hasattr(owner, "load_state_dict")]
+        return {"taken": self._taken, "stream": copy.deepcopy(owners[0].state_dict()) if owners else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state
+
+
+class Stream:
+    def __init__(self, dataset: Any, collate: Collate | None, ranks: Ranks, key: str) -> None:
+        self.dataset, self.collate, self._ranks = dataset, collate or default_collate, ranks
+        self.first = self._peek()
+        firsts = ranks.gather(self.first)
+        self.first = next((samples for samples in firsts if samples), [])
+        if not self.first:
+            raise UsageError(f"{key} is a stream that yields no samples.")
+        # Where all ranks see the same samples, each must take only its slice of them.
+        self.sharded = len({digest(samples) for samples in firsts}) > 1
+
+    def _peek(self) -> list[Any]:
+        try:
+            dataset = copy.deepcopy(self.dataset)
+        except Exception:  # it holds an open file, say: then it has to start anew on each iter()
+            dataset = self.dataset
+        return next(iter(_Chunks(dataset, _PEEK, derive("peek"))), [])
+
+    def check_workers(self, workers: int) -> None:
+        if workers < 2:
+            return
+        chunks = iter(DataLoader(_Chunks(self.dataset, _PEEK, 0), batch_size=None, **worker_options(workers)))
+        firsts = [digest(chunk) for chunk in itertools.islice(chunks, 2)]
+        stop_workers(chunks)
+        if len(firsts) == 2 and firsts[0] == firsts[1]:
+            raise UsageError(
+                f"With hardware.workers={workers}, every worker yields the same samples of the stream. "
+                "Share it out by torch.utils.data.get_worker_info(), or set hardware.workers to 0 or 1."
+            )
+
+    def validation_batches(self, batch_size: int, max_samples: int | None) -> Iterator[Any]:
+        rank, ranks = self._ranks.rank, self._ranks.size
+        if self.sharded and max_samples is not None:
+            max_samples = len(range(max_samples)[share(max_samples, rank, ranks)])
+        samples = itertools.chain.from_iterable(_Chunks(self.dataset, 1, derive("fixed")))
+        samples = itertools.islice(samples, *((max_samples,) if self.sharded else (rank, max_samples, ranks)))
+        while chunk := list(itertools.islice(samples, batch_size)):
+            yield self.collate(chunk)
+
+
+class StreamBatches:
+    """This rank's passes of each update. A rank that runs dry sits out until all have; then a new epoch starts."""
+
+    def __init__(self, stream: Stream, batch: Batch, ranks: Ranks, seed: int, workers: int, drop_last: bool) -> None:
+        self._stream, self._batch, self._ranks = stream, batch, ranks
+        self._seed, self._workers, self._drop_last = seed, workers, drop_last
+        self.epoch, self._dry, self._epoch_is_empty = 0, False, True
+        self._loader: Any = None
+        self._chunks: Any = None
+        self._saved: Any = None
+
+    def __iter__(self) -> "StreamBatches":
+        return self
+
+    def __next__(self) -> tuple[list[Any], int]:
+        sharded, ranks = self._stream.sharded, self._ranks
+        while True:
+            chunk = self._next_chunk()
+            if ranks.maximum([len(chunk)])[0] if sharded else chunk:
+                break
+            if self._epoch_is_empty:
+                raise RunError(
+                    f"The stream yields less than one batch of {self._batch.effective} in epoch {self.epoch + 1}. "
+                    "It must start anew on each iter(); or lower train.effective_batch_size or train.max_steps."
+                )
+            self.close()
+            self.epoch, self._dry, self._epoch_is_empty = self.epoch + 1, False, True
+        self._epoch_is_empty = False
+        mine = slice(0, len(chunk)) if sharded else share(len(chunk), ranks.rank, ranks.size)
+        return [self._stream.collate(chunk[rows]) for rows in passes_of(mine, self._batch.passes)], len(chunk[mine])
+
+    def _next_chunk(self) -> list[Any]:
+        while not self._dry:
+            chunk = next(self._chunks or self._open(), [])
+            self._dry = not chunk
+            if self._stream.sharded or not self._drop_last or len(chunk) == self._batch.effective:
+                return list(chunk)
+        return []
+
+    def _open(self) -> Any:
+        stream, size, rank = self._stream, self._batch.effective, 0
+        if stream.sharded:
+            size, rank = len(range(size)[share(size, self._ranks.rank, self._ranks.size)]), self._ranks.rank
+        if hasattr(stream.dataset, "set_epoch"):
+            stream.dataset.set_epoch(self.epoch)
+        chunks = _Chunks(stream.dataset, size, derive("stream", self._seed, self.epoch, rank))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torchdata's own deprecations, which a user cannot act on
+            from torchdata.stateful_dataloader import StatefulDataLoader
+
+            self._loader = StatefulDataLoader(chunks, batch_size=None, **worker_options(self._workers))
+            if self._saved is not None:
+                self._loader.load_state_dict(self._saved)
+            self._chunks, self._saved = iter(self._loader), None
+        return self._chunks
+
+    def close(self) -> None:
+        stop_workers(self._chunks)
+        self._loader = self._chunks = None
+
+    def state_dict(self) -> dict[str, Any]:
+        loader = self._saved if self._loader is None or self._dry else self._loader.state_dict()
+        states = self._ranks.gather({"dry": self._dry, "loader": loader})
+        return {"epoch": self.epoch, "workers": self._workers, "ranks": states if self._stream.sharded else states[:1]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """False if the state was saved with other ranks or workers: then the next epoch starts."""
+        readers, reader = (self._ranks.size, self._ranks.rank) if self._stream.sharded else (1, 0)
+        if (state["workers"], len(state["ranks"])) != (self._workers, readers):
+            self.epoch = state["epoch"] + 1
+            return False
+        self.epoch, self._epoch_is_empty = state["epoch"], False
+        self._dry, self._saved = state["ranks"][reader]["dry"], state["ranks"][reader]["loader"]
+        if self._saved is not None and not self._dry:
+            self._open()
+        return True

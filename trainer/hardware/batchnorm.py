@@ -1,0 +1,49 @@
+"""BatchNorm over the samples of all ranks. torch's own runs on GPUs only."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def synchronise_batchnorm(module: nn.Module, device: torch.device) -> nn.Module:
+    if device.type == "cuda":
+        return nn.SyncBatchNorm.convert_sync_batchnorm(module)  # type: ignore[no-any-return]
+    for layer in module.modules():
+        # A subclass that adds an activation, as timm's do, would lose it.
+        if isinstance(layer, _BatchNorm) and type(layer).forward is _BatchNorm.forward:
+            layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
+    return module
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor) -> Tensor:
+        dist.all_reduce(total := values.clone())
+        return total
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        dist.all_reduce(total := gradients[0].clone())
+        return total
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    if not layer.training:
+        return _BatchNorm.forward(layer, inputs)
+    x = inputs.float().movedim(1, -1)  # (..., C)
+    rows = x.reshape(-1, x.shape[-1]).double()  # (N, C); in float64, so that E[x²] − E[x]² does not cancel
+    sums = _Sum.apply(torch.stack([rows.sum(0), rows.square().sum(0), rows.new_full(rows.shape[1:], len(rows))]))
+    mean, count = sums[0] / sums[2], sums[2]
+    variance = sums[1] / count - mean.square()
+    if layer.track_running_stats:
+        with torch.no_grad():
+            layer.num_batches_tracked += 1
+            momentum = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
+            layer.running_mean.lerp_(mean.float(), momentum)
+            layer.running_var.lerp_((variance * count / (count - 1)).float(), momentum)
+    x = (x - mean.float()) * (variance + layer.eps).rsqrt().float()
+    return (x * layer.weight + layer.bias if layer.affine else x).movedim(-1, 1).to(inputs.dtype)

@@ -1,0 +1,113 @@
+"""The device, its precision and its threads."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.config.schema import Hardware
+from trainer.errors import UsageError
+from trainer.hardware.launcher import Place, usable_cores
+from trainer.optim.newton_schulz import native_bf16
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches wins.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
+
+
+@dataclass(frozen=True)
+class Device:
+    torch: torch.device
+    precision: str
+    threads: int
+
+    @property
+    def is_async(self) -> bool:
+        """Whether reading a value would make the host wait."""
+        return self.torch.type != "cpu"
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.precision == "fp32":
+            return contextlib.nullcontext()
+        return torch.autocast(self.torch.type, DTYPES[self.precision])
+
+    def put(self, batch: Any) -> Any:
+        return batch if self.torch.type == "cpu" else move(batch, self.torch)
+
+    def describe(self) -> str:
+        if self.torch.type == "cuda":
+            return f"{torch.cuda.get_device_name(self.torch)}, {self.precision}"
+        return f"{self.torch.type}, {self.threads} thread{'s' * (self.threads > 1)}, {self.precision}"
+
+    def peak_flops(self) -> float | None:
+        if self.torch.type != "cuda" or self.precision == "fp32":
+            return None
+        name = torch.cuda.get_device_name(self.torch)
+        return next((tflops * 1e12 for known, tflops in _PEAK_TFLOPS.items() if known in name), None)
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, Tensor):
+        if device.type == "cuda" and batch.device.type == "cpu":
+            return batch.pin_memory().to(device, non_blocking=True)
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: move(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [move(item, device) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batch.to(device) if hasattr(batch, "to") else batch
+
+
+def _choose(hardware: Hardware, place: Place) -> torch.device:
+    has_cuda = hardware.device != "cpu" and torch.cuda.is_available()
+    has_mps = torch.backends.mps.is_available()
+    kind: str = hardware.device
+    if kind == "auto":
+        kind = "cuda" if has_cuda else "mps" if has_mps and place.size == 1 else "cpu"
+    if not {"cuda": has_cuda, "mps": has_mps, "cpu": True}[kind]:
+        raise UsageError(f"hardware.device={kind}, but torch finds no such GPU here. Use hardware=cpu or ddp_cpu.")
+    if kind == "mps" and place.size > 1:
+        raise UsageError("An Apple GPU takes one rank only. Set hardware.processes=1, or use hardware=ddp_cpu.")
+    if kind != "cuda":
+        return torch.device(kind)
+    gpus = torch.cuda.device_count()
+    if gpus == 1 and "SLURM_PROCID" in os.environ and place.store_file is None:
+        return torch.device("cuda", 0)  # Slurm has bound this task to its own GPU
+    if place.local_rank >= gpus:
+        raise UsageError(f"{place.local_size} ranks need a GPU each, and there are {gpus}. Lower hardware.processes.")
+    return torch.device("cuda", place.local_rank)
+
+
+def _threads(place: Place) -> int:
+    if place.store_file is None and "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()  # the launcher has shared the cores out
+    is_bound = place.store_file is None and usable_cores() < (os.cpu_count() or 1) and "SLURM_PROCID" in os.environ
+    return max(1, min(torch.get_num_threads(), usable_cores()) // (1 if is_bound else place.local_size))
+
+
+@contextlib.contextmanager
+def use_device(hardware: Hardware, place: Place) -> Iterator[Device]:
+    """Sets torch's global switches for one run, and puts them back."""
+    device = _choose(hardware, place)
+    precision: str = hardware.precision
+    if precision == "auto":
+        has_fp16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+        precision = "bf16" if native_bf16(device) else "fp16" if has_fp16 else "fp32"
+    with contextlib.ExitStack() as restore:
+        threads = hardware.threads or _threads(place)
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.cuda.reset_peak_memory_stats(device)
+            for switches in (torch.backends.cuda.matmul, torch.backends.cudnn):
+                restore.callback(setattr, switches, "allow_tf32", switches.allow_tf32)
+                switches.allow_tf32 = hardware.precision != "fp32"
+        if hardware.compile:
+            restore.callback(torch.compiler.reset)
+        yield Device(device, precision, threads)

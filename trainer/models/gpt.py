@@ -1,0 +1,91 @@
+"""A small decoder-only transformer. Shapes: B batch, T time, C channels, H heads, D = C / H, V vocabulary."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.errors import UsageError
+from trainer.models._checks import require_counts
+
+
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Rotary positions (Su et al., arXiv 2104.09864). x: (B, T, H, D); turns: (T, 1, D/2, 2), cos and sin."""
+    pairs = x.to(turns.dtype).unflatten(-1, (-1, 2))  # (B, T, H, D/2, 2)
+    if x.device.type == "cpu" and not torch.compiler.is_compiling():
+        # One complex product in place of seven kernels. The compiler prefers the real form.
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    else:
+        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
+    return turned.flatten(-2).to(x.dtype)
+
+
+class _Attention(nn.Module):
+    def __init__(self, n_embd: int, n_head: int) -> None:
+        super().__init__()
+        self.n_head = n_head
+        self.qkv = nn.Linear(n_embd, 3 * n_embd, bias=False)
+        self.out = nn.Linear(n_embd, n_embd, bias=False)
+        nn.init.zeros_(self.out.weight)
+
+    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # each (B, T, H, D)
+        q, k, v = (t.transpose(1, 2) for t in (_rotate(q, turns), _rotate(k, turns), v))  # (B, H, T, D)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(attended.transpose(1, 2).flatten(2))  # (B, T, C)
+
+
+class _Block(nn.Module):
+    def __init__(self, n_embd: int, n_head: int, mlp_ratio: int, dropout: float) -> None:
+        super().__init__()
+        # LayerNorm, because RMSNorm has no fused kernel on the CPU.
+        self.attention_norm = nn.LayerNorm(n_embd, bias=False)
+        self.attention = _Attention(n_embd, n_head)
+        self.mlp_norm = nn.LayerNorm(n_embd, bias=False)
+        self.up = nn.Linear(n_embd, mlp_ratio * n_embd, bias=False)
+        self.down = nn.Linear(mlp_ratio * n_embd, n_embd, bias=False)
+        self.dropout = nn.Dropout(dropout)
+        nn.init.zeros_(self.down.weight)
+
+    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), turns))
+        return x + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(x)))))
+
+
+class GPT(nn.Module):
+    def __init__(
+        self,
+        vocab_size: int,
+        n_layer: int = 4,
+        n_head: int = 4,
+        n_embd: int = 128,
+        mlp_ratio: int = 4,
+        dropout: float = 0.0,
+        tie_embeddings: bool = False,
+    ) -> None:
+        super().__init__()
+        require_counts(vocab_size=vocab_size, n_layer=n_layer, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio)
+        if n_embd % (2 * n_head):
+            raise UsageError(f"model.n_embd={n_embd} must be a multiple of 2 × model.n_head={n_head}.")
+        self.head_size = n_embd // n_head
+        self.embedding = nn.Embedding(vocab_size, n_embd)
+        self.blocks = nn.ModuleList(_Block(n_embd, n_head, mlp_ratio, dropout) for _ in range(n_layer))
+        self.norm = nn.LayerNorm(n_embd, bias=False)
+        self.head = nn.Linear(n_embd, vocab_size, bias=False)
+        nn.init.normal_(self.embedding.weight, std=0.02 if tie_embeddings else 0.3)
+        nn.init.normal_(self.head.weight, std=0.02)
+        if tie_embeddings:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        x = self.embedding(input_ids)  # (B, T, C)
+        turns = self._turns(x)
+        for block in self.blocks:
+            x = block(x, turns)
+        return self.head(self.norm(x))  # (B, T, V)
+
+    def _turns(self, x: Tensor) -> Tensor:
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        speeds = 10_000 ** (-torch.arange(0, self.head_size, 2, device=x.device, dtype=dtype) / self.head_size)
+        angles = torch.arange(x.shape[1], device=x.device, dtype=dtype)[:, None, None] * speeds  # (T, 1, D/2)
+        return torch.stack([angles.cos(), angles.sin()], -1)
