@@ -81,7 +81,7 @@ class MuonBase(BaseOptimizer):
         group = next((g for g in self.param_groups if g["algorithm"] == "muon"), self.param_groups[0])
         how = f"{len(group['ns_coefficients'])} {'Gram' if self._gram else 'plain'} Newton-Schulz iterations"
         how += f" in {group['ns_dtype']}"
-        how += ", CUDA kernels" if group.get("ns_use_kernels") else ""
+        how += ", CUDA kernels" if self.defaults.get("ns_use_kernels") else ""
         how += ", QKV split" if group["split_qkv"] else ""
         matrices = "1 matrix" if counts["muon"] == 1 else f"{counts['muon']} matrices"
         others = "1 other tensor" if counts["adam"] == 1 else f"{counts['adam']} other tensors"
@@ -201,7 +201,8 @@ class MuonBase(BaseOptimizer):
         if self._plan is None or self._plan[0] != key:
             matrices = [matrix for matrix in self._all_matrices() if matrix.param.grad is not None]
             self._plan = key, _stacks.waves(matrices, ranks.size()) if ranks else _stacks.stacks(matrices)
-        for work in self._plan[1]:
+        plan: list[Any] = self._plan[1]  # waves or stacks
+        for work in plan:
             if ranks:
                 yield from _stacks.exchange(work, self._compute, ranks)
             else:

@@ -61,7 +61,7 @@ def head(model: nn.Module) -> set[Tensor]:
 
 
 def exempt_from_decay(root: nn.Module) -> set[Tensor]:
-    exempt = {p for name, p in _all_names(root) if p.ndim <= 1 or f".{name}".endswith(".bias")}
+    exempt: set[Tensor] = {p for name, p in _all_names(root) if p.ndim <= 1 or f".{name}".endswith(".bias")}
     for module, names in _answers(root, "no_weight_decay"):
         exempt |= {p for name, p in _all_names(module) if any(fnmatchcase(name, n) for n in names)}
     for module, words in _answers(root, "no_weight_decay_keywords"):

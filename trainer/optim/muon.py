@@ -66,11 +66,12 @@ class GMuon(MuonBase):
 
     def _check_muon_group(self, group: Group) -> None:
         super()._check_muon_group(group)
-        if group["ns_use_kernels"]:
+        if self.defaults["ns_use_kernels"]:
             _kernels.check(group["params"][0][1].device, group["ns_dtype"], group["ns_coefficients"])
 
     def _newton_schulz(self, directions: Tensor, like: Matrix) -> Tensor:
-        if self.param_groups[like.group]["ns_use_kernels"] and _kernels.suit(directions):
+        # From the defaults, since loaded groups may have been saved on a GPU that had the kernels.
+        if self.defaults["ns_use_kernels"] and _kernels.suit(directions):
             return _kernels.load(like.coefficients)(directions)
         return super()._newton_schulz(directions, like)
 

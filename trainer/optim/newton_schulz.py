@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,8 @@ GRAM_EPS = 1e-7
 
 # At this ratio of the sides both forms take the same number of operations.
 _GRAM_ASPECT = 1.5
+# Up to this shorter side rounding errors do not average out, and the plain form in fp32 costs little.
+_SMALL_SIDE = 16
 # On a CPU, a symmetric product is computed in up to _PANELS strips of at least _PANEL_ROWS rows.
 _PANELS = 4
 _PANEL_ROWS = 128
@@ -66,7 +69,7 @@ def fastest_dtype(device: torch.device) -> str:
 def resolve_coefficients(preset: str | Sequence[Sequence[float]]) -> Coefficients:
     if isinstance(preset, str) and preset in _PRESETS:
         return _PRESETS[preset]
-    rows = list(preset) if _checks.is_list(preset) else []
+    rows: list[Any] = list(preset) if _checks.is_list(preset) else []
     if not rows or not all(
         _checks.is_list(r) and len(r) == 3 and all(map(_checks.is_number, r)) for r in rows
     ):
@@ -108,13 +111,13 @@ def newton_schulz(
     """Orthogonalise an fp32 stack (B, rows, columns), which is overwritten. The result is in `dtype`."""
     # In two stages, since one long fp32 sum loses digits on a CPU.
     norms = torch.linalg.vector_norm(torch.linalg.vector_norm(stack, dim=2), dim=1)  # (B,)
-    x = stack.div_(norms.add_(eps)[:, None, None]).to(dtype)
-    short, long = sorted(x.shape[1:])
-    gram = gram and long > _GRAM_ASPECT * short
+    short, long = sorted(stack.shape[1:])
+    x = stack.div_(norms.add_(eps)[:, None, None]).to(dtype if short > _SMALL_SIDE else torch.float32)
+    gram = gram and long > _GRAM_ASPECT * short and short > _SMALL_SIDE
     starts = [0, *restarts(len(coefficients), dtype)] if gram else list(range(len(coefficients)))
     for start, stop in pairwise([*starts, len(coefficients)]):
-        x = _iterate(x, coefficients[start:stop])
-    return x
+        x = _iterate(x, coefficients[start:stop], damp=start == 0 and dtype == torch.bfloat16)
+    return x.to(dtype)
 
 
 def restarts(iterations: int, dtype: torch.dtype) -> list[int]:
@@ -129,22 +132,40 @@ def operations(rows: int, columns: int, gram: bool) -> int:
     return short**2 * (min(plain, 4 * long + 14 * short) if gram else plain)
 
 
-def _iterate(x: Tensor, coefficients: Coefficients) -> Tensor:
+def _iterate(x: Tensor, coefficients: Coefficients, damp: bool) -> Tensor:
     """Several iterations on the small Gram matrix, applied to X once. One iteration is the plain form."""
     tall = x.shape[1] > x.shape[2]  # multiplied from the right, which saves transposing it
-    r = _symmetric_product(x.mT, x) if tall else _symmetric_product(x, x.mT)  # (B, short, short)
-    # Z = aI + z and Q = scale I + q. Adding in the large identity terms would round small ones away.
+    gram = _symmetric_product(x.mT, x) if tall else _symmetric_product(x, x.mT)  # (B, short, short)
     (a, b, c), *rest = coefficients
-    z = _symmetric_product(r, r, r, beta=b, alpha=c)
-    scale, q = a, z
-    for next_a, b, c in rest:
-        zr = _symmetric_product(z, r, r, beta=a)
-        r = _symmetric_product(zr, z, zr, beta=a)  # R ← ZRZ
-        a = next_a
+    z = _symmetric_product(gram, gram, gram, beta=b, alpha=c)
+    if not rest:
+        return torch.baddbmm(x, x, z.mT, beta=a) if tall else torch.baddbmm(x, z, x, beta=a)
+
+    _add_to_diagonal(z, a)
+    q, r = z, gram
+    for a, b, c in rest:
+        r = _symmetric_product(_symmetric_product(z, r), z)
         z = _symmetric_product(r, r, r, beta=b, alpha=c)
-        q = _symmetric_product(z, q, q, beta=a).add_(z, alpha=scale)  # Q ← ZQ
-        scale *= a
-    return torch.baddbmm(x, x, q.mT, beta=scale) if tall else torch.baddbmm(x, q, x, beta=scale)
+        _add_to_diagonal(z, a)
+        q = _symmetric_product(z, q)
+    if damp:
+        q.div_(_damping(gram))
+    return torch.bmm(x, q.mT) if tall else torch.bmm(q, x)
+
+
+def _add_to_diagonal(stack: Tensor, value: float) -> None:
+    diagonal = stack.diagonal(dim1=1, dim2=2)
+    diagonal.copy_(diagonal.float() + value)  # add_ would round the value to 16 bits first: twice the error
+
+
+def _damping(gram: Tensor) -> Tensor:
+    """A divisor (B, 1, 1) that is 1 unless one row of X holds over a tenth of its squared norm.
+
+    When a few nearly parallel rows hold it all, bf16 rounds their Gram matrix so coarsely that a singular
+    value can overshoot the range in which the later iterations converge, and grow a millionfold.
+    """
+    share = gram.diagonal(dim1=1, dim2=2).amax(1)[:, None, None]
+    return 1 + 0.3 * (share - 0.1).clamp_(min=0)
 
 
 def _symmetric_product(
