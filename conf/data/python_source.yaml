@@ -1,6 +1,6 @@
 # This interpreter's standard library source, as bytes; needs no download
 defaults:
-  - override /task: language_model
+  - override /task@_global_.task: language_model
 
 _target_: trainer.data.text.python_source
 block_size: 64  # tokens per sample

@@ -1,6 +1,6 @@
 # Your own plain text or JSON Lines: data.path=FILE, FOLDER or GLOB
 defaults:
-  - override /task: language_model
+  - override /task@_global_.task: language_model
 
 _target_: trainer.data.text.text
 path: null

@@ -1,6 +1,6 @@
 # Token ids in nanoGPT's train.bin and val.bin: data.path=FOLDER
 defaults:
-  - override /task: language_model
+  - override /task@_global_.task: language_model
 
 _target_: trainer.data.tokens.tokens
 path: null

@@ -17,7 +17,12 @@ _CURVE = (
     *("optimizer.lr", "optimizer.blr", "optimizer.adamw_lr", "lr_scaling.*"),
     *("train.max_steps", "train.max_epochs", "scheduler.*", "choices.scheduler"),
 )
-_OTHER = ("train.clip_grad_norm", "train.ema_decay", "eval.*", *(f"optimizer.{key}" for key in GROUP_SETTINGS))
+_OTHER = (
+    "train.clip_grad_norm",
+    "train.ema_decay",
+    "eval.*",
+    *(f"optimizer.{key}" for key in GROUP_SETTINGS),
+)
 
 
 class Changes:
@@ -37,7 +42,9 @@ class Changes:
     def refuse_curve(self) -> None:
         for key in self.values:
             if _matches(key, _CURVE):
-                self._refuse(key, "torch's schedulers keep their own state, so rate, length and schedule are fixed")
+                self._refuse(
+                    key, "torch's schedulers keep their own state, so rate, length and schedule are fixed"
+                )
 
     def of_training(self) -> list[str]:
         """The changed keys that need further updates or evaluations to have an effect."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import hydra.version
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
@@ -13,9 +14,11 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.default_element import GroupDefault
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.layers import OPTION_GROUPS, Layer, Request, Typed, merge
 from trainer.errors import UsageError, suggest
@@ -31,15 +34,22 @@ class Composer(ConfigLoaderImpl):
     """Hydra's config loader, with our rules for layers. Launchers and sweepers compose through it."""
 
     def __init__(self, config_dir: str | None = None) -> None:
+        hydra.version.setbase("1.3")
+        setup_globals()
         search_path = create_config_search_path(str(CONF))
         if config_dir is not None:
             if not Path(config_dir).is_dir():
-                raise UsageError(f"--config-dir {config_dir} is not a folder. Give the one that holds your YAML.")
+                raise UsageError(
+                    f"--config-dir {config_dir} is not a folder. Give the one that holds your YAML."
+                )
             # Before ours, so that a user's model/mlp.yaml is not silently passed over.
-            search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", SearchPathQuery("main"))
+            search_path.prepend(
+                "command-line", f"file://{Path(config_dir).resolve()}", SearchPathQuery("main")
+            )
         super().__init__(search_path)
         self._composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, Any], list[Layer]]] = {}
         self._layers: list[Layer] = []
+        self.sweep_dir: str | None = None  # once a sweep has claimed its folder
 
     def parse(self, lines: Sequence[str]) -> list[Override]:
         parser = OverridesParser.create(self)
@@ -50,6 +60,14 @@ class Composer(ConfigLoaderImpl):
                 f"Cannot read the override {error.override!r}: {str(error).splitlines()[0]}. Write key=value, "
                 "and quote a value that has special characters: \"key='a (b)'\"."
             ) from None
+
+    def refuse_sweeps(self, lines: Sequence[str]) -> None:
+        for override in self.parse(lines):
+            if override.is_sweep_override():
+                raise UsageError(
+                    f"{override.input_line} gives several values. Add -m to sweep over them; "
+                    "for a list write [a,b], and quote a text that has commas."
+                )
 
     def request(self, lines: Sequence[str]) -> Request:
         """The layers of one run. Swept overrides are left out: a sweep's jobs each have their own value."""
@@ -71,6 +89,8 @@ class Composer(ConfigLoaderImpl):
         with open_dict(config.hydra):
             config.hydra.overrides.task = [o.input_line for o in parsed if not o.is_hydra_override()]
             config.hydra.runtime.cwd = os.fspath(Path.cwd())
+            if self.sweep_dir is not None:
+                config.hydra.sweep.dir = self.sweep_dir
             naming = config.hydra.job.config.override_dirname
             config.hydra.job.override_dirname = naming.item_sep.join(
                 sorted(
@@ -135,6 +155,8 @@ class Composer(ConfigLoaderImpl):
             raise UsageError(str(error).split("Config search path")[0].strip()) from None
         except (HydraException, yaml.YAMLError, ValueError, OSError) as error:
             raise UsageError(f"Cannot compose the config: {str(error) or error.__cause__}") from None
+        if composed.hydra.job.chdir:
+            raise UsageError("hydra.job.chdir=true is not supported: paths stay relative to where you start.")
         return composed, _plain(composed), self._layers
 
     def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
@@ -167,8 +189,22 @@ class Composer(ConfigLoaderImpl):
         return picks
 
 
+def hydra_folder(config: DictConfig, key: str) -> tuple[Path, bool]:
+    """The folder `hydra.<key>`, and whether the user named it: one with the time in it is another each time."""
+    section, name = key.split(".")
+    written: Any = OmegaConf.to_container(config.hydra[section])
+    try:
+        return Path(str(config.hydra[section][name])).expanduser().absolute(), "${now:" not in str(
+            written[name]
+        )
+    except OmegaConfBaseException as error:
+        raise UsageError(f"hydra.{key}: {str(error).splitlines()[0]}") from None
+
+
 def _plain(config: DictConfig) -> dict[str, Any]:
-    values: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"]))
+    values: Any = OmegaConf.to_container(
+        OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"])
+    )
     return dict(values)
 
 

@@ -30,7 +30,11 @@ class Plan:
 
 
 def plan_batch(config: Config, ranks: int) -> Batch:
-    effective, size, passes = config.train.effective_batch_size, config.train.batch_size, config.train.grad_accum
+    effective, size, passes = (
+        config.train.effective_batch_size,
+        config.train.batch_size,
+        config.train.grad_accum,
+    )
     if effective is None:
         assert size is not None
         return Batch(size * ranks * (passes or 1), ranks, passes or 1, depends_on_ranks=True)
@@ -41,7 +45,9 @@ def plan_batch(config: Config, ranks: int) -> Batch:
         )
     share = math.ceil(effective / ranks)
     if passes and passes > share:
-        raise UsageError(f"train.grad_accum={passes} is more than the {share} samples that a rank has. Lower it.")
+        raise UsageError(
+            f"train.grad_accum={passes} is more than the {share} samples that a rank has. Lower it."
+        )
     return Batch(effective, ranks, passes or math.ceil(share / (size or share)))
 
 
@@ -66,7 +72,11 @@ def plan_run(config: Config, batch: Batch, train_samples: int | None) -> Plan:
 def _peak_lr(config: Config, batch_size: int) -> tuple[float, str]:
     if config.optimizer.lr:
         return config.optimizer.lr, "optimizer.lr, used as given"
-    blr, rule, reference = config.optimizer.blr, config.lr_scaling.rule, config.lr_scaling.reference_batch_size
+    blr, rule, reference = (
+        config.optimizer.blr,
+        config.lr_scaling.rule,
+        config.lr_scaling.reference_batch_size,
+    )
     assert blr is not None
     factor, formula = {
         "linear": (batch_size / reference, f" × {batch_size}/{reference}"),

@@ -15,7 +15,7 @@ from trainer.config.schema import Config, validate
 from trainer.errors import UsageError
 
 # They describe one invocation, so a resumed run does not inherit them.
-_ONE_OFF = {"resume": None, "dry_run": False, "train.time_limit": None, "train.init_from": None, "eval.only": False}
+_ONE_OFF = {"resume": None, "dry_run": False, "train.time_limit": None, "eval.only": False}
 _HIGHER_IS_BETTER = re.compile(r"acc|auc|f1|iou|bleu|psnr|recall|precision|reward|score")
 
 
@@ -25,7 +25,10 @@ def resolve(request: Request) -> tuple[Config, list[str]]:
 
 
 def resolve_saved(
-    request: Request, saved: Mapping[str, Any], saved_lines: list[str], recompose: Callable[[list[str]], Request]
+    request: Request,
+    saved: Mapping[str, Any],
+    saved_lines: list[str],
+    recompose: Callable[[list[str]], Request],
 ) -> tuple[Config, list[str]]:
     """A saved config with the typed overrides over it. `changes.check` judges the result."""
     base = _escape(copy.deepcopy(dict(saved)))
@@ -67,7 +70,10 @@ def _switch_option(
 ) -> dict[str, Any]:
     old = base[group]
     if group == "hardware":  # other devices, the same arithmetic
-        return {**old, **{key: request.base[group][key] for key in ("device", "processes", "needs_launcher", "threads")}}
+        return {
+            **old,
+            **{key: request.base[group][key] for key in ("device", "processes", "needs_launcher", "threads")},
+        }
     # A recipe may carry values for the new schedule.
     picks = [f"{name}={choices[name]}" for name in ("scheduler", "recipe") if choices[name]]
     new: dict[str, Any] = merge(recompose(picks)).values[group]
@@ -88,7 +94,9 @@ def _escape(value: Any) -> Any:
 
 def _finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
     try:
-        values: Any = OmegaConf.to_container(OmegaConf.create(merged.values), resolve=True, throw_on_missing=True)
+        values: Any = OmegaConf.to_container(
+            OmegaConf.create(merged.values), resolve=True, throw_on_missing=True
+        )
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}. Set or correct it.") from None
     if isinstance(values["eval"], dict) and values["eval"]["mode"] is None:
@@ -99,6 +107,8 @@ def _finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
     # A run may be resumed from another directory.
     if config.data.get("path") is not None and str(config.data.get("_target_")).startswith("trainer."):
         config.data["path"] = _absolute(config.data["path"])
+    if config.train.init_from is not None:
+        config.train.init_from = _absolute(config.train.init_from)
     return config, merged.notes
 
 

@@ -52,16 +52,20 @@ def pair(batch: Any) -> tuple[Tensor, Tensor] | None:
     """The input and the target of a batch that has just those."""
     if isinstance(batch, Mapping) and "labels" in batch and len(batch) > 1:
         batch = (batch.get("input_ids", next(v for k, v in batch.items() if k != "labels")), batch["labels"])
-    if isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(item, Tensor) for item in batch):
+    if (
+        isinstance(batch, list | tuple)
+        and len(batch) == 2
+        and all(isinstance(item, Tensor) for item in batch)
+    ):
         return batch[0], batch[1]
     return None
 
 
-def infer_size(name: str, stated: Mapping[str, int], batch: Any, datasets: list[Any], readers: list[Reader]) -> Any:
+def infer_size(name: str, stated: Mapping[str, int], batch: Any, dataset: Any, readers: list[Reader]) -> Any:
     """The model argument `name` as the data implies it, or None."""
     if name in stated:
         return stated[name]
-    if isinstance(value := getattr(datasets[0], name, None), int):
+    if isinstance(value := getattr(dataset, name, None), int):
         return value
     if (tensors := pair(batch)) is None:
         return None
@@ -71,9 +75,9 @@ def infer_size(name: str, stated: Mapping[str, int], batch: Any, datasets: list[
 
     def labels() -> int | None:
         for known in ("num_classes", "vocab_size"):
-            if isinstance(count := stated.get(known, getattr(datasets[0], known, None)), int):
+            if isinstance(count := stated.get(known, getattr(dataset, known, None)), int):
                 return count
-        if (classes := getattr(datasets[0], "classes", None)) is not None:
+        if (classes := getattr(dataset, "classes", None)) is not None:
             return classes if isinstance(classes, int) else len(classes)
         return max((_largest(reader, is_text) + 1 for reader in readers), default=None)
 

@@ -10,7 +10,12 @@ _ROUNDS = 6
 
 class Order:
     def __init__(self, samples: int, batch_size: int, batches_per_epoch: int, seed: int) -> None:
-        self._samples, self._batch_size, self._per_epoch, self._seed = samples, batch_size, batches_per_epoch, seed
+        self._samples, self._batch_size, self._per_epoch, self._seed = (
+            samples,
+            batch_size,
+            batches_per_epoch,
+            seed,
+        )
         self._per_chunk = -(-_CHUNK // batch_size)
         self._place = (-1, -1)
         self._indices = self._seeds = np.empty(0)

@@ -105,7 +105,9 @@ class Stream:
 class StreamBatches:
     """This rank's passes of each update. A rank that runs dry sits out until all have; then a new epoch starts."""
 
-    def __init__(self, stream: Stream, batch: Batch, ranks: Ranks, seed: int, workers: int, drop_last: bool) -> None:
+    def __init__(
+        self, stream: Stream, batch: Batch, ranks: Ranks, seed: int, workers: int, drop_last: bool
+    ) -> None:
         self._stream, self._batch, self._ranks = stream, batch, ranks
         self._seed, self._workers, self._drop_last = seed, workers, drop_last
         self.epoch, self._dry, self._epoch_is_empty = 0, False, True
@@ -131,7 +133,9 @@ class StreamBatches:
             self.epoch, self._dry, self._epoch_is_empty = self.epoch + 1, False, True
         self._epoch_is_empty = False
         mine = slice(0, len(chunk)) if sharded else share(len(chunk), ranks.rank, ranks.size)
-        return [self._stream.collate(chunk[rows]) for rows in passes_of(mine, self._batch.passes)], len(chunk[mine])
+        return [self._stream.collate(chunk[rows]) for rows in passes_of(mine, self._batch.passes)], len(
+            chunk[mine]
+        )
 
     def _next_chunk(self) -> list[Any]:
         while not self._dry:
@@ -165,7 +169,11 @@ class StreamBatches:
     def state_dict(self) -> dict[str, Any]:
         loader = self._saved if self._loader is None or self._dry else self._loader.state_dict()
         states = self._ranks.gather({"dry": self._dry, "loader": loader})
-        return {"epoch": self.epoch, "workers": self._workers, "ranks": states if self._stream.sharded else states[:1]}
+        return {
+            "epoch": self.epoch,
+            "workers": self._workers,
+            "ranks": states if self._stream.sharded else states[:1],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """False if the state was saved with other ranks or workers: then the next epoch starts."""

@@ -16,7 +16,15 @@ from trainer.optim.newton_schulz import native_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches wins.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+}
 
 
 @dataclass(frozen=True)
@@ -70,23 +78,31 @@ def _choose(hardware: Hardware, place: Place) -> torch.device:
     if kind == "auto":
         kind = "cuda" if has_cuda else "mps" if has_mps and place.size == 1 else "cpu"
     if not {"cuda": has_cuda, "mps": has_mps, "cpu": True}[kind]:
-        raise UsageError(f"hardware.device={kind}, but torch finds no such GPU here. Use hardware=cpu or ddp_cpu.")
+        raise UsageError(
+            f"hardware.device={kind}, but torch finds no such GPU here. Use hardware=cpu or ddp_cpu."
+        )
     if kind == "mps" and place.size > 1:
-        raise UsageError("An Apple GPU takes one rank only. Set hardware.processes=1, or use hardware=ddp_cpu.")
+        raise UsageError(
+            "An Apple GPU takes one rank only. Set hardware.processes=1, or use hardware=ddp_cpu."
+        )
     if kind != "cuda":
         return torch.device(kind)
     gpus = torch.cuda.device_count()
     if gpus == 1 and "SLURM_PROCID" in os.environ and place.store_file is None:
         return torch.device("cuda", 0)  # Slurm has bound this task to its own GPU
     if place.local_rank >= gpus:
-        raise UsageError(f"{place.local_size} ranks need a GPU each, and there are {gpus}. Lower hardware.processes.")
+        raise UsageError(
+            f"{place.local_size} ranks need a GPU each, and there are {gpus}. Lower hardware.processes."
+        )
     return torch.device("cuda", place.local_rank)
 
 
 def _threads(place: Place) -> int:
     if place.store_file is None and "OMP_NUM_THREADS" in os.environ:
         return torch.get_num_threads()  # the launcher has shared the cores out
-    is_bound = place.store_file is None and usable_cores() < (os.cpu_count() or 1) and "SLURM_PROCID" in os.environ
+    is_bound = (
+        place.store_file is None and usable_cores() < (os.cpu_count() or 1) and "SLURM_PROCID" in os.environ
+    )
     return max(1, min(torch.get_num_threads(), usable_cores()) // (1 if is_bound else place.local_size))
 
 

@@ -30,7 +30,9 @@ class _Bucket:
         self.work: Any = None
 
     def send(self) -> None:
-        present = [(view, p.grad) for view, p in zip(self.views, self.parameters, strict=True) if p.grad is not None]
+        present = [
+            (view, p.grad) for view, p in zip(self.views, self.parameters, strict=True) if p.grad is not None
+        ]
         if len(present) < len(self.views):
             self.flat.zero_()
         if present:
@@ -40,7 +42,7 @@ class _Bucket:
 
 class GradientSum:
     def __init__(self, parameters: Sequence[Tensor], dtype: torch.dtype | None, overlap: bool) -> None:
-        self.parameters = parameters
+        self.parameters, self.overlap = parameters, overlap
         groups: list[list[Tensor]] = []
         size = 0
         for p in reversed(parameters):  # about the order in which backward finishes them

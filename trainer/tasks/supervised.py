@@ -17,7 +17,9 @@ Result = tuple[Tensor, Tensor | int, dict[str, Tensor]]
 def _targets(batch: Any) -> Tensor:
     if isinstance(batch, Mapping):
         if "labels" not in batch:
-            raise UsageError(f"A dict batch needs its target under 'labels'; this one has {', '.join(batch)}.")
+            raise UsageError(
+                f"A dict batch needs its target under 'labels'; this one has {', '.join(batch)}."
+            )
         targets = batch["labels"]
     else:
         targets = batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
@@ -89,7 +91,9 @@ class Classification:
     def _flat(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         targets = self._aligned(_targets(batch))
         if targets.is_floating_point():
-            raise UsageError("This task needs whole-number targets, and the data's are floats. Use task=regression.")
+            raise UsageError(
+                "This task needs whole-number targets, and the data's are floats. Use task=regression."
+            )
         logits = predict(model, batch)
         if logits.shape[:-1] != targets.shape and (*logits.shape[:-1], 1) != targets.shape:
             raise _misfit(logits, targets, "the targets' shape with the classes as one more, last dimension")
@@ -139,6 +143,12 @@ class Regression:
         targets = targets.reshape(outputs.shape).to(outputs.dtype)
         metrics = {} if model.training else {"mae": F.l1_loss(outputs, targets, reduction="sum")}
         return F.mse_loss(outputs, targets, reduction="sum"), targets.numel(), metrics
+
+    def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
+        if classes:
+            raise UsageError(
+                "task=regression does not fit data of classes or tokens. Leave the task to the data."
+            )
 
     def finalize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"rmse": math.sqrt(means["loss"])}

@@ -1,0 +1,151 @@
+"""Checkpoint files: written whole or not at all, and read without running any code."""
+
+import collections
+import pickle
+import zipfile
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.errors import RunError, UsageError
+from trainer.tracking.folder import write_atomically
+
+FORMAT_VERSION = 1
+
+
+class Damaged(UsageError):
+    pass
+
+
+def step_files(folder: Path) -> list[Path]:
+    """Oldest first."""
+    files = [path for path in (folder / "checkpoints").glob("step_*.pt") if path.stem[5:].isdigit()]
+    return sorted(files, key=lambda path: int(path.stem[5:]))
+
+
+def load(path: Path, verify: bool = True) -> dict[str, Any]:
+    try:
+        if verify:  # torch writes checksums, but does not look at them
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip() is not None:
+                    raise zipfile.BadZipFile("a checksum is wrong")
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=not verify)
+    except (FileNotFoundError, PermissionError) as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except pickle.UnpicklingError:
+        raise Damaged(
+            f"{path} holds more than tensors and plain values, and loading it could run code."
+        ) from None
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Damaged(f"{path} is damaged or is no checkpoint ({str(error).splitlines()[0]}).") from None
+    if not isinstance(state, dict):
+        raise Damaged(f"{path} is no checkpoint.")
+    version = state.get("format_version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format_version {version}, and this hydra-trainer reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    return state
+
+
+def load_ours(path: Path, verify: bool = True) -> dict[str, Any]:
+    state = load(path, verify)
+    if not {"format_version", "step", "model", "config", "progress"} <= state.keys():
+        raise Damaged(
+            f"{path} is no checkpoint of hydra-trainer. To start from bare weights, use train.init_from."
+        )
+    return state
+
+
+def newest_whole(folder: Path) -> tuple[Path | None, dict[str, Any] | None, list[Path]]:
+    """The newest checkpoint that loads, its content, and the damaged ones that are newer."""
+    damaged = []
+    best = folder / "checkpoints" / "best.pt"
+    for path in reversed([*[best] * best.exists(), *step_files(folder)]):
+        try:
+            return path, load_ours(path), damaged
+        except Damaged:
+            damaged.append(path)
+    if damaged:
+        raise UsageError(
+            f"Every checkpoint in {folder} is damaged ({', '.join(path.name for path in damaged)}). "
+            "Restore one from a copy, or remove them to start the run again."
+        )
+    return None, None, []
+
+
+class NotPlain(Exception):
+    pass
+
+
+def plain(value: Any, copy: bool, seen: dict[Any, Tensor] | None = None) -> Any:
+    """`value` on the host, in types that `torch.load(weights_only=True)` accepts."""
+    seen = {} if seen is None else seen
+    if isinstance(value, Tensor):
+        # Tied weights stay one tensor.
+        dense = value.layout == torch.strided
+        key = (value.data_ptr(), value.dtype, value.shape, value.stride()) if dense else id(value)
+        if key not in seen:
+            seen[key] = value.detach().to("cpu", copy=copy)
+        return seen[key]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        items = {plain(key, copy, seen): plain(item, copy, seen) for key, item in value.items()}
+        if hasattr(value, "_metadata"):  # a module's state_dict carries its layers' versions
+            items = collections.OrderedDict(items)
+            items._metadata = value._metadata  # type: ignore[attr-defined]
+        return collections.Counter(items) if isinstance(value, collections.Counter) else items
+    if type(value) in (list, tuple, set):
+        return type(value)(plain(item, copy, seen) for item in value)
+    if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size):
+        return value
+    raise NotPlain(type(value).__name__)
+
+
+class Writer:
+    """Writes one checkpoint at a time, and only then removes old ones."""
+
+    def __init__(self, folder: Path, keep: int | None, in_background: bool) -> None:
+        self._folder, self._keep = folder, keep
+        self._thread = ThreadPoolExecutor(1) if in_background else None
+        self._writing: Future[None] | None = None
+
+    def save(self, state: dict[str, Any], names: list[str]) -> None:
+        self.wait()
+        if self._thread is None:
+            self._write(state, names)
+        else:
+            self._writing = self._thread.submit(self._write, state, names)
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown()
+
+    def _write(self, state: dict[str, Any], names: list[str]) -> None:
+        for name in names:
+            path = self._folder / "checkpoints" / name
+            try:
+                path.parent.mkdir(exist_ok=True)
+                with write_atomically(path) as file:
+                    torch.save(state, file)
+            except (OSError, RuntimeError) as error:
+                cause = error if isinstance(error, OSError) else error.__context__ or error
+                raise RunError(
+                    f"Cannot write {path}: {cause}. The earlier checkpoints are whole: free some disk space and resume."
+                ) from None
+        if self._keep is not None:
+            for old in step_files(self._folder)[: -self._keep]:
+                old.unlink()

@@ -1,0 +1,74 @@
+"""What a trained model makes of its data: generated text, or a few predictions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.data.inspect import pair
+from trainer.data.loader import Reader
+from trainer.engine.build import Run
+from trainer.tasks.supervised import Classification, LanguageModel, predict
+
+_PROMPT_TOKENS = 16
+_TEMPERATURE = 0.7
+_ROWS = 16
+_THUMBNAIL = 64
+
+
+def _examples(run: Run, count: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+    reader = run.data.val or run.data.train
+    if not isinstance(reader, Reader):
+        return None
+    batch = reader.fixed(np.unique(np.arange(count) * len(reader.dataset) // count))
+    return pair(batch) if isinstance(batch, list | tuple) else None
+
+
+@torch.no_grad()
+def generate_text(run: Run) -> str | None:
+    """The first tokens of the held-out text, continued."""
+    splits, length = run.data.splits, run.config.log.sample_tokens
+    if not (
+        splits.decode
+        and length
+        and isinstance(run.learner.task, LanguageModel)
+        and (batch := _examples(run, 1))
+    ):
+        return None
+    run.learner.set_training(False)
+    tokens, context = batch[0][0, :_PROMPT_TOKENS].tolist(), splits.sizes["block_size"]
+    generator = torch.Generator().manual_seed(run.config.seed)
+    for _ in range(length):
+        inputs = torch.tensor([tokens[-context:]], device=run.device.torch)  # (1, T)
+        logits = (
+            predict(run.learner.model, (inputs,))[0, -1, : splits.sizes["vocab_size"]].float().cpu()
+        )  # (V,)
+        tokens.append(int(torch.multinomial((logits / _TEMPERATURE).softmax(0), 1, generator=generator)))
+    return splits.decode(tokens)
+
+
+@torch.no_grad()
+def predictions(run: Run) -> list[list[Any]] | None:
+    if (
+        not isinstance(run.learner.task, Classification)
+        or not (batch := _examples(run, _ROWS))
+        or batch[1].ndim != 1
+    ):
+        return None
+    run.learner.set_training(False)
+    confidences, guesses = predict(run.learner.model, run.device.put(batch)).float().softmax(-1).max(-1)
+    names = dict(enumerate(run.data.splits.class_names or []))
+    return [
+        [_shown(x), names.get(label, str(label)), names.get(guess, str(guess)), confidence]
+        for x, label, guess, confidence in zip(
+            batch[0], batch[1].tolist(), guesses.tolist(), confidences.tolist(), strict=True
+        )
+    ]
+
+
+def _shown(x: torch.Tensor) -> Any:
+    if x.ndim != 3 or len(x) not in (1, 3):
+        return " ".join(f"{value:.3g}" for value in x.flatten()[:8].tolist())
+    stride = max(1, x.shape[-1] // _THUMBNAIL)
+    x = x[:, ::stride, ::stride].float()
+    return ((x - x.min()) / (x.max() - x.min() + 1e-9) * 255).byte().permute(1, 2, 0).numpy()  # (H, W, C)

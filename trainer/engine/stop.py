@@ -1,0 +1,73 @@
+"""Requests to stop. A signal only sets a flag; the loop saves between updates. Imports no torch."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+# A stop's code is the exit status 128 + n after signal n, or this for a time limit or a sweep that failed.
+QUIET = 1
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_MARKER_SECONDS = 0.5
+_DOUBLE_DELIVERY_SECONDS = 0.02  # a wrapper such as `timeout` passes on a Ctrl-C that we got as well
+
+
+class Stop:
+    def __init__(self, deadline: float | None = None, marker: Path | None = None) -> None:
+        self.code = 0
+        self.signals: set[int] = set()
+        self._deadline, self._marker = deadline, marker
+        self._marker_read = self._interrupted = 0.0
+
+    def __call__(self) -> int:
+        if not self.code and (self._deadline is not None or self._marker is not None):
+            now = time.time()
+            if self._deadline is not None and now >= self._deadline:
+                self.code = QUIET
+            elif self._marker is not None and now - self._marker_read > _MARKER_SECONDS:
+                self._marker_read = now
+                self.code = self.code or read_marker(self._marker)
+        return self.code
+
+    def on_signal(self, number: int) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted and time.monotonic() - self._interrupted > _DOUBLE_DELIVERY_SECONDS:
+                _tell("\x1b[?25h" * os.isatty(2) + "\nQuit without saving.\n")
+                os._exit(128 + number)
+            self._interrupted = time.monotonic()
+            if not self.signals:
+                _tell("\nStopping after this update. Ctrl-C again quits at once.\n")
+        self.signals.add(number)
+        if self.code <= QUIET:
+            self.code = 128 + number
+
+
+def _tell(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, text.encode())  # print is not safe in a signal handler
+
+
+def read_marker(marker: Path) -> int:
+    """The code that a sweep left for its jobs, which may run in other processes or on other machines."""
+    try:
+        return int(marker.read_text())
+    except (OSError, ValueError):
+        return 0
+
+
+@contextlib.contextmanager
+def catch_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    previous: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in SIGNALS:
+            if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
+                previous[number] = signal.signal(number, lambda number, _: handler(number))
+    try:
+        yield
+    finally:
+        for taken, old in previous.items():
+            signal.signal(taken, signal.SIG_DFL if old is None else old)

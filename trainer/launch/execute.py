@@ -1,0 +1,104 @@
+"""Runs one job: in this process, as one of a launcher's ranks, or on ranks of its own."""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainer.config.plan import plan_batch
+from trainer.engine.job import Job, Outcome
+from trainer.errors import RunError, UsageError
+from trainer.hardware.launcher import Place, given_place, submitit_job
+from trainer.tracking.console import say
+from trainer.tracking.folder import RunFolder, read_file
+
+
+def execute(job: Job) -> Outcome:
+    if os.fspath(Path.cwd()) not in sys.path:  # the user's own code, also under the installed command
+        sys.path.append(os.fspath(Path.cwd()))
+    place, hardware = given_place(), job.config.hardware
+    if place is None and hardware.needs_launcher:
+        raise UsageError(
+            f"hardware={job.config.choices['hardware']} joins the ranks of a launcher, and found none. Run it under "
+            "srun, or: torchrun --nnodes N --nproc-per-node K --rdzv-endpoint HOST:PORT --rdzv-backend c10d train.py ..."
+        )
+    if place is not None and place.size > 1:
+        if hardware.processes not in (1, "auto", place.local_size):
+            job.notes.append(
+                f"the launcher's {place.size} ranks are used, not hardware.processes={hardware.processes}"
+            )
+        processes = 1
+    else:
+        processes = _gpus() if hardware.processes == "auto" else hardware.processes
+    place = place or Place()
+    plan_batch(job.config, max(processes, place.size))  # a mistake here need not wait for torch
+
+    if processes > 1:
+        from trainer.launch.spawn import run_on_ranks
+
+        outcome = run_on_ranks(job, processes)
+    else:
+        with _quick_imports():
+            from trainer.engine.run import run_rank
+
+        outcome = run_rank(job, place, job.new_stop())
+        outcome.trained_here = True
+    if place.rank == 0 and outcome.status == "failed" and outcome.folder is not None:
+        record_failure(outcome.folder, outcome)
+    _requeue_if_preempted(outcome)
+    return outcome
+
+
+def is_first_rank() -> bool:
+    return (given_place() or Place()).rank == 0
+
+
+def record_failure(path: Path, outcome: Outcome, overrides: list[str] | None = None) -> None:
+    """Leaves the error in the run's folder, also where the rank that wrote there is gone."""
+    with contextlib.suppress(UsageError, RunError, OSError), contextlib.closing(RunFolder(path)) as folder:
+        if overrides is not None:
+            folder.write("overrides.yaml", overrides)
+        outcome.summary = {
+            "step": 0,
+            **(read_file(path / "summary.json") or {}),
+            "status": "failed",
+            "error": outcome.error,
+        }
+        folder.write("summary.json", outcome.summary)
+        (path / "error.txt").write_text((outcome.report or outcome.error) + "\n", encoding="utf-8")
+
+
+def show_error(outcome: Outcome) -> None:
+    if outcome.report:
+        say(outcome.report + (f"\nRun folder: {outcome.folder}" if outcome.folder else ""), error=True)
+
+
+def _gpus() -> int:
+    import torch
+
+    return max(1, torch.cuda.device_count())
+
+
+@contextlib.contextmanager
+def _quick_imports() -> Iterator[None]:
+    """Importing torch makes objects by the hundred thousand and no garbage; looking for some costs a fifth of it."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _requeue_if_preempted(outcome: Outcome) -> None:
+    """Submitit requeues a job from its SIGUSR2 handler, which had to wait for the checkpoint."""
+    preempted = signal.SIGUSR2 in outcome.signals or outcome.stop == 128 + signal.SIGUSR2
+    handler = signal.getsignal(signal.SIGUSR2)
+    if outcome.status == "stopped" and preempted and submitit_job() is not None and callable(handler):
+        handler(signal.SIGUSR2, None)
