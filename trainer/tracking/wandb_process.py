@@ -221,7 +221,8 @@ class _Best:
                     self.improves(json.loads(line))
 
     def improves(self, record: dict[str, Any]) -> bool:
-        value = record.get(self._metric)
+        is_evaluation = any(name.startswith("val") for name in record)
+        value = record.get(self._metric) if is_evaluation else None
         if value is None or not self._sign * value <= self._lowest:
             return False
         self._lowest = self._sign * value
