@@ -2,7 +2,14 @@ import os
 import tempfile
 from pathlib import Path
 
+import pytest
+
 os.environ.setdefault("TRAINER_CACHE", str(Path(tempfile.gettempdir()) / f"trainer-tests-{os.getuid()}"))
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 # Two test processes run side by side; spinning OpenMP threads would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_directory(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))

@@ -6,4 +6,5 @@ n_embd: 128
 mlp_ratio: 4
 dropout: 0.0
 tie_embeddings: false
+lookback: 0  # also embed this many earlier tokens at each position
 vocab_size: null  # null: from the data

@@ -139,7 +139,7 @@ class StreamBatches:
 
     def _next_chunk(self) -> list[Any]:
         while not self._dry:
-            chunk = next(self._chunks or self._open(), [])
+            chunk = next(self._open() if self._chunks is None else self._chunks, [])
             self._dry = not chunk
             if self._stream.sharded or not self._drop_last or len(chunk) == self._batch.effective:
                 return list(chunk)

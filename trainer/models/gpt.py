@@ -53,6 +53,11 @@ class _Block(nn.Module):
 
 
 class GPT(nn.Module):
+    """`lookback` adds to each token's embedding one for each of that many tokens before it.
+
+    With characters or bytes this spares attention from first having to learn where the neighbours are.
+    """
+
     def __init__(
         self,
         vocab_size: int,
@@ -62,25 +67,33 @@ class GPT(nn.Module):
         mlp_ratio: int = 4,
         dropout: float = 0.0,
         tie_embeddings: bool = False,
+        lookback: int = 0,
     ) -> None:
         super().__init__()
         require_counts(
             vocab_size=vocab_size, n_layer=n_layer, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio
         )
+        require_counts(0, lookback=lookback)
         if n_embd % (2 * n_head):
             raise UsageError(f"model.n_embd={n_embd} must be a multiple of 2 × model.n_head={n_head}.")
         self.head_size = n_embd // n_head
         self.embedding = nn.Embedding(vocab_size, n_embd)
+        self.lookback = nn.ModuleList(nn.Embedding(vocab_size, n_embd) for _ in range(lookback))
         self.blocks = nn.ModuleList(_Block(n_embd, n_head, mlp_ratio, dropout) for _ in range(n_layer))
         self.norm = nn.LayerNorm(n_embd, bias=False)
         self.head = nn.Linear(n_embd, vocab_size, bias=False)
-        nn.init.normal_(self.embedding.weight, std=0.02 if tie_embeddings else 0.3)
+        std = 0.02 if tie_embeddings else 0.3
+        nn.init.normal_(self.embedding.weight, std=std)
+        for table in self.lookback.parameters():
+            nn.init.normal_(table, std=std / 2)
         nn.init.normal_(self.head.weight, std=0.02)
         if tie_embeddings:
             self.head.weight = self.embedding.weight
 
     def forward(self, input_ids: Tensor) -> Tensor:
         x = self.embedding(input_ids)  # (B, T, C)
+        for distance, table in enumerate(self.lookback, 1):
+            x = x + table(F.pad(input_ids, (distance, 0))[:, :-distance])
         turns = self._turns(x)
         for block in self.blocks:
             x = block(x, turns)

@@ -107,7 +107,7 @@ class RunFolder:
 
     def open_metrics(self, step: int, evaluated_step: int) -> None:
         """Keeps the lines up to a checkpoint; the rest will be written again."""
-        for leftover in self.path.glob("checkpoints/.*.partial"):
+        for leftover in (*self.path.glob("checkpoints/.*.partial"), *self.path.glob("error.txt")):
             leftover.unlink()
         with self._disk_errors("metrics.jsonl"):
             self._metrics = (self.path / "metrics.jsonl").open("a+b", buffering=0)

@@ -1,0 +1,91 @@
+"""Kills a run at random moments, resumes it each time, and compares its end with an unbroken run's.
+
+The run has dropout, EMA, accumulation and Muon, and saves so often that many kills land in a save.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "train.py")]
+RUN = [
+    *("optimizer=gmuon", "model.n_layer=1", "model.n_embd=32", "model.dropout=0.1", "data.block_size=16"),
+    *("train.effective_batch_size=8", "train.batch_size=2", "train.ema_decay=0.9", "hardware=cpu"),
+    *("log.every=3", "eval.every=7", "eval.max_samples=8", "checkpoint.every=2", "wandb.mode=disabled"),
+]
+STEPS_PER_KILL = 40
+TIMINGS = ("samples_per_s", "tokens_per_s", "train_seconds")
+
+
+def launch(folder: Path, overrides: list[str]) -> subprocess.Popen[bytes]:
+    command = [*TRAIN, *RUN, *overrides, f"hydra.run.dir={folder}", "resume=auto"]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
+
+
+def written(folder: Path) -> int:
+    path = folder / "config.yaml"
+    return path.stat().st_mtime_ns if path.exists() else 0
+
+
+def result(folder: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    state = torch.load(max(folder.glob("checkpoints/step_*.pt")), weights_only=True)
+    tensors = {"model": state["model"], "ema": state["ema"], "optimizer": state["optimizer"]["state"]}
+    return [{key: value for key, value in line.items() if key not in TIMINGS} for line in lines], tensors
+
+
+def drill(root: Path, ranks: int, kills: int, chance: random.Random) -> None:
+    steps = STEPS_PER_KILL * (kills + 2)
+    overrides = [f"hardware.processes={ranks}", f"train.max_steps={steps}"]
+    unbroken, broken = root / f"unbroken_{ranks}", root / f"broken_{ranks}"
+    if launch(unbroken, overrides).wait():
+        sys.exit("The unbroken run failed.")
+    # On average a life gets half of its share done, so the run outlasts the kills.
+    window = json.loads((unbroken / "summary.json").read_text())["train_seconds"] / (kills + 2)
+    in_a_save = 0
+    for kill in range(kills):
+        before, process = written(broken), launch(broken, overrides)
+        while written(broken) == before and process.poll() is None:
+            time.sleep(0.002)
+        time.sleep(chance.uniform(0, window))
+        if process.poll() is not None:
+            sys.exit(f"The run ended by itself before kill {kill + 1}, with status {process.returncode}.")
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        time.sleep(0.1)
+        in_a_save += any(broken.rglob(".*.partial"))
+    if launch(broken, overrides).wait():
+        sys.exit("The last resume failed.")
+    (lines, tensors), (expected_lines, expected_tensors) = result(broken), result(unbroken)
+    torch.testing.assert_close(tensors, expected_tensors, rtol=0, atol=0)
+    if lines != expected_lines:
+        sys.exit("The metrics differ.")
+    print(
+        f"{ranks} rank(s): {kills} kills in {steps} updates, {in_a_save} of them in the middle of writing a file: "
+        f"weights, EMA, optimizer state and all {len(lines)} lines of metrics are identical"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as root:
+        for ranks in arguments.ranks:
+            drill(Path(root), ranks, arguments.kills, random.Random(arguments.seed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+_target_: torch.optim.RMSprop
+lr: 1e-3

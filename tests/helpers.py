@@ -1,0 +1,80 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import trainer
+from trainer.cli import train
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+SHARED = ROOT.parent / "shared" / "data"
+TOY = ["--config-dir", str(TESTS / "conf"), "experiment=toy"]
+TIMINGS = ("samples_per_s", "tokens_per_s", "train_seconds")
+ENV = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(TESTS)])}
+
+
+def fit(folder, *overrides, **objects):
+    """A toy run, in this process or on its ranks."""
+    return trainer.fit([*TOY, f"hydra.run.dir={folder}", *overrides], **objects)
+
+
+def command(*overrides):
+    """The command line, in this process. Returns its exit status."""
+    return train([*TOY, *map(str, overrides)])
+
+
+def launch(*overrides, before=(sys.executable,), env=None, **options):
+    """The command line, in a process and a session of its own."""
+    words = [*before, str(ROOT / "train.py"), *TOY, *map(str, overrides)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(words, env=ENV | (env or {}), start_new_session=True, **pipes | options)
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def lines(folder, key=None):
+    records = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    return [{k: v for k, v in r.items() if k not in TIMINGS} for r in records if key is None or key in r]
+
+
+def column(folder, key):
+    return [record[key] for record in lines(folder, key)]
+
+
+def summary(folder):
+    return json.loads((Path(folder) / "summary.json").read_text())
+
+
+def checkpoint(folder):
+    return torch.load(max(Path(folder).glob("checkpoints/step_*.pt")), weights_only=True)
+
+
+def assert_same_run(one, other):
+    """Bit for bit."""
+    assert lines(one) == lines(other)
+    a, b = checkpoint(one), checkpoint(other)
+    for part in ("step", "model", "task", "ema"):
+        torch.testing.assert_close(a[part], b[part], rtol=0, atol=0)
+    torch.testing.assert_close(a["optimizer"]["state"], b["optimizer"]["state"], rtol=0, atol=0)
+    assert summary(one)["best"] == summary(other)["best"]
+
+
+def assert_close_runs(one, other):
+    assert column(one, "lr") == column(other, "lr")
+    torch.testing.assert_close(checkpoint(one)["model"], checkpoint(other)["model"], rtol=0, atol=1e-5)
+    for key in ("train/loss", "grad_norm", "val/loss"):
+        torch.testing.assert_close(column(one, key), column(other, key), rtol=1e-4, atol=1e-5)
+
+
+def options(group):
+    return sorted(path.stem for path in (ROOT / "conf" / group).glob("*.yaml"))

@@ -1,0 +1,115 @@
+import gc
+import os
+import shlex
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import toys
+import yaml
+from helpers import assert_same_run, column, command, fit, launch, summary, wait_for
+
+from trainer.cli import train
+from trainer.report.command import main as report
+
+SWEEP = ["-m", "hydra.sweep.dir=sweep"]
+DIVERGING = ["optimizer=sgd", "train.clip_grad_norm=null"]
+
+
+def statuses():
+    return [summary(folder)["status"] for folder in sorted(Path("sweep").glob("[0-9]*"))]
+
+
+def test_each_job_gives_what_it_gives_alone_and_the_report_reads_them(capsys):
+    common = ["model.dropout=0.2", "data.train.noisy=true"]
+    assert command(*SWEEP, "hardware=cpu,ddp_cpu", "optimizer=adamw,gmuon", *common) == 0
+    shown = capsys.readouterr().out
+    assert shown.count("finished") == 4 and "hardware=ddp_cpu optimizer=gmuon" in shown
+    for job, hardware in ((1, "cpu"), (3, "ddp_cpu")):
+        fit(hardware, f"hardware={hardware}", "optimizer=gmuon", *common)
+        assert_same_run(hardware, f"sweep/{job}")
+    assert report(["sweep", "--out", "report.html"]) == 0
+    assert f"{summary('sweep/1')['val/loss']:.3f}"[:4] in capsys.readouterr().out
+
+
+def test_nothing_is_left_of_a_job():
+    def census():
+        gc.collect()
+        models = sum(type(item) is toys.Net for item in gc.get_objects())
+        return models, threading.active_count(), torch.get_num_threads(), len(os.listdir("/dev/fd"))  # noqa: PTH208
+
+    fit("first")
+    before = census()
+    script = ["task=scripted", "task.action=raise", "task.at=0,2"]
+    assert command(*SWEEP, "seed=0,1,2", "hardware.threads=2", "train.max_steps=2", *script) == 1
+    assert census() <= before and census()[1:] == before[1:]
+
+
+def test_failed_jobs_keep_their_errors_and_the_rest_go_on(capsys):
+    assert command(*SWEEP, *DIVERGING, "train.effective_batch_size=99,8", "optimizer.lr=1e30,0.1") == 1
+    assert statuses() == ["failed", "failed", "failed", "finished"]
+    assert "fewer than one batch" in summary("sweep/0")["error"]
+    assert "diverged" in Path("sweep/2/error.txt").read_text()
+    assert "diverged" in capsys.readouterr().err
+
+
+def test_fail_fast():
+    assert command(*SWEEP, *DIVERGING, "optimizer.lr=0.1,1e30,0.2", "sweep.fail_fast=true") == 1
+    assert statuses() == ["finished", "failed"]
+
+
+def test_a_sweep_in_which_nothing_can_run_leaves_nothing():
+    assert command("-m", "seed=0,1", "data=text", "data.path=nowhere.txt") == 2
+    assert command("-m", "seed=0,1", "dry_run=true") == 0
+    assert not list(Path().iterdir())
+
+
+def test_a_stopped_sweep_continues_by_the_command_that_it_prints(capsys):
+    jobs = ["task=scripted", "task.once=signalled", "task.at=0,6,99", "model.dropout=0.2"]
+    assert command(*SWEEP, *jobs) == 128 + signal.SIGTERM
+    assert statuses() == ["finished", "stopped"]
+    first = Path("sweep/0/summary.json").stat().st_mtime_ns
+    words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert train(words[words.index("--config-dir") :]) == 0
+    assert statuses() == ["finished"] * 3 and Path("sweep/0/summary.json").stat().st_mtime_ns == first
+    assert_same_run("sweep/0", "sweep/1")
+
+
+def test_another_jobs_folder_is_never_taken(capsys):
+    command(*SWEEP, "seed=0,1")
+    before = summary("sweep/0")
+    assert command(*SWEEP, "seed=0,1") == 2
+    assert command(*SWEEP, "seed=2,1", "resume=auto") == 1
+    assert "holds another job" in capsys.readouterr().err and summary("sweep/0") == before
+
+
+def test_a_sweep_of_cooldowns():
+    fit("base", "scheduler=constant", "optimizer.lr=0.01")
+    branch = ["resume=base/checkpoints/step_00000008.pt", "scheduler=linear", "train.max_steps=10,12"]
+    assert command(*SWEEP, *branch) == 0
+    assert column("sweep/0", "lr") == [0.01, 0.005] and len(column("sweep/1", "lr")) == 4
+
+
+def test_a_search_takes_a_diverged_trial_as_bad_and_goes_on():
+    search = ["hydra/sweeper=lr_search", "hydra.sweeper.n_trials=8", "optimizer.lr=choice(1e30,0.3)"]
+    assert command(*SWEEP, *search, *DIVERGING, "eval.metric=val/accuracy") == 0
+    assert set(statuses()) == {"failed", "finished"} and len(statuses()) == 8
+    found = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
+    assert found["best_value"] == max(summary(f"sweep/{job}").get("val/accuracy") or 0 for job in range(8))
+    assert command("-m", "hydra/sweeper=lr_search", "hydra.sweeper.n_trials=2", "optimizer.lr=1e30", *DIVERGING) == 1
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "ddp_cpu"])
+def test_parallel_jobs_stop_on_a_signal_and_give_what_they_give_alone(hardware):
+    common = [f"hardware={hardware}", "train.max_steps=60", "eval.every=50", "checkpoint.every=50", "task=scripted"]
+    words = [*SWEEP, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1,2", *common]
+    process = launch(*words, env={"TOY_PAUSE": "0.2"})
+    wait_for(Path("sweep/0/metrics.jsonl").exists)
+    process.terminate()
+    shown = process.communicate(timeout=90)[0]
+    assert process.returncode == 143 and statuses()[0] == "stopped" and len(statuses()) < 3, shown
+    assert command(*[word for word in words if "launcher" not in word], "resume=auto") == 0
+    fit("alone", *common)
+    assert_same_run("alone", "sweep/0")
