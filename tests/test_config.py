@@ -24,7 +24,9 @@ def plan(*overrides, ranks=1):
     return plan_run(resolved, plan_batch(resolved, ranks), 1000)
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "conf").glob("*/**/*.yaml")), ids=lambda f: f"{f.parent.name}={f.stem}")
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "conf").glob("*/**/*.yaml")), ids=lambda f: f"{f.parent.name}={f.stem}"
+)
 def test_every_file_composes(file):
     group = file.parent.relative_to(ROOT / "conf").as_posix()
     resolved = config(f"{group}={file.stem}")
@@ -88,7 +90,11 @@ def test_a_layer_clears_the_alternatives_below_it():
     assert (tuned.train.max_steps, tuned.train.max_epochs, tuned.optimizer.blr) == (None, 2, None)
     assert (tuned.scheduler.node["warmup_steps"], tuned.scheduler.node["warmup_ratio"]) == (3, None)
     typed = config("experiment=tuned", "train.max_steps=7", "scheduler.warmup_epochs=1", "optimizer.lr=null")
-    assert (typed.train.max_steps, typed.train.max_epochs, typed.scheduler.node["warmup_steps"]) == (7, None, None)
+    assert (typed.train.max_steps, typed.train.max_epochs, typed.scheduler.node["warmup_steps"]) == (
+        7,
+        None,
+        None,
+    )
     assert typed.optimizer.blr == config("optimizer=gmuon").optimizer.blr
 
 
@@ -197,7 +203,11 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(words, message, capsys):
 
 def test_a_broken_option_file_is_named(tmp_path, capsys):
     (tmp_path / "model").mkdir()
-    for content, message in (("_target_: [", "mine.yaml"), ("width: 3", "needs a _target_"), ("- 1", "model")):
+    for content, message in (
+        ("_target_: [", "mine.yaml"),
+        ("width: 3", "needs a _target_"),
+        ("- 1", "model"),
+    ):
         (tmp_path / "model" / "mine.yaml").write_text(content)
         assert train(["--config-dir", str(tmp_path), "model=mine"]) == 2
         assert message in capsys.readouterr().err
@@ -213,13 +223,22 @@ def test_an_exception_in_the_users_code_keeps_its_traceback(capsys):
 def test_a_dry_run_draws_the_schedule_and_leaves_nothing(capsys):
     assert command("dry_run=true", "optimizer=gmuon", "train.batch_size=4", "scheduler=onecycle") == 0
     shown = capsys.readouterr().out
-    assert all(text in shown for text in ("█", "up.weight, down.weight", "depends on the number of ranks", "× 4/256"))
+    assert all(
+        text in shown for text in ("█", "up.weight, down.weight", "depends on the number of ranks", "× 4/256")
+    )
     assert not list(Path().iterdir())
 
 
 def test_paths_need_no_second_pair_of_quotes():
     Path("café (1).txt").write_text("hello " * 300)
-    fit("résultats [1]", "data=text", "data.path=café (1).txt", "data.block_size=8", "model=mlp", "train.max_steps=1")
+    fit(
+        "résultats [1]",
+        "data=text",
+        "data.path=café (1).txt",
+        "data.block_size=8",
+        "model=mlp",
+        "train.max_steps=1",
+    )
     assert checkpoint("résultats [1]")["config"]["data"]["path"] == str(Path("café (1).txt").absolute())
 
 

@@ -26,7 +26,10 @@ def targets_of(inputs, data):
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_weights_ema_and_metrics_equal_a_plain_loop(name):
     settings = ["optimizer.lr=0.02", "optimizer.weight_decay=0.1", "scheduler.warmup_steps=3", "seed=5"]
-    more = {"sgd": ["optimizer.momentum=0.8", "optimizer.nesterov=false"], "adamw": ["optimizer.betas=[0.9,0.99]"]}
+    more = {
+        "sgd": ["optimizer.momentum=0.8", "optimizer.nesterov=false"],
+        "adamw": ["optimizer.betas=[0.9,0.99]"],
+    }
     result = fit(
         "run", f"optimizer={name}", *settings, *more[name], "task=scripted", "task.record=seen",
         "train.clip_grad_norm=0.9", "train.ema_decay=0.7", "log.every=2",
@@ -39,7 +42,11 @@ def test_weights_ema_and_metrics_equal_a_plain_loop(name):
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.SGD(groups, momentum=0.8) if name == "sgd" else torch.optim.AdamW(groups, betas=(0.9, 0.99))
+    optimizer = (
+        torch.optim.SGD(groups, momentum=0.8)
+        if name == "sgd"
+        else torch.optim.AdamW(groups, betas=(0.9, 0.99))
+    )
     losses, counts, norms = [], [], []
     for t, inputs in enumerate(recorded("seen")):
         for group in groups:
@@ -59,7 +66,10 @@ def test_weights_ema_and_metrics_equal_a_plain_loop(name):
     torch.testing.assert_close(checkpoint("run")["model"], model.state_dict(), rtol=0, atol=1e-5)
     torch.testing.assert_close(checkpoint("run")["ema"], ema.state_dict(), rtol=0, atol=1e-5)
     assert column("run", "grad_norm") == pytest.approx(norms[1::2], rel=1e-4)
-    means = [(losses[i] * counts[i] + losses[i + 1] * counts[i + 1]) / sum(counts[i : i + 2]) for i in range(0, 12, 2)]
+    means = [
+        (losses[i] * counts[i] + losses[i + 1] * counts[i + 1]) / sum(counts[i : i + 2])
+        for i in range(0, 12, 2)
+    ]
     assert column("run", "train/loss") == pytest.approx(means, rel=1e-4)
     val = toys.Tokens(21, seed=1)
     for prefix, net in (("val", model), ("val_ema", ema)):
@@ -78,7 +88,14 @@ def test_passes_of_any_size_give_the_same_weights(optimizer):
 
 
 def test_an_epoch_takes_every_sample_once_and_a_short_last_batch_is_one_update():
-    fit("run", "data.train.size=21", "train.drop_last=false", "train.max_epochs=2", "task=scripted", "task.record=seen")
+    fit(
+        "run",
+        "data.train.size=21",
+        "train.drop_last=false",
+        "train.max_epochs=2",
+        "task=scripted",
+        "task.record=seen",
+    )
     batches = recorded("seen")
     assert [len(batch) for batch in batches] == [8, 8, 5] * 2
     first, second = torch.cat(batches[:3]).tolist(), torch.cat(batches[3:]).tolist()
@@ -87,7 +104,11 @@ def test_an_epoch_takes_every_sample_once_and_a_short_last_batch_is_one_update()
 
 
 def test_the_seed_alone_decides_the_samples_and_their_augmentation():
-    variants = {"a": [], "b": ["optimizer=sgd", "scheduler=wsd", "hardware.workers=2", "model.dropout=0.5"], "c": ["seed=1"]}
+    variants = {
+        "a": [],
+        "b": ["optimizer=sgd", "scheduler=wsd", "hardware.workers=2", "model.dropout=0.5"],
+        "c": ["seed=1"],
+    }
     for name, overrides in variants.items():
         fit(name, "data.train.noisy=true", "task=scripted", f"task.record=seen_{name}", *overrides)
     a, b, c = (torch.cat(recorded(f"seen_{name}")) for name in variants)
@@ -129,7 +150,11 @@ def test_a_nan_never_reaches_the_weights_or_a_checkpoint(either_path, optimizer)
 
 
 def test_the_path_that_never_waits_gives_the_same_run(monkeypatch):
-    common = ["train.effective_batch_size=2", "train.batch_size=1", "data.train.blank=[1,2,3,4,5,6,8,9,10,11,12]"]
+    common = [
+        "train.effective_batch_size=2",
+        "train.batch_size=1",
+        "data.train.blank=[1,2,3,4,5,6,8,9,10,11,12]",
+    ]
     assert fit("waiting", *common, "train.max_steps=30")["skipped_updates"] > 0
     monkeypatch.setattr(Device, "is_async", True)
     fit("not_waiting", *common, "train.max_steps=30")
@@ -143,7 +168,9 @@ def test_an_overflow_skips_the_update_and_halves_the_scale(either_path, optimize
     assert result["skipped_updates"] > 0
     assert column("run", "loss_scale")[-1] == 2**16 / 2 ** result["skipped_updates"]
     assert checkpoint("run")["scheduler"]["last_epoch"] == 12
-    assert {int(state["step"]) for state in checkpoint("run")["optimizer"]["state"].values() if "step" in state} == {12}
+    assert {
+        int(state["step"]) for state in checkpoint("run")["optimizer"]["state"].values() if "step" in state
+    } == {12}
 
 
 def test_a_fixed_loss_scale_is_removed_before_clipping_and_one_too_large_fails():
@@ -160,7 +187,14 @@ def test_a_fixed_loss_scale_is_removed_before_clipping_and_one_too_large_fails()
 def test_the_run_folder_has_its_stated_files_and_keys():
     result = fit("run", "log.every=5", "checkpoint.keep=2", "optimizer=gmuon", "optimizer.adamw_lr=1e-3")
     assert result == summary("run")
-    assert {"lr", "effective_batch_size", "world_size", "train_seconds", "versions", "git_commit"} <= result.keys()
+    assert {
+        "lr",
+        "effective_batch_size",
+        "world_size",
+        "train_seconds",
+        "versions",
+        "git_commit",
+    } <= result.keys()
     assert [(r["step"], "val/loss" in r) for r in lines("run")] == [
         (4, True), (5, False), (8, True), (10, False), (12, False), (12, True)
     ]  # fmt: skip
@@ -179,8 +213,12 @@ def test_diagnostics_measure_the_update_and_change_nothing():
     fit("off", *common)
     torch.testing.assert_close(checkpoint("on")["model"], checkpoint("off")["model"], rtol=0, atol=0)
     old, new = (torch.load(f"on/checkpoints/step_0000000{step}.pt")["model"] for step in (2, 3))
-    old, new = (torch.cat([state["up.weight"].flatten(), state["down.weight"].flatten()]) for state in (old, new))
-    assert column("on", "update_ratio/muon")[-1] == pytest.approx(float((new - old).norm() / old.norm()), rel=1e-4)
+    old, new = (
+        torch.cat([state["up.weight"].flatten(), state["down.weight"].flatten()]) for state in (old, new)
+    )
+    assert column("on", "update_ratio/muon")[-1] == pytest.approx(
+        float((new - old).norm() / old.norm()), rel=1e-4
+    )
     assert 0 < column("on", "orthogonality_error/muon")[-1] < 1
     assert not column("off", "update_ratio/muon")
 

@@ -43,7 +43,12 @@ def alive(processes):
 def test_two_nodes_under_torchrun_make_one_folder():
     meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [
-        launch("hardware=multinode", "optimizer=gmuon", before=(*TORCHRUN, *meeting, f"--node-rank={rank}"), env=LOOPBACK)
+        launch(
+            "hardware=multinode",
+            "optimizer=gmuon",
+            before=(*TORCHRUN, *meeting, f"--node-rank={rank}"),
+            env=LOOPBACK,
+        )
         for rank in range(2)
     ]
     shown = "".join(ended(node) for node in nodes)
@@ -67,7 +72,16 @@ def test_a_sweep_under_sruns_variables_goes_on_after_one_rank_fails():
 def test_a_preempted_submitit_job_saves_is_requeued_and_ends_like_an_unbroken_one():
     common = ["task=scripted", "model.dropout=0.2", "hardware.processes=2"]
     script = ["task.at=6", "task.action=SIGUSR2", f"task.once={Path.cwd()}/preempted"]
-    ended(launch("hardware=slurm", "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep", *common, *script, env=LOOPBACK))
+    ended(
+        launch(
+            "hardware=slurm",
+            "hydra/launcher=submitit_local",
+            "hydra.sweep.dir=sweep",
+            *common,
+            *script,
+            env=LOOPBACK,
+        )
+    )
     log = "".join(path.read_text() for path in Path("sweep/.submitit").glob("*/*_0_log.out"))
     assert "Requeued job" in log and "step_00000006.pt at step 6" in log
     fit("unbroken", *common)
@@ -91,7 +105,9 @@ def test_a_signal_to_the_whole_group_saves_once_and_leaves_no_process(number):
 
 @pytest.mark.parametrize("how", ["kill", "two interrupts"])
 def test_ranks_do_not_outlive_their_parent(how):
-    process = launch("hydra.run.dir=run", "hardware=ddp_cpu", "task=scripted", "task.at=6", "task.action=hang")
+    process = launch(
+        "hydra.run.dir=run", "hardware=ddp_cpu", "task=scripted", "task.at=6", "task.action=hang"
+    )
     wait_for(lambda: is_training()() and Path("run/metrics.jsonl").read_text().count("train/loss") == 5)
     family = psutil.Process(process.pid).children(recursive=True)
     if how == "kill":

@@ -20,7 +20,9 @@ THREE = [TWO, "hardware.processes=3"]
 
 def seen(prefix):
     """The samples of each update, over all ranks."""
-    ranks = [map(ast.literal_eval, path.read_text().splitlines()) for path in sorted(Path().glob(f"{prefix}.*"))]
+    ranks = [
+        map(ast.literal_eval, path.read_text().splitlines()) for path in sorted(Path().glob(f"{prefix}.*"))
+    ]
     return [[row for part in parts for row in part] for parts in zip(*ranks, strict=True)]
 
 
@@ -40,20 +42,39 @@ def test_every_split_gives_the_same_run(optimizer):
 
 def test_the_default_command_takes_the_same_samples_and_rates_on_two_ranks():
     for name, hardware in (("one", []), ("two", [TWO])):
-        short = ["train.max_steps=3", "log.every=1", "eval.max_samples=4", "wandb.mode=disabled", "log.sample_tokens=0"]
-        record = ["task._target_=toys.Scripted", "~task.label_smoothing", "~task.shift_labels", f"+task.record=seen_{name}"]
+        short = [
+            "train.max_steps=3",
+            "log.every=1",
+            "eval.max_samples=4",
+            "wandb.mode=disabled",
+            "log.sample_tokens=0",
+        ]
+        record = [
+            "task._target_=toys.Scripted",
+            "~task.label_smoothing",
+            "~task.shift_labels",
+            f"+task.record=seen_{name}",
+        ]
         trainer.fit([f"hydra.run.dir={name}", *short, *record, *hardware])
     assert seen("seen_one") == seen("seen_two") and len(seen("seen_one")[0]) == 32
     assert column("one", "lr") == column("two", "lr")
 
 
 def test_a_short_last_batch_leaves_ranks_empty_and_validation_counts_each_sample_once():
-    common = ["data.train.size=17", "data.train.seed=2", "train.drop_last=false", "optimizer=gmuon", "task=tempered"]
+    common = [
+        "data.train.size=17",
+        "data.train.seed=2",
+        "train.drop_last=false",
+        "optimizer=gmuon",
+        "task=tempered",
+    ]
     one = fit("one", *common)
     for name, hardware in (("two", [TWO]), ("three", THREE)):
         result = fit(name, *common, *hardware)
         assert_close_runs("one", name)
-        assert result["val/right"] == one["val/right"] and column(name, "train/right") == column("one", "train/right")
+        assert result["val/right"] == one["val/right"] and column(name, "train/right") == column(
+            "one", "train/right"
+        )
 
 
 def test_a_parameter_that_no_rank_uses_is_not_decayed_or_is_named():
@@ -124,14 +145,27 @@ def test_weights_start_from_rank_0s():
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["optimizer=gmuon", "hardware.workers=1", "data.train.noisy=true", "train.effective_batch_size=8", "train.batch_size=2"],
+        [
+            "optimizer=gmuon",
+            "hardware.workers=1",
+            "data.train.noisy=true",
+            "train.effective_batch_size=8",
+            "train.batch_size=2",
+        ],
         ["hardware.processes=3", "hardware.precision=fp16", "scheduler=onecycle"],
         ["data=stream", "data.train._target_=toys.StatefulStream", "data.train.sizes=[30,9]"],
     ],
     ids=lambda overrides: overrides[0],
 )
 def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(overrides):
-    common = [TWO, "model.dropout=0.2", "model.batchnorm=true", "train.ema_decay=0.8", "log.every=3", "task=scripted"]
+    common = [
+        TWO,
+        "model.dropout=0.2",
+        "model.batchnorm=true",
+        "train.ema_decay=0.8",
+        "log.every=3",
+        "task=scripted",
+    ]
     fit("unbroken", *common, *overrides)
     script = ["task.at=3", "task.on_rank=1", "task.once=signalled"]
     assert command("hydra.run.dir=broken", *common, *overrides, *script) == 128 + signal.SIGTERM
@@ -172,12 +206,18 @@ def test_a_sharded_stream_is_read_whole_when_one_rank_runs_dry():
         (["model.fail_on_rank=1"], "ValueError: my model is broken", False),
         (["task.at=3", "task.action=raise", "task.on_rank=1"], "ValueError: my task is broken", True),
         (["task.at=3", "task.action=raise", "task.on_rank=0"], "ValueError: my task is broken", True),
-        (["task.at=3", "task.action=SIGKILL", "task.on_rank=0", "hardware.workers=1"], "Rank 0 was killed", True),
+        (
+            ["task.at=3", "task.action=SIGKILL", "task.on_rank=0", "hardware.workers=1"],
+            "Rank 0 was killed",
+            True,
+        ),
         (["task.at=3", "task.action=SIGKILL", "task.on_rank=1"], "Rank 1 was killed by SIGKILL", True),
         (["optimizer=sgd", "optimizer.lr=1e30", "train.clip_grad_norm=null"], "diverged", True),
     ],
 )
-def test_a_rank_that_dies_is_reported_once_and_takes_the_others_with_it(overrides, message, has_folder, capfd):
+def test_a_rank_that_dies_is_reported_once_and_takes_the_others_with_it(
+    overrides, message, has_folder, capfd
+):
     assert command("hydra.run.dir=run", TWO, "task=scripted", *overrides) == 1
     shown = "".join(capfd.readouterr())
     assert shown.count(message) == 1 and shown.count("Traceback") <= 1 and "Connection" not in shown

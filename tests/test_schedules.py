@@ -28,7 +28,11 @@ def test_the_published_rates(case):
     fit("run", *QUIET, *case["overrides"])
     assert column("run", "lr") == pytest.approx(case["lr"], rel=1e-6, abs=0)
     if case["source"] == "LCM":
-        typed = [line for line in case["overrides"] if line.startswith(("scheduler=", "opt", "train", "scheduler.warm"))]
+        typed = [
+            line
+            for line in case["overrides"]
+            if line.startswith(("scheduler=", "opt", "train", "scheduler.warm"))
+        ]
         fit("recipe", *QUIET, "recipe=lcm", *typed)
         assert column("recipe", "lr") == pytest.approx(case["lr"], rel=1e-6, abs=0)
 
@@ -59,7 +63,14 @@ def test_torchs_schedulers_give_their_own_rates(name):
 
 
 def test_stepping_per_epoch():
-    fit("run", *QUIET, "scheduler=exponential", "scheduler.gamma=0.5", "scheduler.interval=epoch", "optimizer.lr=0.01")
+    fit(
+        "run",
+        *QUIET,
+        "scheduler=exponential",
+        "scheduler.gamma=0.5",
+        "scheduler.interval=epoch",
+        "optimizer.lr=0.01",
+    )
     assert column("run", "lr") == [0.01] * 5 + [0.005] * 5 + [0.0025] * 2
 
 
@@ -70,28 +81,53 @@ def test_plateau_follows_the_objective():
 
 def test_lengths_in_epochs_and_ratios():
     common = [*QUIET, "scheduler=linear", "optimizer.lr=0.01", "train.max_epochs=4"]
-    fit("epochs", *common, "scheduler.warmup_epochs=0.9", "scheduler.decay_end_epoch=2.5", "scheduler.final_lr_ratio=0.2")
+    fit(
+        "epochs",
+        *common,
+        "scheduler.warmup_epochs=0.9",
+        "scheduler.decay_end_epoch=2.5",
+        "scheduler.final_lr_ratio=0.2",
+    )
     expected = [0.0025, 0.005, 0.0075, 0.01] + [0.01 - 0.001 * i for i in range(8)] + [0.002] * 8
     assert column("epochs", "lr") == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
     ("decay", "middle"),
-    [("linear", 0.775), ("cosine", 0.1 + 0.45 * (1 + math.sqrt(0.5))), ("sqrt", 0.55), ("exponential", 0.1**0.25)],
+    [
+        ("linear", 0.775),
+        ("cosine", 0.1 + 0.45 * (1 + math.sqrt(0.5))),
+        ("sqrt", 0.55),
+        ("exponential", 0.1**0.25),
+    ],
 )
 def test_wsd(decay, middle):
     curve = schedules.wsd(1.0, 103, decay=decay, final_lr=0.1, warmup_steps=10)  # stages of 5, 77 and 20
     assert [curve(t) for t in (0, 9, 10, 82, 87, 102)] == pytest.approx([0.1, 1, 1, 1, middle, 0.1])
 
 
-@pytest.mark.parametrize(("ratio", "steps", "warmup"), [(0.05, 4, 1), (0.05, 50, 3), (0.05, 49, 2), (0, 50, 1)])
+@pytest.mark.parametrize(
+    ("ratio", "steps", "warmup"), [(0.05, 4, 1), (0.05, 50, 3), (0.05, 49, 2), (0, 50, 1)]
+)
 def test_a_ratio_rounds_to_the_nearest_update(ratio, steps, warmup):
     assert schedules.constant(1.0, steps, warmup_ratio=ratio)(0) == 1 / warmup
 
 
 def test_a_hold_and_phases_of_no_length():
-    assert [schedules.linear(1.0, 6, warmup_steps=0, decay_start_steps=4)(t) for t in range(6)] == [1, 1, 1, 1, 1, 0.5]
-    assert [schedules.cosine(1.0, 4, warmup_steps=2, decay_end_steps=1)(t) for t in range(4)] == [0.5, 1, 0, 0]
+    assert [schedules.linear(1.0, 6, warmup_steps=0, decay_start_steps=4)(t) for t in range(6)] == [
+        1,
+        1,
+        1,
+        1,
+        1,
+        0.5,
+    ]
+    assert [schedules.cosine(1.0, 4, warmup_steps=2, decay_end_steps=1)(t) for t in range(4)] == [
+        0.5,
+        1,
+        0,
+        0,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -98,12 +98,21 @@ def test_a_search_takes_a_diverged_trial_as_bad_and_goes_on():
     assert set(statuses()) == {"failed", "finished"} and len(statuses()) == 8
     found = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
     assert found["best_value"] == max(summary(f"sweep/{job}").get("val/accuracy") or 0 for job in range(8))
-    assert command("-m", "hydra/sweeper=lr_search", "hydra.sweeper.n_trials=2", "optimizer.lr=1e30", *DIVERGING) == 1
+    assert (
+        command("-m", "hydra/sweeper=lr_search", "hydra.sweeper.n_trials=2", "optimizer.lr=1e30", *DIVERGING)
+        == 1
+    )
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "ddp_cpu"])
 def test_parallel_jobs_stop_on_a_signal_and_give_what_they_give_alone(hardware):
-    common = [f"hardware={hardware}", "train.max_steps=60", "eval.every=50", "checkpoint.every=50", "task=scripted"]
+    common = [
+        f"hardware={hardware}",
+        "train.max_steps=60",
+        "eval.every=50",
+        "checkpoint.every=50",
+        "task=scripted",
+    ]
     words = [*SWEEP, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1,2", *common]
     process = launch(*words, env={"TOY_PAUSE": "0.2"})
     wait_for(Path("sweep/0/metrics.jsonl").exists)

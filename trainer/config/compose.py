@@ -42,10 +42,10 @@ class Composer(ConfigLoaderImpl):
                 raise UsageError(
                     f"--config-dir {config_dir} is not a folder. Give the one that holds your YAML."
                 )
-            # Before ours, so that a user's model/mlp.yaml is not silently passed over.
-            search_path.prepend(
-                "command-line", f"file://{Path(config_dir).resolve()}", SearchPathQuery("main")
-            )
+            # Before ours, so that a user's model/mlp.yaml is not silently passed over; but never in place of
+            # our config.yaml.
+            before = SearchPathQuery("schema" if (Path(config_dir) / "config.yaml").exists() else "main")
+            search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", before)
         super().__init__(search_path)
         self._composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, Any], list[Layer]]] = {}
         self._layers: list[Layer] = []

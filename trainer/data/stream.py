@@ -26,7 +26,8 @@ class _Chunks(IterableDataset[list[Any]]):
         self.stream, self.size, self.key = stream, size, key
         self._taken = 0
         self._samples: Any = None
-        self._saved: dict[str, Any] = {"taken": 0, "stream": None}
+        self._ended = False  # a stream may rewind its own state when it ends
+        self._saved: dict[str, Any] = {"taken": 0, "ended": False, "stream": None}
 
     def __iter__(self) -> Iterator[list[Any]]:
         worker = get_worker_info()
@@ -34,6 +35,9 @@ class _Chunks(IterableDataset[list[Any]]):
         state = self._saved["stream"]
         if state is not None and hasattr(self.stream, "load_state_dict"):
             self.stream.load_state_dict(state)
+        self._ended = self._saved["ended"]
+        if self._ended:
+            return iter(())
         seed_all(key - 1)
         self._samples = iter(self.stream)
         if state is not None and not hasattr(self.stream, "load_state_dict"):
@@ -50,13 +54,15 @@ class _Chunks(IterableDataset[list[Any]]):
             try:
                 sample = next(self._samples)
             except StopIteration:
+                self._ended = True
                 return
             self._taken += 1
             yield sample
 
     def state_dict(self) -> dict[str, Any]:
         owners = [owner for owner in (self.stream, self._samples) if hasattr(owner, "load_state_dict")]
-        return {"taken": self._taken, "stream": copy.deepcopy(owners[0].state_dict()) if owners else None}
+        state = copy.deepcopy(owners[0].state_dict()) if owners else None
+        return {"taken": self._taken, "ended": self._ended, "stream": state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
@@ -168,7 +174,9 @@ class StreamBatches:
 
     def state_dict(self) -> dict[str, Any]:
         loader = self._saved if self._loader is None or self._dry else self._loader.state_dict()
-        states = self._ranks.gather({"dry": self._dry, "loader": loader})
+        dataset = self._stream.dataset  # once dry, its state is what it carries into the next epoch
+        ended = dataset.state_dict() if self._dry and hasattr(dataset, "load_state_dict") else None
+        states = self._ranks.gather({"dry": self._dry, "loader": loader, "ended": ended})
         return {
             "epoch": self.epoch,
             "workers": self._workers,
@@ -182,7 +190,10 @@ class StreamBatches:
             self.epoch = state["epoch"] + 1
             return False
         self.epoch, self._epoch_is_empty = state["epoch"], False
-        self._dry, self._saved = state["ranks"][reader]["dry"], state["ranks"][reader]["loader"]
-        if self._saved is not None and not self._dry:
+        own = state["ranks"][reader]
+        self._dry, self._saved = own["dry"], own["loader"]
+        if own["ended"] is not None:
+            self._stream.dataset.load_state_dict(own["ended"])
+        if self._saved is not None:
             self._open()
         return True

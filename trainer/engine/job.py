@@ -27,7 +27,7 @@ class Job:
     folder_is_named: bool  # else a taken name gets a number
     command: str  # how the user starts us
     source: Path | None = None  # the folder or checkpoint to resume
-    may_restart: bool = False  # the folder's earlier attempt saved nothing
+    owns_folder: bool = False  # what is in the folder is an earlier attempt at this job
     given: dict[str, Any] = field(default_factory=dict)  # model, train, val
     sweep: InSweep | None = None
     started: float = field(default_factory=time.time)

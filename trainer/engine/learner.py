@@ -51,11 +51,13 @@ class Learner:
                     f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False."
                 )
 
-        # A part that the user froze in eval mode, such as a backbone's BatchNorm, stays in it.
+        # A part that the user froze and put in eval mode, such as a backbone with BatchNorm, stays in it.
         self._kept_in_eval = [
-            m
-            for m in self.modules.modules()
-            if not m.training and (self.model.training or m not in self.model.modules())
+            module
+            for module in self.modules.modules()
+            if self.model.training
+            and not module.training
+            and {p.requires_grad for p in module.parameters()} == {False}
         ]
         self.forward: nn.Module = self.model
         self.count_per_sample, self.metric_names = self._probe(config, data, is_ours(config.model))
@@ -71,7 +73,7 @@ class Learner:
         self.forward.train(training)
         self.task_module.train(training)
         for module in self._kept_in_eval:
-            module.training = False
+            module.eval()
 
     def __call__(self, batch: Any, compiled: bool = True) -> tuple[Tensor, Any, Mapping[str, Any]]:
         with self.device.autocast():
@@ -84,10 +86,14 @@ class Learner:
         derived = self.task.finalize(dict(means)) if hasattr(self.task, "finalize") else None
         return means | {name: float(value) for name, value in (derived or {}).items()}
 
-    def saved_buffers(self) -> list[Tensor]:
-        buffers = set(self.modules.buffers())
-        state = self.modules.state_dict(keep_vars=True).values()
-        return [tensor for tensor in state if isinstance(tensor, Tensor) and tensor in buffers]
+    def saved_buffers(self) -> list[tuple[nn.Module, str]]:
+        """Where they are, since a forward pass may put a new tensor there."""
+        return [
+            (module, name)
+            for module in self.modules.modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        ]
 
     @torch.no_grad()
     def _probe(self, config: Config, data: Data, model_is_ours: bool) -> tuple[float, list[str]]:

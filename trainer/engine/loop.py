@@ -17,7 +17,7 @@ def train(run: Run, recorder: Recorder, stop: Stop) -> int:
     """Trains to the end, or until the ranks agree to stop. Returns the stop's code, or 0."""
     config, progress, max_steps = run.config, run.progress, run.plan.max_steps
     noise_key = derive("noise", config.seed, run.ranks.rank)
-    has_buffers = run.ranks.size > 1 and bool(run.learner.saved_buffers())
+    buffers = run.learner.saved_buffers() if run.ranks.size > 1 else []
 
     def is_due(every: int | None, step: int) -> bool:
         return step == max_steps or (every is not None and step % every == 0)
@@ -50,8 +50,7 @@ def train(run: Run, recorder: Recorder, stop: Stop) -> int:
             else contextlib.nullcontext()
         ):
             result = run.updater(passes, samples, stop)
-        if has_buffers:
-            run.ranks.copy_from_first(run.learner.saved_buffers(), together=True)
+        run.ranks.copy_from_first((getattr(*place) for place in buffers), together=True)
         stopping = result.stop
 
         if result.skipped:

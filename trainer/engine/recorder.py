@@ -58,7 +58,7 @@ class Recorder:
             columns=self._headline(),
             default_name=job.sweep.name if job.sweep else f"{folder.path.parent.name}/{folder.path.name}",
             default_group=job.sweep.group if job.sweep else None,
-            resumed=job.in_place or job.may_restart,
+            resumed=job.owns_folder,
             say=self._console.say,
         )
 
@@ -234,6 +234,7 @@ class Recorder:
 
     def _show_samples(self) -> None:
         run, step = self._run, self._run.progress.step
+        run.learner.set_training(False)
         try:
             if generated := samples.generate_text(run):
                 self._wandb.log_text(step, generated)
@@ -245,3 +246,4 @@ class Recorder:
                 self._wandb.log_predictions(step, ["input", "label", "prediction", "confidence"], rows)
         except Exception as error:  # the run is finished and saved; a sample is an extra
             self._console.say(f"Warning: no samples could be made: {error}")
+        run.learner.set_training(True)

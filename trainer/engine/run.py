@@ -51,7 +51,7 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
                 folder = cleanup.enter_context(
                     contextlib.closing(RunFolder(job.folder, not job.folder_is_named))
                 )
-                if not job.may_restart:
+                if not job.owns_folder:
                     refuse_overwrite(folder.path)
             if place.store_file is None:  # else the parent hears the signals, and passes them on
                 cleanup.enter_context(catch_signals(stop.on_signal))

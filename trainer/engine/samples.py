@@ -35,7 +35,6 @@ def generate_text(run: Run) -> str | None:
         and (batch := _examples(run, 1))
     ):
         return None
-    run.learner.set_training(False)
     tokens, context = batch[0][0, :_PROMPT_TOKENS].tolist(), splits.sizes["block_size"]
     generator = torch.Generator().manual_seed(run.config.seed)
     for _ in range(length):
@@ -55,7 +54,6 @@ def predictions(run: Run) -> list[list[Any]] | None:
         or batch[1].ndim != 1
     ):
         return None
-    run.learner.set_training(False)
     confidences, guesses = predict(run.learner.model, run.device.put(batch)).float().softmax(-1).max(-1)
     names = dict(enumerate(run.data.splits.class_names or []))
     return [

@@ -34,7 +34,8 @@ def execute(job: Job) -> Outcome:
     else:
         processes = _gpus() if hardware.processes == "auto" else hardware.processes
     place = place or Place()
-    plan_batch(job.config, max(processes, place.size))  # a mistake here need not wait for torch
+    if job.source is None:
+        plan_batch(job.config, max(processes, place.size))  # a mistake here need not wait for torch
 
     if processes > 1:
         from trainer.launch.spawn import run_on_ranks

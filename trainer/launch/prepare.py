@@ -10,6 +10,7 @@ from trainer.config.changes import Changes
 from trainer.config.compose import Composer
 from trainer.config.layers import Request
 from trainer.config.resolve import resolve, resolve_saved
+from trainer.config.schema import Config
 from trainer.engine.job import InSweep, Job, Outcome
 from trainer.errors import UsageError
 from trainer.hardware.launcher import submitit_job
@@ -32,66 +33,89 @@ def prepare(
     """The job to run, or the outcome of a run that `resume=auto` found finished."""
     request = _with_given(composer.request(lines), given or {})
     resume = asked_resume(request)
-    summary = read_file(folder / "summary.json") or {}
-    saved_lines = read_file(folder / "overrides.yaml")
-    is_requeued = submitit_job() is not None and summary.get("submitit_job") == submitit_job()
-    if sweep is not None and resume is not None and saved_lines is not None:
-        if _identity(saved_lines) != _identity(redact(request.lines)):
-            raise UsageError(
-                f"{folder} holds another job ({' '.join(saved_lines)}), not this one ({' '.join(request.lines)}). "
-                "Repeat the sweep's first command, or choose another hydra.sweep.dir."
-            )
-        resume = "auto"  # a sweep of branches continues by its own command
-    elif is_requeued:
-        resume = "auto"
-
-    def job(resolved: tuple[Any, list[str]], overrides: list[str], **fields: Any) -> Job:
-        defaults = {"folder": folder, "folder_is_named": folder_is_named, "command": command, "sweep": sweep}
-        return Job(resolved[0], overrides, resolved[1], given=dict(given or {}), **defaults | fields)
-
     if resume == "auto" and not folder_is_named:
         raise UsageError(
             "resume=auto needs a folder to look in. Add hydra.run.dir=FOLDER, or hydra.sweep.dir with -m."
         )
-    if resume is None or (
-        resume == "auto" and not _has_checkpoint(folder) and summary.get("status") != "finished"
-    ):
-        may_restart = resume == "auto" and saved_lines is not None
-        new = job(resolve(request), request.lines, may_restart=may_restart)
-        if folder_is_named and not may_restart and not new.config.dry_run:
-            refuse_overwrite(folder)
-        return new
+    summary = read_file(folder / "summary.json") or {}
+    is_own = _is_own_folder(folder, summary, request, resume, in_sweep=sweep is not None)
+    is_finished = is_own and summary.get("status") == "finished"
+    source = None if resume in (None, "auto") else Path(str(resume)).expanduser().absolute()
+    if is_finished or (is_own and (_has_checkpoint(folder) or _branched_from(folder))):
+        source = folder
 
-    source = folder if resume == "auto" else Path(resume).expanduser().absolute()
-    saved, saved_lines = saved_run(source)
+    if source is None:
+        (config, notes), overrides = resolve(request), request.lines
+    else:
+        saved, saved_lines = saved_run(source)
+        _require_same_objects(saved, request)
+        config, notes = resolve_saved(request, saved, saved_lines, composer.request)
+        if is_finished and _asks_nothing_new(saved, config):
+            return Outcome("finished", folder, summary)
+        overrides = request.lines
+        if source.is_dir() and not config.eval.only:
+            if folder_is_named and sweep is None and folder.resolve() != source.resolve():
+                raise UsageError(
+                    f"hydra.run.dir has no effect: resume={resume} continues in place. "
+                    "Leave it out, or give a checkpoint file to branch into a new folder."
+                )
+            folder, folder_is_named, is_own = source, True, True
+            skipped = ("resume=", *_INCIDENTAL)
+            overrides = saved_lines + [
+                line for line in overrides if line not in saved_lines and not line.startswith(skipped)
+            ]
+            source = _branched_from(folder) or folder
+        elif source == folder:
+            raise UsageError(
+                f"eval.only writes a folder of its own. Use resume={folder} without hydra.run.dir."
+            )
+        config.resume = str(source)
+    if folder_is_named and not is_own and not config.dry_run:
+        refuse_overwrite(folder)
+    return Job(
+        config, overrides, notes, folder, folder_is_named, command, source, is_own, dict(given or {}), sweep
+    )
+
+
+def _is_own_folder(
+    folder: Path, summary: Mapping[str, Any], request: Request, resume: str | None, in_sweep: bool
+) -> bool:
+    """Whether the folder holds an earlier attempt at this very job."""
+    saved_lines = read_file(folder / "overrides.yaml")
+    if submitit_job() is not None and summary.get("submitit_job") == submitit_job():
+        return True
+    if not in_sweep:
+        return resume == "auto" and (saved_lines is not None or _has_checkpoint(folder))
+    if resume is None or saved_lines is None:
+        return False
+    if _identity(saved_lines) != _identity(redact(request.lines)):
+        raise UsageError(
+            f"{folder} holds another job ({' '.join(saved_lines)}), not this one ({' '.join(request.lines)}). "
+            "Repeat the sweep's first command, or choose another hydra.sweep.dir."
+        )
+    return True
+
+
+def _branched_from(folder: Path) -> Path | None:
+    """Where a branch that has saved nothing yet starts again."""
+    config = read_file(folder / "config.yaml")
+    origin = str(config.get("resume")) if isinstance(config, dict) and not _has_checkpoint(folder) else ""
+    return Path(origin) if origin.endswith(".pt") else None
+
+
+def _require_same_objects(saved: Mapping[str, Any], request: Request) -> None:
     for part in ("model", "data"):
         if (saved["choices"][part] == "given") != (request.choices[part] == "given"):
             how = "was" if saved["choices"][part] == "given" else "was not"
             raise UsageError(
                 f"Cannot resume: this run's {part} {how} an object given to trainer.fit. Do the same again."
             )
-    resolved = resolve_saved(request, saved, saved_lines, composer.request)
-    config = resolved[0]
-    if resume == "auto" and summary.get("status") == "finished" and not config.dry_run:
-        changes = Changes(saved, redact(config.model_dump()))
-        changes.refuse_fixed()
-        if not changes.of_training() and config.eval.only == saved["eval"]["only"]:
-            return Outcome("finished", folder, summary)
-    if not source.is_dir() or config.eval.only:
-        if folder_is_named and not config.dry_run:
-            refuse_overwrite(folder)
-        return job(resolved, request.lines, source=source)
-    if folder_is_named and sweep is None and folder.resolve() != source.resolve():
-        raise UsageError(
-            f"hydra.run.dir has no effect: resume={resume} continues in place. "
-            "Leave it out, or give a checkpoint file to branch into a new folder."
-        )
-    added = [
-        line
-        for line in request.lines
-        if line not in saved_lines and not line.startswith(("resume=", *_INCIDENTAL))
-    ]
-    return job(resolved, saved_lines + added, source=source, folder=source, folder_is_named=True)
+
+
+def _asks_nothing_new(saved: Mapping[str, Any], config: Config) -> bool:
+    changes = Changes(saved, redact(config.model_dump()))
+    changes.refuse_fixed()
+    return not (changes.of_training() or config.dry_run or config.eval.only != saved["eval"]["only"])
 
 
 def asked_resume(request: Request) -> str | None:

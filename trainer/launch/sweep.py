@@ -28,7 +28,7 @@ from trainer.config.schema import Config
 from trainer.engine.job import InSweep, Outcome
 from trainer.engine.stop import QUIET, Stop, catch_signals, read_marker
 from trainer.errors import UsageError
-from trainer.hardware.launcher import usable_cores
+from trainer.hardware.launcher import submitit_job, usable_cores
 from trainer.hardware.share import claim_gpus
 from trainer.launch.execute import execute, is_first_rank, record_failure, show_error
 from trainer.launch.prepare import asked_resume, prepare, saved_run
@@ -59,8 +59,10 @@ class _Task:
             outcome = Outcome("not started", stop=code)
         else:
             outcome = self._run(lines, folder, place)
-        if outcome.stop > QUIET or (outcome.status in ("failed", "refused") and config.sweep.fail_fast):
-            _leave_marker(self.marker, max(outcome.stop, QUIET))
+        if outcome.stop > QUIET and submitit_job() is None:  # Slurm's signals are meant for one job
+            _leave_marker(self.marker, outcome.stop)
+        elif outcome.status in ("failed", "refused") and config.sweep.fail_fast:
+            _leave_marker(self.marker, QUIET)
         with contextlib.suppress(OSError):
             folder.rmdir()  # Hydra made it; it stays only if a run is in it
         outcome.exception = None
@@ -95,9 +97,8 @@ class _Task:
 class _Collector:
     """Stands between the sweeper and its launcher: checks each batch of jobs, and keeps their rows."""
 
-    def __init__(self, launcher: Any, task: _Task) -> None:
-        self._launcher, self._task = launcher, task
-        self.rows: list[Row] = []
+    def __init__(self, launcher: Any, task: _Task, rows: list[Row]) -> None:
+        self._launcher, self._task, self._rows = launcher, task, rows
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         for lines in job_overrides:
@@ -105,7 +106,7 @@ class _Collector:
         results: Sequence[JobReturn] = self._launcher.launch(job_overrides, initial_job_idx)
         for result in results:
             row: Row = result.return_value
-            self.rows.append(row)
+            self._rows.append(row)
             # The worst value there is, so that a search learns from a diverged trial and goes on.
             worst = math.inf if row.mode == "min" else -math.inf
             result.return_value = worst if row.objective is None else row.objective
@@ -139,7 +140,7 @@ def run_sweep(composer: Composer, config: DictConfig, lines: Sequence[str], comm
     resumes = resume is not None or any(override.key_or_group == "resume" for override in overrides)
     if resume == "auto" and not is_named:
         raise UsageError("resume=auto needs a folder to look in. Add hydra.sweep.dir=FOLDER.")
-    if is_named and not resumes and is_first_rank() and any(map(holds_run, folder.glob("*/"))):
+    if is_named and not resumes and any(map(holds_run, folder.glob("*/"))):
         raise UsageError(
             f"{folder} already holds runs. Continue them with resume=auto, or choose another folder."
         )
@@ -169,11 +170,9 @@ def run_sweep(composer: Composer, config: DictConfig, lines: Sequence[str], comm
 def _sweep(composer: Composer, config: DictConfig, task: _Task, rows: list[Row]) -> int:
     """Fills `rows`, and returns the code that stopped the sweep, or 0."""
     stop = Stop()
-    runs_here = config.hydra.launcher._target_.endswith("BasicLauncher")
 
     def on_signal(number: int) -> None:
-        if not runs_here:
-            stop.on_signal(number)
+        stop.on_signal(number)
         _leave_marker(task.marker, 128 + number)
 
     callbacks = Callbacks(config)
@@ -182,8 +181,8 @@ def _sweep(composer: Composer, config: DictConfig, task: _Task, rows: list[Row])
     sweeper: Any = Plugins.instance().instantiate_sweeper(
         config=config, hydra_context=context, task_function=task
     )
-    sweeper.launcher = collector = _Collector(sweeper.launcher, task)
-    collector.rows = rows
+    inner = getattr(sweeper, "sweeper", sweeper)  # Hydra's plugins wrap the one that does the work
+    inner.launcher = _Collector(inner.launcher, task, rows)
     logging.getLogger("hydra._internal.core_plugins.basic_launcher").addFilter(_never)
     try:
         with catch_signals(on_signal), contextlib.suppress(_Stopped):
