@@ -1,10 +1,18 @@
 """What the benchmarks share: taking turns, and printing the results."""
 
+import contextlib
+import io
+import json
 import os
 import platform
 import statistics
+import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "train.py")]
 
 
 def processor() -> str:
@@ -47,3 +55,22 @@ def report(title: str, unit: str, results: dict[str, list[float]], baseline: str
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def fit_quietly(overrides: list[str], **objects: Any) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The summary and the training lines of a run in this process."""
+    import trainer
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        summary = trainer.fit([f"hydra.run.dir={folder}", "wandb.mode=disabled", *overrides], **objects)
+        return summary, training_lines(Path(folder))
+
+
+def training_lines(folder: Path) -> list[dict[str, Any]]:
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if "train/loss" in line]
+
+
+def seconds_per_update(lines: list[dict[str, Any]], after: int) -> float:
+    first, last = next(line for line in lines if line["step"] >= after), lines[-1]
+    return (last["train_seconds"] - first["train_seconds"]) / (last["step"] - first["step"])

@@ -7,22 +7,18 @@ flip. Start-up and the first updates are not timed. Each measurement has a fresh
 """
 
 import argparse
-import contextlib
 import functools
-import io
 import json
 import logging
 import multiprocessing
 import statistics
-import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
-from _bench import in_turn, report
+from _bench import fit_quietly, in_turn, report, seconds_per_update
 
 BATCH = 128
 CHANNELS = [16, 32, 64]
@@ -31,37 +27,28 @@ RATE = 1e-3
 
 
 def ours(options: argparse.Namespace) -> float:
-    import trainer
-
     last = options.warmup + options.steps
-    with tempfile.TemporaryDirectory() as folder:
-        run = Path(folder) / "run"
-        settings = {
-            "data": "fashion_mnist",
-            "data.path": json.dumps(options.data, ensure_ascii=False),
-            "data.crop_padding": CROP_PADDING,
-            "model": "convnet",
-            "model.channels": CHANNELS,
-            "optimizer": "adamw",
-            "optimizer.lr": RATE,
-            "train.effective_batch_size": BATCH,
-            "train.max_steps": last,
-            "train.clip_grad_norm": "null",
-            "hardware.device": options.device,
-            "hardware.precision": "fp32",
-            "hardware.threads": options.threads,
-            "log.every": options.warmup,
-            "eval.every": last,
-            "eval.max_samples": BATCH,
-            "checkpoint.every": last,
-            "wandb.mode": "disabled",
-            "hydra.run.dir": run,
-        }
-        with contextlib.redirect_stdout(io.StringIO()):
-            trainer.fit([f"{key}={value}" for key, value in settings.items()])
-        lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-        clock = {line["step"]: line["train_seconds"] for line in lines if "train/loss" in line}
-    return options.steps * BATCH / (clock[last] - clock[options.warmup])
+    settings = {
+        "data": "fashion_mnist",
+        "data.path": json.dumps(options.data, ensure_ascii=False),
+        "data.crop_padding": CROP_PADDING,
+        "model": "convnet",
+        "model.channels": CHANNELS,
+        "optimizer": "adamw",
+        "optimizer.lr": RATE,
+        "train.effective_batch_size": BATCH,
+        "train.max_steps": last,
+        "train.clip_grad_norm": "null",
+        "hardware.device": options.device,
+        "hardware.precision": "fp32",
+        "hardware.threads": options.threads,
+        "log.every": options.warmup,
+        "eval.every": last,
+        "eval.max_samples": BATCH,
+        "checkpoint.every": last,
+    }
+    _, lines = fit_quietly([f"{key}={value}" for key, value in settings.items()])
+    return BATCH / seconds_per_update(lines, options.warmup)
 
 
 def lightning(options: argparse.Namespace, workers: int, threads: int) -> float:

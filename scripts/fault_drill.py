@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from _bench import TRAIN
 
-TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "train.py")]
 RUN = [
     *("optimizer=gmuon", "model.n_layer=1", "model.n_embd=32", "model.dropout=0.1", "data.block_size=16"),
     *("train.effective_batch_size=8", "train.batch_size=2", "train.ema_decay=0.9", "hardware=cpu"),

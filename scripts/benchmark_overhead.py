@@ -1,0 +1,195 @@
+"""What the engine adds to an update: against a bare loop and Lightning, on the same model and batches.
+
+    python scripts/benchmark_overhead.py [--device cuda]    # needs the peers extra
+
+All three use fused AdamW, a cosine schedule and clipping, and log every tenth update. The bare loop indexes its
+data directly. With --device cuda the GPT has GPT-2's size, and all three compile it and run in bf16.
+"""
+
+import argparse
+import copy
+import json
+import logging
+import math
+import statistics
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from _bench import fit_quietly, in_turn, report, seconds_per_update
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from trainer.models.gpt import GPT
+from trainer.models.mlp import MLP
+
+RATE, LOG_EVERY, WARMUP = 1e-3, 10, 10
+
+
+class OneByOne(Dataset):
+    """A user's usual data set, with no way to ask for a whole batch."""
+
+    def __init__(self, *tensors: torch.Tensor) -> None:
+        self.inputs, self.targets = tensors
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.inputs[index], self.targets[index]
+
+
+@dataclass
+class Case:
+    model: torch.nn.Module
+    data: Any
+    batch: int
+    steps: int
+    device: str
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+    def fresh(self) -> Any:
+        model = copy.deepcopy(self.model).to(self.device)
+        return torch.compile(model) if self.on_gpu else model
+
+    def optimizer(self, model: torch.nn.Module) -> tuple[Any, Any]:
+        optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda t: (1 + math.cos(math.pi * t / self.steps)) / 2
+        )
+
+    def clock(self) -> float:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def loss_of(model: Any, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+
+
+def ours(case: Case) -> float:
+    overrides = [
+        f"optimizer.lr={RATE}",
+        f"train.max_steps={case.steps}",
+        f"train.effective_batch_size={case.batch}",
+    ]
+    overrides += [f"hardware.device={case.device}", f"hardware.precision={'bf16' if case.on_gpu else 'fp32'}"]
+    overrides += [f"hardware.compile={case.on_gpu}", f"log.every={LOG_EVERY}", "checkpoint.every=null"]
+    _, lines = fit_quietly(overrides, model=copy.deepcopy(case.model), train_data=case.data)
+    return 1e3 * seconds_per_update(lines, WARMUP)
+
+
+def bare(case: Case) -> float:
+    model, data = case.fresh(), case.data
+    optimizer, scheduler = case.optimizer(model)
+    with tempfile.TemporaryFile("w") as log:
+        for step, rows in enumerate(torch.randperm(len(data)).split(case.batch)[: case.steps], 1):
+            batch = (
+                data[rows]
+                if isinstance(data, TensorDataset)
+                else default_collate([data[i] for i in rows.tolist()])
+            )
+            if case.on_gpu:
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = loss_of(model, *(part.pin_memory().cuda(non_blocking=True) for part in batch))
+            else:
+                loss = loss_of(model, *batch)
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+            if step % LOG_EVERY == 0:
+                print(json.dumps({"step": step, "loss": loss.item()}), file=log, flush=True)
+            if step == WARMUP:
+                started = case.clock()
+    return 1e3 * (case.clock() - started) / (case.steps - WARMUP)
+
+
+def lightning(case: Case) -> float:
+    times = []
+
+    class Module(L.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = case.fresh()
+
+        def training_step(self, batch: Any) -> torch.Tensor:
+            loss = loss_of(self.model, *batch)
+            self.log("loss", loss)
+            return loss
+
+        def on_before_optimizer_step(
+            self, optimizer: Any
+        ) -> None:  # its own clipping refuses fused optimizers
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            if self.global_step in (WARMUP, case.steps):
+                times.append(case.clock())
+
+        def configure_optimizers(self) -> Any:
+            optimizer, scheduler = case.optimizer(self)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    # Whole batches where the data set can give them, as the other two take them.
+    rows = torch.randperm(len(case.data)).split(case.batch)
+    whole = isinstance(case.data, TensorDataset)
+    sampling: Any = (
+        {"sampler": rows, "batch_size": None} if whole else {"batch_size": case.batch, "shuffle": True}
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        L.Trainer(
+            accelerator=case.device,
+            devices=1,
+            precision="bf16-mixed" if case.on_gpu else "32-true",
+            max_steps=case.steps,
+            log_every_n_steps=LOG_EVERY,
+            logger=L.pytorch.loggers.CSVLogger(folder),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        ).fit(Module(), DataLoader(case.data, pin_memory=case.on_gpu, **sampling))
+    return 1e3 * (times[1] - times[0]) / (case.steps - WARMUP)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+    on_gpu = options.device == "cuda"
+    gpt, batch, context = (GPT(50304, 12, 12, 768), 16, 1024) if on_gpu else (GPT(256), 32, 64)
+    tokens = torch.randint(gpt.head.out_features, (60 * batch, context + 1))
+    points = torch.randn(64_000, 16), torch.randint(4, (64_000,))
+    cases = {
+        "GPT": Case(gpt, TensorDataset(tokens[:, :-1], tokens[:, 1:]), batch, 50, options.device),
+        "Tiny MLP, a TensorDataset": Case(MLP(16, 4, 32), TensorDataset(*points), 32, 2000, options.device),
+        "Tiny MLP, sample by sample": Case(MLP(16, 4, 32), OneByOne(*points), 32, 2000, options.device),
+    }
+    for title, case in cases.items():
+        results = in_turn(
+            {loop.__name__: partial(loop, case) for loop in (bare, ours, lightning)}, options.rounds
+        )
+        report(title, "ms per update", results, "bare")
+        floor, own, peer = map(statistics.median, results.values())
+        print(f"overhead per update: ours {own - floor:+.3f} ms, Lightning {peer - floor:+.3f} ms")
+
+
+if __name__ == "__main__":
+    main()
