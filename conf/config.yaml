@@ -42,6 +42,7 @@ hardware:
   needs_launcher: false
   precision: auto
   compile: false
+  deterministic: false
   threads: null
   workers: 0
   loss_scale: dynamic

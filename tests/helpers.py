@@ -67,6 +67,8 @@ def assert_same_run(one, other):
         torch.testing.assert_close(a[part], b[part], rtol=0, atol=0)
     torch.testing.assert_close(a["optimizer"]["state"], b["optimizer"]["state"], rtol=0, atol=0)
     assert summary(one)["best"] == summary(other)["best"]
+    a, b = (torch.load(Path(folder) / "checkpoints" / "best.pt") for folder in (one, other))
+    torch.testing.assert_close((a["step"], a["model"]), (b["step"], b["model"]), rtol=0, atol=0)
 
 
 def assert_close_runs(one, other):

@@ -127,6 +127,11 @@ def test_a_recipe_trains_the_default_model_and_a_users_own(recipe):
 
 def test_the_objectives_direction_follows_its_name():
     assert config("eval.metric=val/accuracy").eval.mode == "max"
+    assert (
+        config("eval.metric=val/iou_loss").eval.mode
+        == config("eval.metric=val/acceleration").eval.mode
+        == "min"
+    )
     assert config("experiment=fashion_mnist", "eval.metric=val/loss").eval.mode == "min"
     assert config("eval.metric=val/accuracy", "eval.mode=min").eval.mode == "min"
 

@@ -86,6 +86,14 @@ def test_a_stop_during_an_evaluation_or_the_last_update_leaves_the_evaluation_to
     assert_resumes_exactly(at=at)
 
 
+def test_the_evaluation_that_a_resume_makes_up_for_saves_its_own_weights_as_best():
+    interrupt("run", at=4)
+    Path("run.signalled").unlink()
+    assert command("resume=run") == 143  # after another four updates, before the next evaluation
+    best = torch.load("run/checkpoints/best.pt")
+    assert best["step"] == best["progress"]["best"]["step"] == 4
+
+
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
 def test_a_signal_finishes_the_update_saves_and_says_how_to_go_on(name, capsys):
     before = signal.getsignal(getattr(signal, name))

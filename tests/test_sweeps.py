@@ -85,6 +85,20 @@ def test_another_jobs_folder_is_never_taken(capsys):
     assert "holds another job" in capsys.readouterr().err and summary("sweep/0") == before
 
 
+def test_jobs_may_not_share_one_run_folder():
+    fit("base")
+    assert command("-m", "resume=base", "train.max_steps=14,16") == 2
+    assert summary("base")["step"] == 12
+
+
+def test_hydras_own_values_can_be_interpolated():
+    assert (
+        command(*SWEEP, "task=scripted", "task.record=${hydra:runtime.cwd}/seen${hydra:job.num}", "seed=0,1")
+        == 0
+    )
+    assert sorted(path.name for path in Path().glob("seen*")) == ["seen0.0", "seen1.0"]
+
+
 def test_a_sweep_of_cooldowns():
     fit("base", "scheduler=constant", "optimizer.lr=0.01")
     branch = ["resume=base/checkpoints/step_00000008.pt", "scheduler=linear", "train.max_steps=10,12"]

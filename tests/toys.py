@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -91,10 +92,10 @@ class StatefulStream(Stream):
         self.done = 0
 
     def state_dict(self):
-        return {"done": self.done}
+        return {"done": deque([np.array([self.done], dtype=np.uint32)])}  # types that torch.load refuses
 
     def load_state_dict(self, state):
-        self.done = state["done"]
+        self.done = int(state["done"].popleft().astype(int)[0])
 
 
 class Net(nn.Module):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trainer.errors import UsageError
+from trainer.hardware.allocator import keep_freed_memory
 from trainer.hardware.launcher import given_place
 from trainer.tracking.console import say
 from trainer.tracking.secrets import redact
@@ -46,6 +47,7 @@ def _train(arguments: argparse.Namespace) -> int:
 
     from trainer.config.compose import Composer
 
+    keep_freed_memory()
     composer, lines, program = Composer(arguments.config_dir), arguments.overrides, _program()
     if arguments.help:
         from trainer.config.help import help_text
@@ -54,6 +56,7 @@ def _train(arguments: argparse.Namespace) -> int:
         return 0
     config = composer.load_configuration("config", lines, RunMode.RUN)
     if arguments.cfg:
+        composer.stand_in_for_job(config)
         say(_show_config(composer, config, arguments))
         return 0
     if arguments.multirun or config.hydra.mode == RunMode.MULTIRUN:

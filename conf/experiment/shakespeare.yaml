@@ -20,7 +20,7 @@ optimizer:
 scheduler:
   stage_ratio: [0.025, 0.275, 0.7]
 train:
-  max_steps: 200
+  max_steps: 240
   effective_batch_size: 16
 eval:
   every: null

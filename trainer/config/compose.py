@@ -12,6 +12,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.default_element import GroupDefault
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
@@ -68,6 +69,14 @@ class Composer(ConfigLoaderImpl):
                     f"{override.input_line} gives several values. Add -m to sweep over them; "
                     "for a list write [a,b], and quote a text that has commas."
                 )
+
+    @staticmethod
+    def stand_in_for_job(config: DictConfig) -> None:
+        """Lets `${hydra:...}` resolve in the checks that come before any job has started."""
+        stand_in = copy.deepcopy(config)
+        stand_in.hydra.job.id, stand_in.hydra.job.num = "0", 0
+        stand_in.hydra.runtime.output_dir = stand_in.hydra.runtime.cwd
+        HydraConfig.instance().set_config(stand_in)
 
     def request(self, lines: Sequence[str]) -> Request:
         """The layers of one run. Swept overrides are left out: a sweep's jobs each have their own value."""

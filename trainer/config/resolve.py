@@ -16,7 +16,21 @@ from trainer.errors import UsageError
 
 # They describe one invocation, so a resumed run does not inherit them.
 _ONE_OFF = {"resume": None, "dry_run": False, "train.time_limit": None, "eval.only": False}
-_HIGHER_IS_BETTER = re.compile(r"acc|auc|f1|iou|bleu|psnr|recall|precision|reward|score")
+_LOWER_IS_BETTER = {"loss", "error", "err", "perplexity", "ppl", "nll", "mse", "rmse", "mae", "bpb", "wer"}
+_HIGHER_IS_BETTER = {
+    "accuracy",
+    "acc",
+    "auc",
+    "f1",
+    "iou",
+    "dice",
+    "r2",
+    "map",
+    "bleu",
+    "psnr",
+    "recall",
+    "reward",
+}
 
 
 def resolve(request: Request) -> tuple[Config, list[str]]:
@@ -100,7 +114,10 @@ def _finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}. Set or correct it.") from None
     if isinstance(values["eval"], dict) and values["eval"]["mode"] is None:
-        values["eval"]["mode"] = "max" if _HIGHER_IS_BETTER.search(str(values["eval"]["metric"])) else "min"
+        words = set(re.split(r"[\W_]", str(values["eval"]["metric"]).lower()))
+        values["eval"]["mode"] = (
+            "max" if words & _HIGHER_IS_BETTER and not words & _LOWER_IS_BETTER else "min"
+        )
     config = validate(values)
     _check_together(config, {t.key for t in typed if t.value is not None})
 

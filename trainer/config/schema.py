@@ -32,7 +32,9 @@ class _Option(BaseModel):
 
     @property
     def node(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+        """The target and its arguments. What is set in it is saved with the config."""
+        assert self.model_extra is not None
+        return self.model_extra
 
 
 class Optimizer(_Option):
@@ -85,6 +87,7 @@ class Hardware(_Section):
     needs_launcher: bool
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     compile: bool
+    deterministic: bool
     threads: Count | None
     workers: Whole
     loss_scale: Positive | Literal["dynamic"]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ def digest(value: Any) -> str:
     return hashlib.blake2b(b"".join(_parts(value)), digest_size=8).hexdigest()
 
 
-def _parts(value: Any) -> Iterator[bytes]:
+def _parts(value: Any, depth: int = 3) -> Iterator[bytes]:
     if isinstance(value, np.ndarray | np.number) and value.dtype.kind in "fiub":
         value = torch.tensor(np.array(value, dtype=np.float32 if value.dtype.kind == "f" else np.int64))
     if isinstance(value, Tensor) and value.layout == torch.strided:
@@ -31,7 +32,12 @@ def _parts(value: Any) -> Iterator[bytes]:
         yield repr(tuple(value.shape)).encode() + flat.numpy().tobytes()
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _parts(item)
+            yield from _parts(item, depth)
+    elif hasattr(value, "tobytes") and not isinstance(value, np.ndarray):  # an image
+        yield value.tobytes()
+    elif depth and (hasattr(value, "__dict__") or is_dataclass(value)):
+        names = getattr(value, "__dict__", None) or getattr(value, "__dataclass_fields__", ())
+        yield from _parts([getattr(value, name) for name in names], depth - 1)
     elif isinstance(value, float):
         yield f"{value:.3g}".encode()
     else:

@@ -102,7 +102,7 @@ class Stream:
         rank, ranks = self._ranks.rank, self._ranks.size
         if self.sharded and max_samples is not None:
             max_samples = len(range(max_samples)[share(max_samples, rank, ranks)])
-        samples = itertools.chain.from_iterable(_Chunks(self.dataset, 1, derive("fixed")))
+        samples: Iterator[Any] = itertools.chain.from_iterable(_Chunks(self.dataset, 1, derive("fixed")))
         samples = itertools.islice(samples, *((max_samples,) if self.sharded else (rank, max_samples, ranks)))
         while chunk := list(itertools.islice(samples, batch_size)):
             yield self.collate(chunk)
@@ -145,7 +145,7 @@ class StreamBatches:
 
     def _next_chunk(self) -> list[Any]:
         while not self._dry:
-            chunk = next(self._open() if self._chunks is None else self._chunks, [])
+            chunk: list[Any] = next(self._open() if self._chunks is None else self._chunks, [])
             self._dry = not chunk
             if self._stream.sharded or not self._drop_last or len(chunk) == self._batch.effective:
                 return list(chunk)

@@ -1,16 +1,12 @@
 """Checkpoint files: written whole or not at all, and read without running any code."""
 
-import collections
 import pickle
 import zipfile
-from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from trainer.errors import RunError, UsageError
 from trainer.tracking.folder import write_atomically
@@ -66,7 +62,7 @@ def load_ours(path: Path, verify: bool = True) -> dict[str, Any]:
 
 def newest_whole(folder: Path) -> tuple[Path | None, dict[str, Any] | None, list[Path]]:
     """The newest checkpoint that loads, its content, and the damaged ones that are newer."""
-    damaged = []
+    damaged: list[Path] = []
     best = folder / "checkpoints" / "best.pt"
     for path in reversed([*[best] * best.exists(), *step_files(folder)]):
         try:
@@ -79,35 +75,6 @@ def newest_whole(folder: Path) -> tuple[Path | None, dict[str, Any] | None, list
             "Restore one from a copy, or remove them to start the run again."
         )
     return None, None, []
-
-
-class NotPlain(Exception):
-    pass
-
-
-def plain(value: Any, copy: bool, seen: dict[Any, Tensor] | None = None) -> Any:
-    """`value` on the host, in types that `torch.load(weights_only=True)` accepts."""
-    seen = {} if seen is None else seen
-    if isinstance(value, Tensor):
-        # Tied weights stay one tensor.
-        dense = value.layout == torch.strided
-        key = (value.data_ptr(), value.dtype, value.shape, value.stride()) if dense else id(value)
-        if key not in seen:
-            seen[key] = value.detach().to("cpu", copy=copy)
-        return seen[key]
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, Mapping):
-        items = {plain(key, copy, seen): plain(item, copy, seen) for key, item in value.items()}
-        if hasattr(value, "_metadata"):  # a module's state_dict carries its layers' versions
-            items = collections.OrderedDict(items)
-            items._metadata = value._metadata  # type: ignore[attr-defined]
-        return collections.Counter(items) if isinstance(value, collections.Counter) else items
-    if type(value) in (list, tuple, set):
-        return type(value)(plain(item, copy, seen) for item in value)
-    if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size):
-        return value
-    raise NotPlain(type(value).__name__)
 
 
 class Writer:

@@ -42,6 +42,13 @@ def describe(run: Run, brief: bool = False) -> str:
         ("optimizer", f"{choices['optimizer']}: {_optimizer(run)}"),
         ("schedule", f"{choices['scheduler']}: {run.schedule.describe()}"),
     ]
+    if config.eval.metric != "val/loss" or config.eval.mode != "min":
+        rows.append(
+            (
+                "objective",
+                f"{config.eval.metric}, {'lower' if config.eval.mode == 'min' else 'higher'} is better (eval.mode)",
+            )
+        )
     if brief:
         rows = [row for row in rows if row[0] in ("batch", "rate")]
     else:

@@ -1,6 +1,7 @@
 """Measurements that are not needed to train."""
 
 import contextlib
+import copy
 import resource
 import sys
 from collections.abc import Iterator
@@ -45,13 +46,16 @@ def peak_memory_mb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-@torch.no_grad()
 def flops_per_sample(learner: Learner, batch: Any, samples: int) -> float:
-    """Of a training pass, taken as three forward passes, as is usual for MFU."""
+    """Of a training pass, taken as three forward passes, as is usual for MFU. 0 if they cannot be counted."""
     from torch.utils.flop_counter import FlopCounterMode
 
     learner.set_training(False)
-    with FlopCounterMode(display=False) as counter:
-        learner(batch, compiled=False)
-    learner.set_training(True)
-    return 3 * counter.get_total_flops() / samples
+    try:
+        with FlopCounterMode(display=False) as counter:
+            learner(copy.deepcopy(batch), compiled=False)
+        return 3 * counter.get_total_flops() / samples
+    except Exception:  # the pass itself has worked before, so it is the counter that cannot follow
+        return 0.0
+    finally:
+        learner.set_training(True)

@@ -51,6 +51,8 @@ class Learner:
                     f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False."
                 )
 
+        if config.hardware.sync_batchnorm and ranks.size > 1:
+            synchronise_batchnorm(self.modules, device.torch)
         # A part that the user froze and put in eval mode, such as a backbone with BatchNorm, stays in it.
         self._kept_in_eval = [
             module
@@ -61,8 +63,6 @@ class Learner:
         ]
         self.forward: nn.Module = self.model
         self.count_per_sample, self.metric_names = self._probe(config, data, is_ours(config.model))
-        if config.hardware.sync_batchnorm and ranks.size > 1:
-            synchronise_batchnorm(self.modules, device.torch)
         if config.hardware.compile:
             # Shapes that turn dynamic along the way would give a resumed run other kernels.
             static = isinstance(data.splits.train, BatchedDataset)
@@ -95,7 +95,6 @@ class Learner:
             if name not in module._non_persistent_buffers_set
         ]
 
-    @torch.no_grad()
     def _probe(self, config: Config, data: Data, model_is_ours: bool) -> tuple[float, list[str]]:
         """One small forward pass: finds a misfit before there is a run folder, and starts lazy modules."""
         self.set_training(False)

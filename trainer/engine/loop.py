@@ -36,6 +36,7 @@ def train(run: Run, recorder: Recorder, stop: Stop) -> int:
         return 0
 
     stopping = evaluate_if_due()  # a run that was stopped at this step left it undone
+    recorder.save(regular=False)
     while progress.step < max_steps and not stopping:
         passes, samples = next(run.batches)
         # Dropout's noise follows from the position, so there is no random state to save.

@@ -27,9 +27,8 @@ def build_optimizer(config: Config, learner: Learner, peak_lr: float, ranks: Ran
     is_muon = isinstance(target, type) and issubclass(target, MuonBase)
     if is_muon and settings.node.get("ns_dtype", takes["ns_dtype"].default) == "auto":
         # Written back, so that a resumed run keeps the choice.
-        setattr(
-            settings, "ns_dtype", "fp32" if config.hardware.precision == "fp32" else fastest_dtype(device)
-        )  # noqa: B010
+        is_fp32 = config.hardware.precision == "fp32"
+        settings.node["ns_dtype"] = "fp32" if is_fp32 else fastest_dtype(device)
 
     node = {key: value for key, value in settings.node.items() if key != "_partial_"}
     # In the groups already, but some optimizers require them, and torch's check them.

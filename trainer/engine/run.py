@@ -70,13 +70,17 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
             stopping = ranks.maximum([stopping or stop.code])[0]
             failed = False
             return Outcome(
-                summary["status"], folder and folder.path, summary, stopping, signals=frozenset(stop.signals)
+                summary["status"],
+                folder.path if folder else None,
+                summary,
+                stopping,
+                signals=frozenset(stop.signals),
             )
         except Exception as error:
             outcome = _failure(error, ranks, None if recorder is None else run.progress.step)
             notify("error", outcome)
             if recorder is not None:
-                outcome.status, outcome.folder = "failed", folder and folder.path
+                outcome.status, outcome.folder = "failed", folder.path if folder else None
                 outcome.summary = recorder.fail(outcome.error)
             outcome.exception = error
             return outcome

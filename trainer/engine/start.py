@@ -23,7 +23,8 @@ def start(job: Job, ranks: Ranks, device: Device) -> tuple[Run, list[Path]]:
     if job.source is None:
         return _new(job, ranks, device), []
     path: Path | None = job.source
-    saved, damaged = None, []
+    saved = None
+    damaged: list[Path] = []
     if not job.source.is_dir():
         saved = checkpoints.load_ours(job.source)
     elif ranks.rank == 0:
@@ -71,7 +72,7 @@ def _resumed(job: Job, ranks: Ranks, device: Device, path: Path, saved: dict[str
         changes.refuse_curve()
     is_cooldown = not job.in_place and scheduler.node["_target_"] != old_scheduler["_target_"]
     if is_cooldown and scheduler.node.get("decay_start_steps", 0) is None:
-        setattr(scheduler, "decay_start_steps", step)  # noqa: B010
+        scheduler.node["decay_start_steps"] = step
     if ranks.size != saved["world_size"]:
         job.notes.append(f"saved on {saved['world_size']} rank(s): the effective batch is kept")
         if config.train.grad_accum and "train.grad_accum" not in changes.values:

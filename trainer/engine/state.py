@@ -7,8 +7,9 @@ from typing import Any
 
 from trainer.config.changes import GROUP_SETTINGS, Changes
 from trainer.engine.build import Progress, Run
-from trainer.engine.checkpoints import FORMAT_VERSION, NotPlain, plain
+from trainer.engine.checkpoints import FORMAT_VERSION
 from trainer.engine.evaluate import add_up
+from trainer.engine.plain import NotPlain, plain, revived
 from trainer.engine.weights import load_weights
 from trainer.errors import UsageError
 from trainer.tracking.secrets import redact
@@ -50,7 +51,7 @@ def capture(run: Run, overrides: list[str]) -> tuple[dict[str, Any] | None, list
             state[key] = None
             unsaved.append(key)
             warnings.append(
-                f"the {key}'s state holds a {kind}, which a checkpoint cannot: this run cannot be resumed. "
+                f"the {key}'s state holds a {kind}, which a checkpoint cannot: this run cannot resume exactly. "
                 "Return tensors and plain values from its state_dict()"
             )
     return state | {"unsaved": unsaved}, warnings
@@ -66,10 +67,9 @@ def _data_of(scheduler_state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def restore(run: Run, saved: Mapping[str, Any], changes: Changes, source: str) -> None:
-    if saved["unsaved"]:
-        raise UsageError(
-            f"{source} lacks the state of the {saved['unsaved'][0]}. Start anew with train.init_from."
-        )
+    for part in set(saved["unsaved"]) - {"stream"}:
+        raise UsageError(f"{source} lacks the state of the {part}. Start anew with train.init_from.")
+    saved = revived(saved)
     learner, optimizer = run.learner, run.optimizer
     load_weights(learner.model, saved["model"], source)
     load_weights(learner.task_module, saved["task"], source)
@@ -94,9 +94,9 @@ def restore(run: Run, saved: Mapping[str, Any], changes: Changes, source: str) -
 
     run.start()
     restore_ema(run, saved)
-    if saved["stream"] is not None and not run.batches.load_state_dict(saved["stream"]):
+    if saved["unsaved"] or (saved["stream"] is not None and not run.batches.load_state_dict(saved["stream"])):
         run.notes.append(
-            "the stream was saved with other ranks or workers, so it starts anew: not an exact resume"
+            "not an exact resume: the stream starts anew, as no state for these ranks and workers was saved"
         )
 
 

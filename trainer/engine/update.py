@@ -79,6 +79,7 @@ class Updater:
         if is_last and has_targets and self._sum is not None:
             self._sum.before_last_pass()
         if has_targets:
+            loss = loss.float() if loss.itemsize < 4 else loss  # 16 bits would round the scale
             loss.backward(torch.full_like(loss, scale))
             result.loss_sum += self._scalar(loss)
             result.count += self._scalar(count)

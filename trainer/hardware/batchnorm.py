@@ -8,15 +8,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from trainer.errors import UsageError
 
-def synchronise_batchnorm(module: nn.Module, device: torch.device) -> nn.Module:
+
+def synchronise_batchnorm(module: nn.Module, device: torch.device) -> None:
+    layers = {
+        name: m
+        for name, m in module.named_modules()
+        if isinstance(m, _BatchNorm) and not isinstance(m, nn.SyncBatchNorm)
+    }
+    for name, layer in layers.items():
+        if type(layer).forward is not _BatchNorm.forward:  # as timm's, which would lose their activation
+            raise UsageError(
+                f"hardware.sync_batchnorm cannot convert {name}, a {type(layer).__name__} with its own forward. "
+                "Convert the model in your code (timm: timm.layers.convert_sync_batchnorm), or leave the key out."
+            )
     if device.type == "cuda":
-        return nn.SyncBatchNorm.convert_sync_batchnorm(module)  # type: ignore[no-any-return]
-    for layer in module.modules():
-        # A subclass that adds an activation, as timm's do, would lose it.
-        if isinstance(layer, _BatchNorm) and type(layer).forward is _BatchNorm.forward:
-            layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
-    return module
+        nn.SyncBatchNorm.convert_sync_batchnorm(module)
+        return
+    for layer in layers.values():
+        layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
 
 
 class _Sum(torch.autograd.Function):

@@ -1,9 +1,10 @@
 """The device, its precision and its threads."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -60,15 +61,21 @@ class Device:
 
 def move(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, Tensor):
-        if device.type == "cuda" and batch.device.type == "cpu":
+        if device.type == "cuda" and batch.device.type == "cpu" and batch.layout == torch.strided:
             return batch.pin_memory().to(device, non_blocking=True)
-        return batch.to(device)
+        return (batch.float() if device.type == "mps" and batch.dtype == torch.float64 else batch).to(device)
+    if hasattr(batch, "to"):  # it knows best, as a PackedSequence or a BatchEncoding does
+        return copy.copy(batch).to(device)
     if isinstance(batch, Mapping):
         return {key: move(value, device) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
         items = [move(item, device) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return batch.to(device) if hasattr(batch, "to") else batch
+    if is_dataclass(batch) and not isinstance(batch, type):
+        return replace(
+            batch, **{f.name: move(getattr(batch, f.name), device) for f in fields(batch) if f.init}
+        )
+    return batch
 
 
 def _choose(hardware: Hardware, place: Place) -> torch.device:
@@ -121,9 +128,14 @@ def use_device(hardware: Hardware, place: Place) -> Iterator[Device]:
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.reset_peak_memory_stats(device)
-            for switches in (torch.backends.cuda.matmul, torch.backends.cudnn):
+            backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+            for switches in backends:
                 restore.callback(setattr, switches, "allow_tf32", switches.allow_tf32)
                 switches.allow_tf32 = hardware.precision != "fp32"
+        if hardware.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            restore.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
         if hardware.compile:
             restore.callback(torch.compiler.reset)
         yield Device(device, precision, threads)

@@ -23,6 +23,7 @@ import cloudpickle
 from trainer.engine.job import Job, Outcome
 from trainer.engine.stop import SIGNALS, Stop, catch_signals
 from trainer.errors import UsageError
+from trainer.hardware.allocator import keep_freed_memory
 from trainer.hardware.launcher import Place
 
 _GRACE_SECONDS = 2.0  # for the other ranks to notice a failure
@@ -188,8 +189,8 @@ def _rank_main(
     for number in SIGNALS:
         signal.signal(number, lambda number, _: setattr(stop, "code", 128 + number))
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    for number, descriptor in enumerate(outputs, 1):
-        os.dup2(descriptor, number)
+    for standard, descriptor in enumerate(outputs, 1):
+        os.dup2(descriptor, standard)
         os.close(descriptor)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
@@ -202,6 +203,7 @@ def _rank_main(
         LOCAL_WORLD_SIZE=str(place.size),
     )
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    keep_freed_memory()
     threading.Thread(target=_obey_parent, args=(pipe, stop), daemon=True).start()
     from trainer.engine.run import run_rank
 

@@ -20,7 +20,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from trainer.config.compose import Composer, hydra_folder
 from trainer.config.resolve import resolve, resolve_saved
@@ -50,7 +50,7 @@ class _Task:
 
     def __call__(self, _: DictConfig) -> Row:
         hydra = HydraConfig.get()
-        lines, folder = list(hydra.overrides.task), Path(hydra.runtime.output_dir)
+        lines, folder = _typed(hydra), Path(hydra.runtime.output_dir)
         name = " ".join(line for line in lines if line.lstrip("+~").partition("=")[0] in self.swept)
         group = f"{self.folder.parent.name}/{self.folder.name}"
         place = InSweep(hydra.job.num, name or f"job {hydra.job.num}", group, self.marker, self.slots > 1)
@@ -72,7 +72,6 @@ class _Task:
     def _run(self, lines: list[str], folder: Path, place: InSweep) -> Outcome:
         if is_first_rank():
             say(f"\nJob {place.number}: {place.name}")
-        was_free = not holds_run(folder)
         try:
             job = prepare(self.composer, lines, folder, True, self.command, place)
             if isinstance(job, Outcome):
@@ -86,10 +85,10 @@ class _Task:
             outcome = Outcome("refused", error=str(error), report=f"Error: {error}" * is_first_rank())
         except KeyboardInterrupt:
             return Outcome("not started", stop=128 + signal.SIGINT)
-        if outcome.status in ("failed", "refused") and outcome.folder is None and is_first_rank():
-            if was_free and folder.is_dir() and not holds_run(folder):
-                outcome.folder = folder
-                record_failure(folder, outcome, lines)
+        failed_early = outcome.status in ("failed", "refused") and outcome.folder is None
+        if failed_early and is_first_rank() and not holds_run(folder):
+            outcome.folder = folder
+            record_failure(folder, outcome, lines)
         show_error(outcome)
         return outcome
 
@@ -123,16 +122,25 @@ def run_sweep(composer: Composer, config: DictConfig, lines: Sequence[str], comm
     """Returns the exit status."""
     hydra = config.hydra
     hydra.mode = RunMode.MULTIRUN
+    composer.stand_in_for_job(config)
     overrides = composer.parse(
-        [*(f"{k}={v}" for k, v in (hydra.sweeper.get("params") or {}).items()), *hydra.overrides.task]
+        [*(f"{k}={v}" for k, v in (hydra.sweeper.get("params") or {}).items()), *_typed(hydra)]
     )
     is_search = not hydra.sweeper._target_.endswith("BasicSweeper")
+    if not is_search and (ranges := [o.input_line for o in overrides if o.is_interval_sweep()]):
+        raise UsageError(f"{ranges[0]} needs a search. Add hydra/sweeper=optuna, or list the values.")
+    jobs = [lines, lines] if is_search else BasicSweeper.split_arguments(overrides, None)[0]
+    sources = [asked_resume(composer.request(job)) for job in jobs]
+    for source in set(sources) - {None, "auto"}:
+        if sources.count(source) > 1 and Path(str(source)).expanduser().is_dir():
+            raise UsageError(
+                f"Several jobs would continue resume={source} in place, one after the other. "
+                "Give a checkpoint file, so that each job branches from it."
+            )
     if is_search:
         _aim_search(composer, config, lines)
     else:  # a mistake in any job is found before the first one starts
-        if ranges := [override.input_line for override in overrides if override.is_interval_sweep()]:
-            raise UsageError(f"{ranges[0]} needs a search. Add hydra/sweeper=optuna, or list the values.")
-        for job in BasicSweeper.split_arguments(overrides, None)[0]:
+        for job in jobs:
             _job_config(composer, job)
 
     folder, is_named = hydra_folder(config, "sweep.dir")
@@ -186,11 +194,16 @@ def _sweep(composer: Composer, config: DictConfig, task: _Task, rows: list[Row])
     logging.getLogger("hydra._internal.core_plugins.basic_launcher").addFilter(_never)
     try:
         with catch_signals(on_signal), contextlib.suppress(_Stopped):
-            sweeper.sweep(arguments=list(config.hydra.overrides.task))
+            sweeper.sweep(arguments=_typed(config.hydra))
         callbacks.on_multirun_end(config=config, config_name="config")
         return read_marker(task.marker)
     finally:
         task.marker.unlink(missing_ok=True)
+
+
+def _typed(hydra: Any) -> list[str]:
+    lines: Any = OmegaConf.to_container(hydra.overrides.task, resolve=False)
+    return list(lines)
 
 
 def _never(record: logging.LogRecord) -> bool:

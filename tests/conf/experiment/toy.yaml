@@ -2,6 +2,7 @@
 defaults:
   - override /model: net
   - override /data: toy_tokens
+  - override /hardware: cpu
 
 train: {max_steps: 12, effective_batch_size: 8}
 hardware: {precision: fp32}
