@@ -168,13 +168,9 @@ def main() -> None:
     builds = own_contenders(device, ns_dtype)
     if not args.no_peers:
         builds |= peer_contenders(device, probe=(min(128, *(width for width, _ in sizes)), 2))
-    where = (
-        torch.cuda.get_device_name(device) if args.device == "cuda" else f"{torch.get_num_threads()} threads"
-    )
+    where = torch.cuda.get_device_name(device) if args.device == "cuda" else f"{torch.get_num_threads()} threads"
     for width, layers in sizes:
-        results = in_turn(
-            {name: timer(b, (width, layers), device) for name, b in builds.items()}, args.rounds
-        )
+        results = in_turn({name: timer(b, (width, layers), device) for name, b in builds.items()}, args.rounds)
         title = f"One step, width {width} × {layers} layers, ours in {ns_dtype}, {where}"
         report(title, "ms", results, baseline="gmuon")
 

@@ -93,11 +93,7 @@ def bare(case: Case) -> float:
     optimizer, scheduler = case.optimizer(model)
     with tempfile.TemporaryFile("w") as log:
         for step, rows in enumerate(torch.randperm(len(data)).split(case.batch)[: case.steps], 1):
-            batch = (
-                data[rows]
-                if isinstance(data, TensorDataset)
-                else default_collate([data[i] for i in rows.tolist()])
-            )
+            batch = data[rows] if isinstance(data, TensorDataset) else default_collate([data[i] for i in rows.tolist()])
             if case.on_gpu:
                 with torch.autocast("cuda", torch.bfloat16):
                     loss = loss_of(model, *(part.pin_memory().cuda(non_blocking=True) for part in batch))
@@ -128,9 +124,7 @@ def lightning(case: Case) -> float:
             self.log("loss", loss)
             return loss
 
-        def on_before_optimizer_step(
-            self, optimizer: Any
-        ) -> None:  # its own clipping refuses fused optimizers
+        def on_before_optimizer_step(self, optimizer: Any) -> None:  # its own clipping refuses fused optimizers
             torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
 
         def on_train_batch_end(self, *_: Any) -> None:
@@ -144,9 +138,7 @@ def lightning(case: Case) -> float:
     # Whole batches where the data set can give them, as the other two take them.
     rows = torch.randperm(len(case.data)).split(case.batch)
     whole = isinstance(case.data, TensorDataset)
-    sampling: Any = (
-        {"sampler": rows, "batch_size": None} if whole else {"batch_size": case.batch, "shuffle": True}
-    )
+    sampling: Any = {"sampler": rows, "batch_size": None} if whole else {"batch_size": case.batch, "shuffle": True}
     with tempfile.TemporaryDirectory() as folder:
         L.Trainer(
             accelerator=case.device,
@@ -163,9 +155,7 @@ def lightning(case: Case) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
@@ -183,9 +173,7 @@ def main() -> None:
         "Tiny MLP, sample by sample": Case(MLP(16, 4, 32), OneByOne(*points), 32, 2000, options.device),
     }
     for title, case in cases.items():
-        results = in_turn(
-            {loop.__name__: partial(loop, case) for loop in (bare, ours, lightning)}, options.rounds
-        )
+        results = in_turn({loop.__name__: partial(loop, case) for loop in (bare, ours, lightning)}, options.rounds)
         report(title, "ms per update", results, "bare")
         floor, own, peer = map(statistics.median, results.values())
         print(f"overhead per update: ours {own - floor:+.3f} ms, Lightning {peer - floor:+.3f} ms")

@@ -83,9 +83,7 @@ def main() -> None:
         command = [sys.executable, "-m", "trainer.report", str(sweep), "--out", str(page)]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - start
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(f"build  {seconds:.1f} s, {peak / 1e6:.0f} MB of memory")
         print(f"page   {page.stat().st_size / 1e6:.1f} MB")
         if chromium := shutil.which("chromium"):

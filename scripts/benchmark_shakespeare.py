@@ -46,9 +46,7 @@ def ours(text: Path, seed: int, device: str) -> float:
 
 def peer(command: str, folder: Path | None) -> float:
     started = time.perf_counter()
-    shown = subprocess.run(
-        shlex.split(command), cwd=folder, check=True, capture_output=True, text=True
-    ).stdout
+    shown = subprocess.run(shlex.split(command), cwd=folder, check=True, capture_output=True, text=True).stdout
     seconds = time.perf_counter() - started
     last = [line for line in shown.splitlines() if "val" in line][-1:]
     print(f"peer: {''.join(last)} in {seconds:.1f} s", flush=True)
@@ -56,9 +54,7 @@ def peer(command: str, folder: Path | None) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("--peer", help="the peer's command")
     parser.add_argument("--peer-dir", type=Path, help="where to run it")
@@ -66,15 +62,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
-    contenders = {
-        f"ours, seed {seed}": partial(ours, options.text, seed, options.device) for seed in options.seeds
-    }
+    contenders = {f"ours, seed {seed}": partial(ours, options.text, seed, options.device) for seed in options.seeds}
     if options.peer:
         contenders["peer"] = partial(peer, options.peer, options.peer_dir)
     results = in_turn({**contenders}, options.rounds)
-    slowest = max(
-        (name for name in results if name != "peer"), key=lambda name: statistics.median(results[name])
-    )
+    slowest = max((name for name in results if name != "peer"), key=lambda name: statistics.median(results[name]))
     report(f"To a validation loss of {TARGET}", "s", results, slowest)
 
 

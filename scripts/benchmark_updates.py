@@ -23,9 +23,7 @@ MOMENTA = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("overrides", nargs="*", help="for both optimizers, over experiment=shakespeare")
     parser.add_argument("--seeds", type=int, default=3)
@@ -41,9 +39,7 @@ def main() -> None:
     loss = functools.cache(run)
     needed, timers = {}, {}
     for (name, momenta), steps in zip(MOMENTA.items(), options.start, strict=True):
-        grid = [
-            (f"optimizer={name}", f"optimizer.lr={rate}", m) for m, rate in itertools.product(momenta, RATES)
-        ]
+        grid = [(f"optimizer={name}", f"optimizer.lr={rate}", m) for m, rate in itertools.product(momenta, RATES)]
         for settings in grid:
             print(f"{' '.join(settings)}, {steps} updates: {loss(settings, steps, 0):.4f}", flush=True)
         best = min(grid, key=lambda settings: loss(settings, steps, 0))

@@ -49,9 +49,7 @@ def _workspace(entity: str, project: str, name: str, metric: str) -> Any:
         entity=entity,
         project=project,
         name=name,
-        sections=[
-            workspaces.Section(name=title, panels=row, is_open=True) for title, row in sections.items()
-        ],
+        sections=[workspaces.Section(name=title, panels=row, is_open=True) for title, row in sections.items()],
         settings=workspaces.WorkspaceSettings(x_axis="step", max_runs=50),
     )
 

@@ -24,9 +24,7 @@ def plan(*overrides, ranks=1):
     return plan_run(resolved, plan_batch(resolved, ranks), 1000)
 
 
-@pytest.mark.parametrize(
-    "file", sorted((ROOT / "conf").glob("*/**/*.yaml")), ids=lambda f: f"{f.parent.name}={f.stem}"
-)
+@pytest.mark.parametrize("file", sorted((ROOT / "conf").glob("*/**/*.yaml")), ids=lambda f: f"{f.parent.name}={f.stem}")
 def test_every_file_composes(file):
     group = file.parent.relative_to(ROOT / "conf").as_posix()
     resolved = config(f"{group}={file.stem}")
@@ -37,6 +35,10 @@ def test_data_picks_its_task_unless_one_is_typed():
     assert config("data=cifar10").choices["task"] == "classification"
     assert config("data=cifar10", "task=regression").choices["task"] == "regression"
     assert config("experiment=fashion_mnist").task["label_smoothing"] == 0.1
+
+
+def test_an_optional_group_can_be_switched_off_or_added_with_a_plus():
+    assert config("recipe=null") == config() != config("+recipe=lcm") == config("recipe=lcm")
 
 
 def test_option_names_ignore_case():
@@ -127,11 +129,7 @@ def test_a_recipe_trains_the_default_model_and_a_users_own(recipe):
 
 def test_the_objectives_direction_follows_its_name():
     assert config("eval.metric=val/accuracy").eval.mode == "max"
-    assert (
-        config("eval.metric=val/iou_loss").eval.mode
-        == config("eval.metric=val/acceleration").eval.mode
-        == "min"
-    )
+    assert config("eval.metric=val/iou_loss").eval.mode == config("eval.metric=val/acceleration").eval.mode == "min"
     assert config("experiment=fashion_mnist", "eval.metric=val/loss").eval.mode == "min"
     assert config("eval.metric=val/accuracy", "eval.mode=min").eval.mode == "min"
 
@@ -228,9 +226,7 @@ def test_an_exception_in_the_users_code_keeps_its_traceback(capsys):
 def test_a_dry_run_draws_the_schedule_and_leaves_nothing(capsys):
     assert command("dry_run=true", "optimizer=gmuon", "train.batch_size=4", "scheduler=onecycle") == 0
     shown = capsys.readouterr().out
-    assert all(
-        text in shown for text in ("█", "up.weight, down.weight", "depends on the number of ranks", "× 4/256")
-    )
+    assert all(text in shown for text in ("█", "up.weight, down.weight", "depends on the number of ranks", "× 4/256"))
     assert not list(Path().iterdir())
 
 

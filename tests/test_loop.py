@@ -31,9 +31,16 @@ def test_weights_ema_and_metrics_equal_a_plain_loop(name):
         "adamw": ["optimizer.betas=[0.9,0.99]"],
     }
     result = fit(
-        "run", f"optimizer={name}", *settings, *more[name], "task=scripted", "task.record=seen",
-        "train.clip_grad_norm=0.9", "train.ema_decay=0.7", "log.every=2",
-    )  # fmt: skip
+        "run",
+        f"optimizer={name}",
+        *settings,
+        *more[name],
+        "task=scripted",
+        "task.record=seen",
+        "train.clip_grad_norm=0.9",
+        "train.ema_decay=0.7",
+        "log.every=2",
+    )
 
     torch.manual_seed(5)
     model, data = toys.Net(), toys.Tokens()
@@ -42,11 +49,7 @@ def test_weights_ema_and_metrics_equal_a_plain_loop(name):
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimizer = (
-        torch.optim.SGD(groups, momentum=0.8)
-        if name == "sgd"
-        else torch.optim.AdamW(groups, betas=(0.9, 0.99))
-    )
+    optimizer = torch.optim.SGD(groups, momentum=0.8) if name == "sgd" else torch.optim.AdamW(groups, betas=(0.9, 0.99))
     losses, counts, norms = [], [], []
     for t, inputs in enumerate(recorded("seen")):
         for group in groups:
@@ -66,10 +69,7 @@ def test_weights_ema_and_metrics_equal_a_plain_loop(name):
     torch.testing.assert_close(checkpoint("run")["model"], model.state_dict(), rtol=0, atol=1e-5)
     torch.testing.assert_close(checkpoint("run")["ema"], ema.state_dict(), rtol=0, atol=1e-5)
     assert column("run", "grad_norm") == pytest.approx(norms[1::2], rel=1e-4)
-    means = [
-        (losses[i] * counts[i] + losses[i + 1] * counts[i + 1]) / sum(counts[i : i + 2])
-        for i in range(0, 12, 2)
-    ]
+    means = [(losses[i] * counts[i] + losses[i + 1] * counts[i + 1]) / sum(counts[i : i + 2]) for i in range(0, 12, 2)]
     assert column("run", "train/loss") == pytest.approx(means, rel=1e-4)
     val = toys.Tokens(21, seed=1)
     for prefix, net in (("val", model), ("val_ema", ema)):
@@ -82,8 +82,14 @@ def test_weights_ema_and_metrics_equal_a_plain_loop(name):
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "gmuon"])
 def test_passes_of_any_size_give_the_same_weights(optimizer):
     for size in (8, 4, 3, 1):  # in passes of one, every seventh has nothing to count
-        fit(f"run{size}", f"optimizer={optimizer}", "train.effective_batch_size=8", f"train.batch_size={size}",
-            "train.max_steps=20", "data.train.noisy=true")  # fmt: skip
+        fit(
+            f"run{size}",
+            f"optimizer={optimizer}",
+            "train.effective_batch_size=8",
+            f"train.batch_size={size}",
+            "train.max_steps=20",
+            "data.train.noisy=true",
+        )
         assert_close_runs("run8", f"run{size}")
 
 
@@ -142,8 +148,16 @@ def either_path(request, monkeypatch):
 def test_a_nan_never_reaches_the_weights_or_a_checkpoint(either_path, optimizer):
     model = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.Linear(8, 3))
     with pytest.raises(RunError, match="diverged"):
-        fit("run", "data=points", "data.train.nan_at=17", f"optimizer={optimizer}", "log.every=100", "eval.every=100",
-            "checkpoint.every=6", model=model)  # fmt: skip
+        fit(
+            "run",
+            "data=points",
+            "data.train.nan_at=17",
+            f"optimizer={optimizer}",
+            "log.every=100",
+            "eval.every=100",
+            "checkpoint.every=6",
+            model=model,
+        )
     assert all(p.isfinite().all() for p in model.parameters())
     assert summary("run")["status"] == "failed" and "diverged" in summary("run")["error"]
     assert not list(Path("run").glob("checkpoints/*"))
@@ -163,14 +177,21 @@ def test_the_path_that_never_waits_gives_the_same_run(monkeypatch):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "gmuon"])
 def test_an_overflow_skips_the_update_and_halves_the_scale(either_path, optimizer):
-    result = fit("run", "hardware.precision=fp16", f"optimizer={optimizer}", "train.effective_batch_size=2",
-                 "data=points", "model=mlp", "model.width=8", "task=regression", "data.train.regression=true")  # fmt: skip
+    result = fit(
+        "run",
+        "hardware.precision=fp16",
+        f"optimizer={optimizer}",
+        "train.effective_batch_size=2",
+        "data=points",
+        "model=mlp",
+        "model.width=8",
+        "task=regression",
+        "data.train.regression=true",
+    )
     assert result["skipped_updates"] > 0
     assert column("run", "loss_scale")[-1] == 2**16 / 2 ** result["skipped_updates"]
     assert checkpoint("run")["scheduler"]["last_epoch"] == 12
-    assert {
-        int(state["step"]) for state in checkpoint("run")["optimizer"]["state"].values() if "step" in state
-    } == {12}
+    assert {int(state["step"]) for state in checkpoint("run")["optimizer"]["state"].values() if "step" in state} == {12}
 
 
 def test_a_fixed_loss_scale_is_removed_before_clipping_and_one_too_large_fails():
@@ -196,11 +217,18 @@ def test_the_run_folder_has_its_stated_files_and_keys():
         "git_commit",
     } <= result.keys()
     assert [(r["step"], "val/loss" in r) for r in lines("run")] == [
-        (4, True), (5, False), (8, True), (10, False), (12, False), (12, True)
-    ]  # fmt: skip
+        (4, True),
+        (5, False),
+        (8, True),
+        (10, False),
+        (12, False),
+        (12, True),
+    ]
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == [
-        "best.pt", "step_00000008.pt", "step_00000012.pt"
-    ]  # fmt: skip
+        "best.pt",
+        "step_00000008.pt",
+        "step_00000012.pt",
+    ]
     assert result["best"]["val/loss"] == min(column("run", "val/loss"))
     assert torch.load("run/checkpoints/best.pt")["step"] == result["best"]["step"]
     assert column("run", "lr/adam") == pytest.approx([lr * 1e-3 / result["lr"] for lr in column("run", "lr")])
@@ -213,12 +241,8 @@ def test_diagnostics_measure_the_update_and_change_nothing():
     fit("off", *common)
     torch.testing.assert_close(checkpoint("on")["model"], checkpoint("off")["model"], rtol=0, atol=0)
     old, new = (torch.load(f"on/checkpoints/step_0000000{step}.pt")["model"] for step in (2, 3))
-    old, new = (
-        torch.cat([state["up.weight"].flatten(), state["down.weight"].flatten()]) for state in (old, new)
-    )
-    assert column("on", "update_ratio/muon")[-1] == pytest.approx(
-        float((new - old).norm() / old.norm()), rel=1e-4
-    )
+    old, new = (torch.cat([state["up.weight"].flatten(), state["down.weight"].flatten()]) for state in (old, new))
+    assert column("on", "update_ratio/muon")[-1] == pytest.approx(float((new - old).norm() / old.norm()), rel=1e-4)
     assert 0 < column("on", "orthogonality_error/muon")[-1] < 1
     assert not column("off", "update_ratio/muon")
 

@@ -25,17 +25,13 @@ def run(case, distribute):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.MultiheadAttention(20, 2) for _ in range(blocks)), nn.Linear(20, 5))
     rules = [{"name": "first", "match": "0.*weight", "lr_scale": 0.5}]
-    optimizer = target(
-        param_groups(model, lr=0.02, weight_decay=0.1, rules=rules, matrices="hidden"), **settings
-    )
+    optimizer = target(param_groups(model, lr=0.02, weight_decay=0.1, rules=rules, matrices="hidden"), **settings)
     optimizer.measure_orthogonality = True
     shapes, collectives = [], []
     compute, gather = _composite.newton_schulz, dist.all_gather
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_stacks, "_EXCHANGE_ELEMENTS", exchange_elements)
-        patch.setattr(
-            _composite, "newton_schulz", lambda x, *a: shapes.extend(map(torch.numel, x)) or compute(x, *a)
-        )
+        patch.setattr(_composite, "newton_schulz", lambda x, *a: shapes.extend(map(torch.numel, x)) or compute(x, *a))
         patch.setattr(dist, "all_gather", lambda *a, **k: collectives.append(gather(*a, **k)))
         if distribute:
             optimizer.distribute()

@@ -156,7 +156,5 @@ def test_a_lazy_layer_is_refused():
 
 def test_any_optimizer_takes_the_groups_and_muon_keeps_their_rates():
     torch.optim.RMSprop(param_groups(Net(), lr=0.1, weight_decay=None))
-    groups = param_groups(
-        Net(), lr=0.1, weight_decay=0, matrices="hidden", rules=[{"match": "out.*", "lr": 3}]
-    )
+    groups = param_groups(Net(), lr=0.1, weight_decay=0, matrices="hidden", rules=[{"match": "out.*", "lr": 3}])
     assert [group["lr"] for group in GMuon(groups, lr=9, adamw_lr=9).param_groups] == [0.1, 0.1, 0.1, 3]

@@ -239,9 +239,7 @@ def test_stacks_are_bounded_and_equal_to_matrices_alone(monkeypatch):
         monkeypatch.setattr(_stacks, "_CPU_STACK_ELEMENTS", limit)
         params = [nn.Parameter(torch.zeros(20, 40)) for _ in range(7)]
         fill_gradients(params, 0)
-        GMuon(
-            [{"params": [p], "lr": i + 1} for i, p in enumerate(params)], matrices="all_2d", ns_dtype="fp32"
-        ).step()
+        GMuon([{"params": [p], "lr": i + 1} for i, p in enumerate(params)], matrices="all_2d", ns_dtype="fp32").step()
         assert sizes == expected
         sizes.clear()
         results.append(params)

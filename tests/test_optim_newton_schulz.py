@@ -168,9 +168,7 @@ def test_a_cpus_dtype_follows_what_it_states(monkeypatch, stated, expected):
     assert native_bf16(CPU) == (expected == "bf16")
 
 
-@pytest.mark.parametrize(
-    ("major", "dtype", "bf16"), [(6, "fp32", False), (7, "fp16", False), (9, "fp16", True)]
-)
+@pytest.mark.parametrize(("major", "dtype", "bf16"), [(6, "fp32", False), (7, "fp16", False), (9, "fp16", True)])
 def test_a_gpus_dtype_follows_its_generation(monkeypatch, major, dtype, bf16):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
     assert (fastest_dtype(torch.device("cuda")), native_bf16(torch.device("cuda"))) == (dtype, bf16)

@@ -39,9 +39,9 @@ def test_the_example_of_a_model_and_data(monkeypatch):
 
 def test_the_example_of_a_task(monkeypatch):
     assert in_example("own_task", monkeypatch)["val/accuracy"] > 0.95
-    assert checkpoint("run")["task"]["log_scale"] > 1 and max(
-        column("run", "lr/temperature")
-    ) == pytest.approx(0.03, rel=0.01)
+    assert checkpoint("run")["task"]["log_scale"] > 1 and max(column("run", "lr/temperature")) == pytest.approx(
+        0.03, rel=0.01
+    )
 
 
 def test_the_example_of_fit_even_on_two_ranks_with_no_main_guard():
@@ -83,18 +83,11 @@ def test_top_5_and_label_smoothing():
     torch.manual_seed(0)
     model, data = torch.nn.Linear(5, 10), toys.Points(8)
     smoothed = torch.nn.functional.cross_entropy(model(data.x), data.y, label_smoothing=0.2).item()
-    result = fit(
-        "run", "task=classification", "task.label_smoothing=0.2", model=model, train_data=data, val_data=data
-    )
+    result = fit("run", "task=classification", "task.label_smoothing=0.2", model=model, train_data=data, val_data=data)
     logits = model(data.x).detach()
     assert column("run", "train/loss")[0] == pytest.approx(smoothed, rel=1e-5)
-    assert result["val/loss"] == pytest.approx(
-        torch.nn.functional.cross_entropy(logits, data.y).item(), rel=1e-5
-    )
-    assert (
-        result["val/accuracy_top5"]
-        == ((logits > logits.gather(1, data.y[:, None])).sum(1) < 5).float().mean()
-    )
+    assert result["val/loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, data.y).item(), rel=1e-5)
+    assert result["val/accuracy_top5"] == ((logits > logits.gather(1, data.y[:, None])).sum(1) < 5).float().mean()
 
 
 def test_labels_in_hugging_faces_style_must_be_shifted():
@@ -205,16 +198,10 @@ def test_batches_of_any_structure_are_moved_and_told_apart():
 @pytest.mark.parametrize("size", [1, 7, 65_536, 200_003])
 def test_an_epoch_is_a_well_mixed_permutation(size):
     order = Order(size, 1000, per_epoch := -(-size // 1000), seed=0)
-    first, second = (
-        np.concatenate([order.batch(e * per_epoch + i)[0] for i in range(per_epoch)]) for e in (0, 1)
-    )
-    assert np.array_equal(np.sort(first), np.arange(size)) and np.array_equal(
-        np.sort(second), np.arange(size)
-    )
+    first, second = (np.concatenate([order.batch(e * per_epoch + i)[0] for i in range(per_epoch)]) for e in (0, 1))
+    assert np.array_equal(np.sort(first), np.arange(size)) and np.array_equal(np.sort(second), np.arange(size))
     if size > 1000:
-        assert (
-            np.abs(np.corrcoef([np.arange(size), first, second, np.roll(first, 1)]) - np.eye(4)).max() < 0.02
-        )
+        assert np.abs(np.corrcoef([np.arange(size), first, second, np.roll(first, 1)]) - np.eye(4)).max() < 0.02
 
 
 def test_a_huge_data_set_is_shuffled_without_listing_it():

@@ -105,9 +105,7 @@ def test_a_signal_to_the_whole_group_saves_once_and_leaves_no_process(number):
 
 @pytest.mark.parametrize("how", ["kill", "two interrupts"])
 def test_ranks_do_not_outlive_their_parent(how):
-    process = launch(
-        "hydra.run.dir=run", "hardware=ddp_cpu", "task=scripted", "task.at=6", "task.action=hang"
-    )
+    process = launch("hydra.run.dir=run", "hardware=ddp_cpu", "task=scripted", "task.at=6", "task.action=hang")
     wait_for(lambda: is_training()() and Path("run/metrics.jsonl").read_text().count("train/loss") == 5)
     family = psutil.Process(process.pid).children(recursive=True)
     if how == "kill":

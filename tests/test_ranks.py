@@ -20,9 +20,7 @@ THREE = [TWO, "hardware.processes=3"]
 
 def seen(prefix):
     """The samples of each update, over all ranks."""
-    ranks = [
-        map(ast.literal_eval, path.read_text().splitlines()) for path in sorted(Path().glob(f"{prefix}.*"))
-    ]
+    ranks = [map(ast.literal_eval, path.read_text().splitlines()) for path in sorted(Path().glob(f"{prefix}.*"))]
     return [[row for part in parts for row in part] for parts in zip(*ranks, strict=True)]
 
 
@@ -72,9 +70,7 @@ def test_a_short_last_batch_leaves_ranks_empty_and_validation_counts_each_sample
     for name, hardware in (("two", [TWO]), ("three", THREE)):
         result = fit(name, *common, *hardware)
         assert_close_runs("one", name)
-        assert result["val/right"] == one["val/right"] and column(name, "train/right") == column(
-            "one", "train/right"
-        )
+        assert result["val/right"] == one["val/right"] and column(name, "train/right") == column("one", "train/right")
 
 
 def test_a_parameter_that_no_rank_uses_is_not_decayed_or_is_named():
@@ -215,9 +211,7 @@ def test_a_sharded_stream_is_read_whole_when_one_rank_runs_dry():
         (["optimizer=sgd", "optimizer.lr=1e30", "train.clip_grad_norm=null"], "diverged", True),
     ],
 )
-def test_a_rank_that_dies_is_reported_once_and_takes_the_others_with_it(
-    overrides, message, has_folder, capfd
-):
+def test_a_rank_that_dies_is_reported_once_and_takes_the_others_with_it(overrides, message, has_folder, capfd):
     assert command("hydra.run.dir=run", TWO, "task=scripted", *overrides) == 1
     shown = "".join(capfd.readouterr())
     assert shown.count(message) == 1 and shown.count("Traceback") <= 1 and "Connection" not in shown

@@ -241,9 +241,7 @@ def test_enormous_values(tmp_path, capsys):
 def test_odd_names_stay_text_in_the_terminal_and_csv(tmp_path, capsys):
     write_run(tmp_path / "=cmd()", 1.0, config={"model.name": "[bold]x[/red]"})
     error = "@SUM(1)\x1b[2J\r\nsecond line"
-    write_run(
-        tmp_path / "-\udcff", 2.0, config={"model.name": "+1+1"}, status="failed", summary={"error": error}
-    )
+    write_run(tmp_path / "-\udcff", 2.0, config={"model.name": "+1+1"}, status="failed", summary={"error": error})
     report = run_report(tmp_path, capsys)
     assert "name=[bold]x[/red]" in report.text and "\x1b" not in report.raw
     assert column(report, "runs") == ["'=cmd()", "'-\\udcff"]

@@ -76,9 +76,7 @@ def test_every_scheduler_resumes_bit_for_bit(scheduler):
     ids=" ".join,
 )
 def test_resume_is_exact_with(overrides):
-    assert_resumes_exactly(
-        *(key for key in HARD if "noisy" not in key or "data=stream" not in overrides), *overrides
-    )
+    assert_resumes_exactly(*(key for key in HARD if "noisy" not in key or "data=stream" not in overrides), *overrides)
 
 
 @pytest.mark.parametrize("at", [-2, 12])
@@ -112,9 +110,7 @@ def test_a_time_limit_stops_with_status_0_and_is_not_inherited():
 
 
 def test_resuming_reads_no_earlier_data(monkeypatch):
-    interrupt(
-        "run", "train.max_steps=200", "log.every=50", "eval.every=null", "checkpoint.every=null", at=199
-    )
+    interrupt("run", "train.max_steps=200", "log.every=50", "eval.every=null", "checkpoint.every=null", at=199)
     reads = []
     read = toys.Tokens.__getitem__
     monkeypatch.setattr(toys.Tokens, "__getitem__", lambda self, i: reads.append(i) or read(self, i))
@@ -184,9 +180,7 @@ def test_a_changed_dataset_object_is_refused():
 def test_a_branch_cools_down_from_its_checkpoint_and_leaves_the_old_run_alone():
     fit("base", "scheduler=constant", "optimizer.lr=0.01")
     before = snapshot("base")
-    resume(
-        "base/checkpoints/step_00000008.pt", "scheduler=linear", "train.max_steps=18", "hydra.run.dir=cool"
-    )
+    resume("base/checkpoints/step_00000008.pt", "scheduler=linear", "train.max_steps=18", "hydra.run.dir=cool")
     assert snapshot("base") == before
     assert [line["step"] for line in lines("cool", "lr")] == list(range(9, 19))
     assert column("cool", "lr") == pytest.approx([0.01 * (1 - i / 10) for i in range(10)])
@@ -322,17 +316,13 @@ def test_export_init_from_and_eval_only_agree_on_the_weights():
         model = toys.Net(tied=True)
         model.load_state_dict(safetensors.torch.load_file(f"{part}.safetensors"), strict=True)
         torch.testing.assert_close(model.state_dict(), checkpoint("run")[part], rtol=0, atol=0)
-        evaluated = fit(
-            part, "model.tied=true", f"train.init_from={part}.safetensors", "eval.only=true", "seed=9"
-        )
+        evaluated = fit(part, "model.tied=true", f"train.init_from={part}.safetensors", "eval.only=true", "seed=9")
         assert evaluated["val/loss"] == trained[f"{prefix}/loss"]
     before = snapshot("run")
     assert resume("run", "eval.only=true", "hydra.run.dir=again")["val_ema/loss"] == trained["val_ema/loss"]
     assert snapshot("run") == before
     fit("tuned", "model.tied=true", "train.init_from=run")
-    assert (
-        lines("tuned")[0]["step"] == 1 and column("tuned", "train/loss")[0] < column("run", "train/loss")[0]
-    )
+    assert lines("tuned")[0]["step"] == 1 and column("tuned", "train/loss")[0] < column("run", "train/loss")[0]
     with pytest.raises(UsageError, match=r"does not fit the model: embedding\.weight has shape"):
         fit("wider", "model.width=16", "train.init_from=run")
     assert export(["tuned", "no.safetensors", "--ema"]) == 2

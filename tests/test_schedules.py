@@ -29,9 +29,7 @@ def test_the_published_rates(case):
     assert column("run", "lr") == pytest.approx(case["lr"], rel=1e-6, abs=0)
     if case["source"] == "LCM":
         typed = [
-            line
-            for line in case["overrides"]
-            if line.startswith(("scheduler=", "opt", "train", "scheduler.warm"))
+            line for line in case["overrides"] if line.startswith(("scheduler=", "opt", "train", "scheduler.warm"))
         ]
         fit("recipe", *QUIET, "recipe=lcm", *typed)
         assert column("recipe", "lr") == pytest.approx(case["lr"], rel=1e-6, abs=0)
@@ -106,9 +104,7 @@ def test_wsd(decay, middle):
     assert [curve(t) for t in (0, 9, 10, 82, 87, 102)] == pytest.approx([0.1, 1, 1, 1, middle, 0.1])
 
 
-@pytest.mark.parametrize(
-    ("ratio", "steps", "warmup"), [(0.05, 4, 1), (0.05, 50, 3), (0.05, 49, 2), (0, 50, 1)]
-)
+@pytest.mark.parametrize(("ratio", "steps", "warmup"), [(0.05, 4, 1), (0.05, 50, 3), (0.05, 49, 2), (0, 50, 1)])
 def test_a_ratio_rounds_to_the_nearest_update(ratio, steps, warmup):
     assert schedules.constant(1.0, steps, warmup_ratio=ratio)(0) == 1 / warmup
 

@@ -92,10 +92,7 @@ def test_jobs_may_not_share_one_run_folder():
 
 
 def test_hydras_own_values_can_be_interpolated():
-    assert (
-        command(*SWEEP, "task=scripted", "task.record=${hydra:runtime.cwd}/seen${hydra:job.num}", "seed=0,1")
-        == 0
-    )
+    assert command(*SWEEP, "task=scripted", "task.record=${hydra:runtime.cwd}/seen${hydra:job.num}", "seed=0,1") == 0
     assert sorted(path.name for path in Path().glob("seen*")) == ["seen0.0", "seen1.0"]
 
 
@@ -112,10 +109,7 @@ def test_a_search_takes_a_diverged_trial_as_bad_and_goes_on():
     assert set(statuses()) == {"failed", "finished"} and len(statuses()) == 8
     found = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
     assert found["best_value"] == max(summary(f"sweep/{job}").get("val/accuracy") or 0 for job in range(8))
-    assert (
-        command("-m", "hydra/sweeper=lr_search", "hydra.sweeper.n_trials=2", "optimizer.lr=1e30", *DIVERGING)
-        == 1
-    )
+    assert command("-m", "hydra/sweeper=lr_search", "hydra.sweeper.n_trials=2", "optimizer.lr=1e30", *DIVERGING) == 1
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "ddp_cpu"])

@@ -216,24 +216,18 @@ def test_reading_all_over_a_large_file_keeps_none_of_it_resident(tmp_path):
 
 def test_python_source_is_the_same_everywhere_and_its_splits_are_alike(tmp_path):
     splits = python_source()
-    train, val = (
-        np.bincount(everything(part)[0].flatten(), minlength=256) for part in (splits.train, splits.val)
-    )
+    train, val = (np.bincount(everything(part)[0].flatten(), minlength=256) for part in (splits.train, splits.val))
     assert 2e6 < train.sum() < 10e6
     assert np.abs(train / train.sum() - val / val.sum()).sum() < 0.1
     assert "    def __init__(self" in splits.decode(ids_of(splits.val))
     code = "from trainer.data.text import python_source; print(python_source().fingerprint)"
-    other = subprocess.check_output(
-        [sys.executable, "-c", code], env=os.environ | {"TRAINER_CACHE": tmp_path}
-    )
+    other = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"TRAINER_CACHE": tmp_path})
     assert other.decode().strip() == splits.fingerprint
 
 
 @pytest.fixture
 def nanogpt(tmp_path):
-    write(
-        tmp_path / "set/train.bin", np.array(random.Random(0).choices(range(5), k=400), np.uint16).tobytes()
-    )
+    write(tmp_path / "set/train.bin", np.array(random.Random(0).choices(range(5), k=400), np.uint16).tobytes())
     return write(tmp_path / "set/val.bin", np.array([0, 1, 6], np.uint16).tobytes()).parent
 
 

@@ -94,9 +94,7 @@ def test_no_decay_names_are_all_the_tables_that_are_not_layers_weights():
     vit, swin = build("vit"), build("swin")
     assert vit.no_weight_decay() == tables(vit)
     words = swin.no_weight_decay_keywords()
-    assert {name for name, _ in swin.named_parameters() if any(word in name for word in words)} == tables(
-        swin
-    )
+    assert {name for name, _ in swin.named_parameters() if any(word in name for word in words)} == tables(swin)
 
 
 @pytest.fixture

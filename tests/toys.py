@@ -42,9 +42,7 @@ class Tokens(Dataset):
     def __getitem__(self, i):
         inputs = self.inputs[i].clone()
         if self.noisy:
-            inputs[:3] = torch.tensor(
-                [random.randrange(VOCAB), np.random.randint(VOCAB), torch.randint(VOCAB, ())]
-            )
+            inputs[:3] = torch.tensor([random.randrange(VOCAB), np.random.randint(VOCAB), torch.randint(VOCAB, ())])
         return inputs, self.targets[i]
 
 

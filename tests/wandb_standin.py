@@ -123,21 +123,15 @@ class StandIn(ThreadingHTTPServer):
             case "RunStoppedStatus":
                 return {"project": {"run": {"stopped": False}}}
             case "CreateRunFiles":
-                files = [
-                    {"name": name, "uploadUrl": f"{self.url}/upload/{name}"} for name in variables["files"]
-                ]
+                files = [{"name": name, "uploadUrl": f"{self.url}/upload/{name}"} for name in variables["files"]]
                 return {"createRunFiles": {"runID": "run", "uploadHeaders": [], "files": files}}
             case "ArtifactType":
                 return {"project": None}
             case "CreateArtifact":
                 name = variables["input"]["artifactCollectionName"]
-                return {
-                    "createArtifact": {"artifact": {"id": name, "state": "PENDING", "artifactSequence": {}}}
-                }
+                return {"createArtifact": {"artifact": {"id": name, "state": "PENDING", "artifactSequence": {}}}}
             case "CreateArtifactManifest" | "UpdateArtifactManifest":
-                return {
-                    operation[0].lower() + operation[1:]: {"artifactManifest": {"id": "m", "file": upload}}
-                }
+                return {operation[0].lower() + operation[1:]: {"artifactManifest": {"id": "m", "file": upload}}}
             case "CreateArtifactFiles":
                 edges = [
                     {

@@ -23,10 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
     if "WANDB_SWEEP_ID" in os.environ:  # `wandb agent` writes --key=value
-        words = [
-            w[2:] if w.startswith("--") and "=" in w and not w.startswith("--config-dir") else w
-            for w in words
-        ]
+        words = [w[2:] if w.startswith("--") and "=" in w and not w.startswith("--config-dir") else w for w in words]
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--help", "-h", action="store_true")
@@ -80,18 +77,14 @@ def _show_config(composer: Any, config: Any, arguments: argparse.Namespace) -> s
 
     from trainer.config.resolve import resolve
 
-    shown: Any = (
-        {} if arguments.cfg == "hydra" else resolve(composer.request(arguments.overrides))[0].model_dump()
-    )
+    shown: Any = {} if arguments.cfg == "hydra" else resolve(composer.request(arguments.overrides))[0].model_dump()
     if arguments.cfg != "job":
         shown["hydra"] = OmegaConf.to_container(config.hydra)
     for part in arguments.package.split(".") if arguments.package else ():
         if not isinstance(shown, dict) or part not in shown:
             raise UsageError(f"--package {arguments.package} is not in the config.")
         shown = shown[part]
-    return (
-        yaml.safe_dump(redact(shown), sort_keys=False) if arguments.cfg == "job" else OmegaConf.to_yaml(shown)
-    )
+    return yaml.safe_dump(redact(shown), sort_keys=False) if arguments.cfg == "job" else OmegaConf.to_yaml(shown)
 
 
 def _program() -> str:
@@ -106,9 +99,7 @@ def _program() -> str:
 
 
 def export(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        "trainer-export", description="Write a run's weights alone, as safetensors."
-    )
+    parser = argparse.ArgumentParser("trainer-export", description="Write a run's weights alone, as safetensors.")
     parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT")
     parser.add_argument("out", type=Path, metavar="OUT.safetensors")
     parser.add_argument("--ema", action="store_true", help="the EMA weights in place of the raw ones")

@@ -42,9 +42,7 @@ class Changes:
     def refuse_curve(self) -> None:
         for key in self.values:
             if _matches(key, _CURVE):
-                self._refuse(
-                    key, "torch's schedulers keep their own state, so rate, length and schedule are fixed"
-                )
+                self._refuse(key, "torch's schedulers keep their own state, so rate, length and schedule are fixed")
 
     def of_training(self) -> list[str]:
         """The changed keys that need further updates or evaluations to have an effect."""

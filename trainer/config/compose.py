@@ -40,9 +40,7 @@ class Composer(ConfigLoaderImpl):
         search_path = create_config_search_path(str(CONF))
         if config_dir is not None:
             if not Path(config_dir).is_dir():
-                raise UsageError(
-                    f"--config-dir {config_dir} is not a folder. Give the one that holds your YAML."
-                )
+                raise UsageError(f"--config-dir {config_dir} is not a folder. Give the one that holds your YAML.")
             # Before ours, so that a user's model/mlp.yaml is not silently passed over; but never in place of
             # our config.yaml.
             before = SearchPathQuery("schema" if (Path(config_dir) / "config.yaml").exists() else "main")
@@ -203,17 +201,13 @@ def hydra_folder(config: DictConfig, key: str) -> tuple[Path, bool]:
     section, name = key.split(".")
     written: Any = OmegaConf.to_container(config.hydra[section])
     try:
-        return Path(str(config.hydra[section][name])).expanduser().absolute(), "${now:" not in str(
-            written[name]
-        )
+        return Path(str(config.hydra[section][name])).expanduser().absolute(), "${now:" not in str(written[name])
     except OmegaConfBaseException as error:
         raise UsageError(f"hydra.{key}: {str(error).splitlines()[0]}") from None
 
 
 def _plain(config: DictConfig) -> dict[str, Any]:
-    values: Any = OmegaConf.to_container(
-        OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"])
-    )
+    values: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"]))
     return dict(values)
 
 

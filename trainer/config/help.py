@@ -47,7 +47,5 @@ def _summary(files: list[Path]) -> str:
     """The first comment of an option's file."""
     for file in filter(Path.is_file, files):
         head = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()[:2]
-        return next(
-            (line.lstrip("# ") for line in head if line.startswith("#") and "@package" not in line), ""
-        )
+        return next((line.lstrip("# ") for line in head if line.startswith("#") and "@package" not in line), "")
     return ""

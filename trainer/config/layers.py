@@ -106,9 +106,7 @@ def _own_values(layer: Layer, choices: Mapping[str, str | None], notes: list[str
     own = copy.deepcopy(layer.values)
     per_option = own.pop("per_option", None) or {}
     if unknown := set(per_option) - set(OPTION_GROUPS):
-        raise UsageError(
-            f"{layer.name}: per_option.{min(unknown)} must be one of {', '.join(OPTION_GROUPS)}."
-        )
+        raise UsageError(f"{layer.name}: per_option.{min(unknown)} must be one of {', '.join(OPTION_GROUPS)}.")
     for group in OPTION_GROUPS:
         owner, chosen = layer.owners.get(group), choices[group]
         by_option = per_option.get(group, {})

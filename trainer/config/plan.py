@@ -45,9 +45,7 @@ def plan_batch(config: Config, ranks: int) -> Batch:
         )
     share = math.ceil(effective / ranks)
     if passes and passes > share:
-        raise UsageError(
-            f"train.grad_accum={passes} is more than the {share} samples that a rank has. Lower it."
-        )
+        raise UsageError(f"train.grad_accum={passes} is more than the {share} samples that a rank has. Lower it.")
     return Batch(effective, ranks, passes or math.ceil(share / (size or share)))
 
 

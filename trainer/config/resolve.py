@@ -108,16 +108,12 @@ def _escape(value: Any) -> Any:
 
 def _finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
     try:
-        values: Any = OmegaConf.to_container(
-            OmegaConf.create(merged.values), resolve=True, throw_on_missing=True
-        )
+        values: Any = OmegaConf.to_container(OmegaConf.create(merged.values), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}. Set or correct it.") from None
     if isinstance(values["eval"], dict) and values["eval"]["mode"] is None:
         words = set(re.split(r"[\W_]", str(values["eval"]["metric"]).lower()))
-        values["eval"]["mode"] = (
-            "max" if words & _HIGHER_IS_BETTER and not words & _LOWER_IS_BETTER else "min"
-        )
+        values["eval"]["mode"] = "max" if words & _HIGHER_IS_BETTER and not words & _LOWER_IS_BETTER else "min"
     config = validate(values)
     _check_together(config, {t.key for t in typed if t.value is not None})
 

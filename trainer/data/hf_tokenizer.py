@@ -35,9 +35,7 @@ class HuggingFaceTokenizer:
         self._tokenizer = tokenizer = from_pretrained("AutoTokenizer", "data.tokenizer", name, hint)
         vocabulary = tokenizer.get_vocab()
         if vocabulary.keys() <= set(tokenizer.all_special_tokens):  # what a model saved alone loads as
-            raise UsageError(
-                f"data.tokenizer={name} has no tokenizer files. Name the model that it came from."
-            )
+            raise UsageError(f"data.tokenizer={name} has no tokenizer files. Name the model that it came from.")
         self.vocab_size = max(vocabulary.values()) + 1
         self.identity = hashlib.sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest()
         backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -45,9 +43,7 @@ class HuggingFaceTokenizer:
         added = tokenizer("")["input_ids"]
         self._start = [tokenizer.bos_token_id] if added[:1] == [tokenizer.bos_token_id] else []
         self._end = self._ids(SEPARATOR) if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self.cache_key = hashlib.sha256(
-            f"{self.identity}{rules}{self._start}{self._end}".encode()
-        ).hexdigest()
+        self.cache_key = hashlib.sha256(f"{self.identity}{rules}{self._start}{self._end}".encode()).hexdigest()
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([int(token) for token in ids if token < self.vocab_size])
@@ -56,9 +52,7 @@ class HuggingFaceTokenizer:
         ids: list[int] = []  # the tokens of `text`, the open part, of which the first `done` are out
         text, done = "", 0
         for batch in _batches(_parts(documents)):
-            texts = [
-                string for part in batch for string in (part.overlap, part.overlap + part.fresh) if string
-            ]
+            texts = [string for part in batch for string in (part.overlap, part.overlap + part.fresh) if string]
             encoded = iter(self._batch_ids(texts))
             ready: list[int] = []
             for part in batch:

@@ -50,9 +50,7 @@ def image_folder(
         raise UsageError("data.skip_damaged=true needs data.check_images=true, to find what to skip.")
     train_folder, val_folder = find_splits(root)
     if val_folder and val_fraction is not None:
-        raise UsageError(
-            f"data.val_fraction={val_fraction} has no effect, as {val_folder} exists. Leave it out."
-        )
+        raise UsageError(f"data.val_fraction={val_fraction} has no effect, as {val_folder} exists. Leave it out.")
 
     folders = [train_folder, val_folder] if val_folder else [train_folder]
     listings = [list_classes(folder) for folder in folders]
@@ -78,9 +76,7 @@ def image_folder(
             "image_size": image_size,
         },
         fingerprint=_fingerprint(class_names, train, val),
-        description=_describe(
-            class_names, val_folder, len(val), skipped, sum(map(count_loose_images, folders))
-        ),
+        description=_describe(class_names, val_folder, len(val), skipped, sum(map(count_loose_images, folders))),
         class_names=class_names,
     )
 

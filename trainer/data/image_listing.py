@@ -81,9 +81,7 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         with os.scandir(folder) as entries:
             kept = [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _CLUTTER]
     except OSError as error:
-        raise UsageError(
-            f"Cannot list {folder} ({error.strerror}). Check data.path and its permissions."
-        ) from None
+        raise UsageError(f"Cannot list {folder} ({error.strerror}). Check data.path and its permissions.") from None
     return sorted(kept, key=lambda entry: entry.name)
 
 

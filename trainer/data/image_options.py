@@ -32,9 +32,7 @@ def held_out(labels: np.ndarray, val_fraction: float, split_seed: int) -> np.nda
     return mask
 
 
-def channel_statistics(
-    mean: Sequence[float], std: Sequence[float], channels: int
-) -> tuple[np.ndarray, np.ndarray]:
+def channel_statistics(mean: Sequence[float], std: Sequence[float], channels: int) -> tuple[np.ndarray, np.ndarray]:
     """`mean` and `std`, checked, each of shape (C,)."""
 
     def per_channel(key: str, given: Sequence[float]) -> np.ndarray:

@@ -92,8 +92,7 @@ def _download_fashion_mnist(folder: Path) -> None:
     _download(
         {FashionMNIST.mirrors[0] + name: md5 for name, md5 in FashionMNIST.resources},
         folder,
-        " On Debian or Ubuntu: apt install dataset-fashion-mnist, then "
-        "data.path=/usr/share/datasets/fashion-mnist.",
+        " On Debian or Ubuntu: apt install dataset-fashion-mnist, then data.path=/usr/share/datasets/fashion-mnist.",
     )
 
 

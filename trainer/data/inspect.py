@@ -58,11 +58,7 @@ def pair(batch: Any) -> tuple[Tensor, Tensor] | None:
     """The input and the target of a batch that has just those."""
     if isinstance(batch, Mapping) and "labels" in batch and len(batch) > 1:
         batch = (batch.get("input_ids", next(v for k, v in batch.items() if k != "labels")), batch["labels"])
-    if (
-        isinstance(batch, list | tuple)
-        and len(batch) == 2
-        and all(isinstance(item, Tensor) for item in batch)
-    ):
+    if isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(item, Tensor) for item in batch):
         return batch[0], batch[1]
     return None
 

@@ -44,9 +44,7 @@ def json_documents(pieces: Iterator[str], file: Path, field: str) -> Iterator[It
 
 def _field(line: str, field: str, place: str) -> str:
     if line.lstrip().startswith("["):
-        raise UsageError(
-            f"{place}: an array is not a JSON object. {_ONE_PER_LINE} `jq -c '.[]'` converts it."
-        )
+        raise UsageError(f"{place}: an array is not a JSON object. {_ONE_PER_LINE} `jq -c '.[]'` converts it.")
     try:
         record = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
@@ -115,9 +113,7 @@ def _stream_field(pieces: Iterator[str], field: str, place: str) -> Iterator[str
                     in_string, string, at = True, "", at + 1
         buffer = buffer[at:]
         if len(buffer) >= _LONGEST_ESCAPE:
-            raise UsageError(
-                f"{place}: {buffer[:6]} is half of a surrogate pair, not a character. Remove it."
-            )
+            raise UsageError(f"{place}: {buffer[:6]} is half of a surrogate pair, not a character. Remove it.")
         if outline.tell() > _LONGEST_OUTLINE:
             raise UsageError(f"{place}: megabytes of JSON besides the field {field!r}. {_ONE_PER_LINE}")
     if found > 1:

@@ -38,9 +38,7 @@ class Reader:
         while True:
             before = [GENERATORS[i][1]() for i in self._unseeded]
             batch = (self.collate or default_collate)(self._samples(indices.tolist(), seeds.tolist()))
-            moved = [
-                i for i, state in zip(self._unseeded, before, strict=True) if GENERATORS[i][1]() != state
-            ]
+            moved = [i for i, state in zip(self._unseeded, before, strict=True) if GENERATORS[i][1]() != state]
             if not moved:
                 return batch
             self._seeded += moved
@@ -106,9 +104,7 @@ def _load(dataset: Dataset[Any], keys: Iterable[Any], workers: int, pin: bool) -
         return
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        batches = iter(
-            DataLoader(dataset, batch_size=None, sampler=keys, pin_memory=pin, **worker_options(workers))
-        )
+        batches = iter(DataLoader(dataset, batch_size=None, sampler=keys, pin_memory=pin, **worker_options(workers)))
     try:
         yield from batches
     finally:

@@ -111,9 +111,7 @@ class Stream:
 class StreamBatches:
     """This rank's passes of each update. A rank that runs dry sits out until all have; then a new epoch starts."""
 
-    def __init__(
-        self, stream: Stream, batch: Batch, ranks: Ranks, seed: int, workers: int, drop_last: bool
-    ) -> None:
+    def __init__(self, stream: Stream, batch: Batch, ranks: Ranks, seed: int, workers: int, drop_last: bool) -> None:
         self._stream, self._batch, self._ranks = stream, batch, ranks
         self._seed, self._workers, self._drop_last = seed, workers, drop_last
         self.epoch, self._dry, self._epoch_is_empty = 0, False, True
@@ -139,9 +137,7 @@ class StreamBatches:
             self.epoch, self._dry, self._epoch_is_empty = self.epoch + 1, False, True
         self._epoch_is_empty = False
         mine = slice(0, len(chunk)) if sharded else share(len(chunk), ranks.rank, ranks.size)
-        return [self._stream.collate(chunk[rows]) for rows in passes_of(mine, self._batch.passes)], len(
-            chunk[mine]
-        )
+        return [self._stream.collate(chunk[rows]) for rows in passes_of(mine, self._batch.passes)], len(chunk[mine])
 
     def _next_chunk(self) -> list[Any]:
         while not self._dry:

@@ -101,14 +101,10 @@ def _span(file: Path, dtype: str) -> range:
     except OSError as error:
         raise UsageError(f"Cannot read {file} ({error.strerror}).") from None
     if head == b"\x93NUMPY":
-        raise UsageError(
-            f"{file} is a .npy file. Write the bare ids with numpy.load(FILE).tofile('train.bin')."
-        )
+        raise UsageError(f"{file} is a .npy file. Write the bare ids with numpy.load(FILE).tofile('train.bin').")
     size, width = file.stat().st_size, np.dtype(dtype).itemsize
     if size % width:
-        raise UsageError(
-            f"{file} has {size} bytes, so it is cut short or its ids are not data.dtype={dtype}."
-        )
+        raise UsageError(f"{file} has {size} bytes, so it is cut short or its ids are not data.dtype={dtype}.")
     header = _LLM_C_HEADER_BYTES if head.startswith(_LLM_C_MAGIC) else 0
     if size <= header:
         raise UsageError(f"{file} is empty. Prepare it again.")

@@ -71,9 +71,7 @@ class Run:
             self.batches.close()
 
 
-def build(
-    config: Config, given: Mapping[str, Any], data: Data, ranks: Ranks, device: Device, notes: list[str]
-) -> Run:
+def build(config: Config, given: Mapping[str, Any], data: Data, ranks: Ranks, device: Device, notes: list[str]) -> Run:
     plan = plan_run(config, plan_batch(config, ranks.size), data.samples)
     if plan.batch.depends_on_ranks:  # saved, so that a resume on other ranks keeps it
         config.train.effective_batch_size = plan.batch.effective
@@ -90,9 +88,7 @@ def _check_batch(config: Config, plan: Plan, data: Data) -> None:
     batch = plan.batch
     sharded = getattr(data.train, "sharded", False)
     if sharded and batch.effective < batch.ranks:
-        raise UsageError(
-            f"train.effective_batch_size={batch.effective} leaves a rank's stream unread. Raise it."
-        )
+        raise UsageError(f"train.effective_batch_size={batch.effective} leaves a rank's stream unread. Raise it.")
     if config.hardware.sync_batchnorm and batch.ranks > 1:
         last = 0 if config.train.drop_last else 1 if data.samples is None else data.samples % batch.effective
         if sharded or (last or batch.effective) < batch.ranks * batch.passes:
@@ -102,9 +98,7 @@ def _check_batch(config: Config, plan: Plan, data: Data) -> None:
             )
 
 
-def _check_objective(
-    config: Config, data: Data, learner: Learner, schedule: Schedule, notes: list[str]
-) -> None:
+def _check_objective(config: Config, data: Data, learner: Learner, schedule: Schedule, notes: list[str]) -> None:
     known = ["train/loss"]
     if data.val is None:
         if config.eval.only or schedule.follows_metric:

@@ -34,9 +34,7 @@ def load(path: Path, verify: bool = True) -> dict[str, Any]:
     except (FileNotFoundError, PermissionError) as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except pickle.UnpicklingError:
-        raise Damaged(
-            f"{path} holds more than tensors and plain values, and loading it could run code."
-        ) from None
+        raise Damaged(f"{path} holds more than tensors and plain values, and loading it could run code.") from None
     except MemoryError:
         raise
     except Exception as error:
@@ -54,9 +52,7 @@ def load(path: Path, verify: bool = True) -> dict[str, Any]:
 def load_ours(path: Path, verify: bool = True) -> dict[str, Any]:
     state = load(path, verify)
     if not {"format_version", "step", "model", "config", "progress"} <= state.keys():
-        raise Damaged(
-            f"{path} is no checkpoint of hydra-trainer. To start from bare weights, use train.init_from."
-        )
+        raise Damaged(f"{path} is no checkpoint of hydra-trainer. To start from bare weights, use train.init_from.")
     return state
 
 

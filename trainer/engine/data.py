@@ -29,9 +29,7 @@ class Data:
         seed_all(config.seed)
         with ranks.first_goes_first():
             collate = _collate(config.data.get("collate"))
-            self.splits = (
-                Splits(given["train"], given.get("val")) if "train" in given else _splits(config.data)
-            )
+            self.splits = Splits(given["train"], given.get("val")) if "train" in given else _splits(config.data)
         self.train = _open(self.splits.train, collate, ranks, "data.train")
         self.val = None if self.splits.val is None else _open(self.splits.val, collate, ranks, "data.val")
 
@@ -60,9 +58,7 @@ class Data:
         """An iterator of (passes, samples), one for each update. It has `close()`."""
         config, batch, ranks = self._config, plan.batch, self._ranks
         if isinstance(self.train, Stream):
-            return StreamBatches(
-                self.train, batch, ranks, config.seed, config.hardware.workers, config.train.drop_last
-            )
+            return StreamBatches(self.train, batch, ranks, config.seed, config.hardware.workers, config.train.drop_last)
         assert self.samples and plan.steps_per_epoch
         order = Order(self.samples, batch.effective, plan.steps_per_epoch, config.seed)
         return loader.training_batches(
@@ -85,9 +81,7 @@ def _splits(option: Mapping[str, Any]) -> Splits:
             raise UsageError("A data option names its data sets under train and val: train: {_target_: ...}.")
         return splits
     if "train" not in node:
-        raise UsageError(
-            f"The data option has no train key.{suggest('train', node)} Add train: {{_target_: ...}}."
-        )
+        raise UsageError(f"The data option has no train key.{suggest('train', node)} Add train: {{_target_: ...}}.")
     for key in node.keys() - {"train", "val"}:
         # Plain values may be there to be interpolated, but a data set that nothing reads is a slip.
         if isinstance(node[key], Mapping) and "_target_" in node[key]:
@@ -95,9 +89,7 @@ def _splits(option: Mapping[str, Any]) -> Splits:
     train = instantiate(node["train"], "data.train")
     val = None if node.get("val") is None else instantiate(node["val"], "data.val")
     classes = getattr(train, "classes", None)
-    return Splits(
-        train, val, class_names=[str(name) for name in classes] if isinstance(classes, list) else None
-    )
+    return Splits(train, val, class_names=[str(name) for name in classes] if isinstance(classes, list) else None)
 
 
 def _collate(node: Any) -> loader.Collate | None:
@@ -114,14 +106,10 @@ def _collate(node: Any) -> loader.Collate | None:
 def _open(dataset: Any, collate: loader.Collate | None, ranks: Ranks, key: str) -> loader.Reader | Stream:
     if isinstance(dataset, IterableDataset):
         return Stream(dataset, collate, ranks, key)
-    if isinstance(dataset, DataLoader) or not (
-        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    ):
+    if isinstance(dataset, DataLoader) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise UsageError(
             f"{key} is a {type(dataset).__name__}. Give a Dataset with __len__ and __getitem__, or an IterableDataset."
         )
     if len(dataset) == 0:
-        raise UsageError(
-            f"{key} has no samples. Check its source{'; null means no validation' * ('val' in key)}."
-        )
+        raise UsageError(f"{key} has no samples. Check its source{'; null means no validation' * ('val' in key)}.")
     return loader.Reader(dataset, collate)

@@ -55,9 +55,7 @@ def describe(run: Run, brief: bool = False) -> str:
         rows += [("" if i else "groups", line) for i, line in enumerate(_groups(run).split("\n"))]
     notes = list(run.notes)
     if batch.depends_on_ranks:
-        notes.append(
-            "the run now depends on the number of ranks; set train.effective_batch_size so that it does not"
-        )
+        notes.append("the run now depends on the number of ranks; set train.effective_batch_size so that it does not")
     if run.data.splits.val_is_test:
         notes.append("validation uses the data set's test split")
     return table(rows + [("note", note) for note in notes])
@@ -77,11 +75,7 @@ def _data(run: Run) -> str:
     if data.splits.description:
         return data.splits.description
     if not isinstance(data.train, Reader):
-        how = (
-            "each rank reads its own shard"
-            if data.train.sharded
-            else "each rank takes its slice of every batch"
-        )
+        how = "each rank reads its own shard" if data.train.sharded else "each rank takes its slice of every batch"
         return "a stream" + f"; {how}" * (run.ranks.size > 1)
     val = f", {len(data.val.dataset):,} for validation" if isinstance(data.val, Reader) else ""
     return f"{data.samples:,} samples{val}"
@@ -99,9 +93,7 @@ def _groups(run: Run) -> str:
     groups: Sequence[Mapping[str, Any]] = run.optimizer.param_groups
     rows = []
     for name, group in zip(group_names(run.optimizer), groups, strict=True):
-        patterns = list(
-            dict.fromkeys(re.sub(r"\.\d+\.", ".*.", names[p]) for p in group["params"] if p in names)
-        )
+        patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", names[p]) for p in group["params"] if p in names))
         shown = patterns if run.config.dry_run else patterns[:_NAMES_SHOWN]
         peak = group.get("max_lr", group.get("initial_lr", group["lr"]))
         rows.append(

@@ -27,9 +27,7 @@ def measure_update(optimizer: Optimizer, line: dict[str, Any]) -> Iterator[None]
         line[f"update_ratio/{name}"] = float(_norm(change) / _norm(old))
     if isinstance(optimizer, MuonBase):
         optimizer.measure_orthogonality = False
-        line |= {
-            f"orthogonality_error/{name}": float(value) for name, value in optimizer.orthogonality.items()
-        }
+        line |= {f"orthogonality_error/{name}": float(value) for name, value in optimizer.orthogonality.items()}
 
 
 def group_names(optimizer: Optimizer) -> list[str]:

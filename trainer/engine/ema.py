@@ -12,9 +12,7 @@ class Ema:
         self._modules, self._decay = modules, decay
         self._live: list[Tensor] = [p for p in modules.parameters() if p.requires_grad]
         # In 16 bits, a step of 1 − decay would round to nothing.
-        self._averages = [
-            p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in self._live
-        ]
+        self._averages = [p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in self._live]
 
     @torch.no_grad()
     def update(self) -> None:

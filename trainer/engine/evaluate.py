@@ -46,10 +46,7 @@ def _means(run: Run, prefix: str, stop_request: Callable[[], int]) -> dict[str, 
     if any(stopped for stopped, _, _ in parts):
         return None
     total = sum(count for _, count, _ in parts)
-    means = {
-        name: value / total if total else math.nan
-        for name, value in add_up([part for *_, part in parts]).items()
-    }
+    means = {name: value / total if total else math.nan for name, value in add_up([part for *_, part in parts]).items()}
     return {f"{prefix}/{name}": value for name, value in run.learner.finalize(means).items()}
 
 

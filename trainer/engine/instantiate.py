@@ -61,9 +61,7 @@ def filled(node: Mapping[str, Any], key: str, fill: Fill) -> dict[str, Any]:
     return {**node, **{name: value for name in open_names if (value := fill(name)) is not None}}
 
 
-def instantiate(
-    node: Mapping[str, Any], key: str, *args: Any, nested: Callable[[Any, str], Any] | None = None
-) -> Any:
+def instantiate(node: Mapping[str, Any], key: str, *args: Any, nested: Callable[[Any, str], Any] | None = None) -> Any:
     """Calls the node's target with `args` and the node's keys. `nested` builds the nodes inside it."""
     target = locate(node, key)
 
@@ -74,11 +72,7 @@ def instantiate(
             if "_target_" in value:
                 return (nested or instantiate)(value, place)
             return {name: build(item, f"{place}.{name}") for name, item in value.items()}
-        return (
-            [build(item, f"{place}.{i}") for i, item in enumerate(value)]
-            if isinstance(value, list)
-            else value
-        )
+        return [build(item, f"{place}.{i}") for i, item in enumerate(value)] if isinstance(value, list) else value
 
     args = (*args, *build(node.get("_args_", []), key))
     keys = {name: build(value, f"{key}.{name}") for name, value in node.items() if name not in _SPECIAL}
@@ -92,7 +86,5 @@ def instantiate(
         return functools.partial(target, *args, **keys)
     for name in required(target):
         if name not in keys and name not in list(known)[: len(args)]:
-            raise UsageError(
-                f"{key}.{name} is missing: {node['_target_']} needs it. Add it to the option's file."
-            )
+            raise UsageError(f"{key}.{name} is missing: {node['_target_']} needs it. Add it to the option's file.")
     return target(*args, **keys)

@@ -38,9 +38,7 @@ class Job:
 
     def new_stop(self) -> Stop:
         limit = self.config.train.time_limit
-        return Stop(
-            None if limit is None else self.started + limit, self.sweep.marker if self.sweep else None
-        )
+        return Stop(None if limit is None else self.started + limit, self.sweep.marker if self.sweep else None)
 
 
 @dataclass

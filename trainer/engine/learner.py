@@ -30,9 +30,7 @@ _DATA_SIZES = (
 
 
 class Learner:
-    def __init__(
-        self, config: Config, given: nn.Module | None, data: Data, ranks: Ranks, device: Device
-    ) -> None:
+    def __init__(self, config: Config, given: nn.Module | None, data: Data, ranks: Ranks, device: Device) -> None:
         self.device = device
         seed_all(config.seed)  # as torch.manual_seed(seed) would, just before the model is made
         with ranks.first_goes_first():
@@ -47,9 +45,7 @@ class Learner:
                 setattr(self.task, name, buffer)
         for name, module in self.modules.named_modules():
             if getattr(module, "sparse", False) is True:
-                raise UsageError(
-                    f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False."
-                )
+                raise UsageError(f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False.")
 
         if config.hardware.sync_batchnorm and ranks.size > 1:
             synchronise_batchnorm(self.modules, device.torch)
@@ -57,9 +53,7 @@ class Learner:
         self._kept_in_eval = [
             module
             for module in self.modules.modules()
-            if self.model.training
-            and not module.training
-            and {p.requires_grad for p in module.parameters()} == {False}
+            if self.model.training and not module.training and {p.requires_grad for p in module.parameters()} == {False}
         ]
         self.forward: nn.Module = self.model
         self.count_per_sample, self.metric_names = self._probe(config, data, is_ours(config.model))
@@ -123,9 +117,7 @@ def _misfit(config: Config, cause: str) -> UsageError:
 
 def _model(config: Config, data: Data) -> Any:
     # The sizes are written back, so that the saved config builds this model with no data at hand.
-    config.model = filled(
-        config.model, "model", lambda name: data.size(name) if name in _DATA_SIZES else None
-    )
+    config.model = filled(config.model, "model", lambda name: data.size(name) if name in _DATA_SIZES else None)
     if is_ours(config.model):
         for name in required(locate(config.model, "model")):
             if name in _DATA_SIZES and config.model.get(name) is None:
@@ -141,14 +133,10 @@ def _model(config: Config, data: Data) -> Any:
 def _task(node: Mapping[str, Any], data: Data) -> Any:
     target = locate(node, "task")
     node = filled(node, "task", lambda name: data.size(name) if name in _DATA_SIZES else None)
-    is_the_task = (
-        not isinstance(target, type) and len([name for name in required(target) if name not in node]) == 2
-    )
+    is_the_task = not isinstance(target, type) and len([name for name in required(target) if name not in node]) == 2
     task = instantiate({"_partial_": is_the_task, **node}, "task")
     if not callable(task):
-        raise UsageError(
-            f"task._target_={node['_target_']} must give something callable as task(model, batch)."
-        )
+        raise UsageError(f"task._target_={node['_target_']} must give something callable as task(model, batch).")
     return task
 
 

@@ -45,11 +45,7 @@ def train(run: Run, recorder: Recorder, stop: Stop) -> int:
 
         will_log = is_due(config.log.every, progress.step + 1)
         line = recorder.rates() if will_log else {}
-        with (
-            measure_update(run.optimizer, line)
-            if will_log and config.log.diagnostics
-            else contextlib.nullcontext()
-        ):
+        with measure_update(run.optimizer, line) if will_log and config.log.diagnostics else contextlib.nullcontext():
             result = run.updater(passes, samples, stop)
         run.ranks.copy_from_first((getattr(*place) for place in buffers), together=True)
         stopping = result.stop

@@ -21,9 +21,7 @@ def build_optimizer(config: Config, learner: Learner, peak_lr: float, ranks: Ran
     target = locate(settings.node, "optimizer")
     name, takes = settings.node["_target_"], parameters(target)
     if isinstance(target, type) and "closure" in required(getattr(target, "step", None)):
-        raise UsageError(
-            f"{name} needs a closure, to compute the loss several times per update. Choose another."
-        )
+        raise UsageError(f"{name} needs a closure, to compute the loss several times per update. Choose another.")
     is_muon = isinstance(target, type) and issubclass(target, MuonBase)
     if is_muon and settings.node.get("ns_dtype", takes["ns_dtype"].default) == "auto":
         # Written back, so that a resumed run keeps the choice.
@@ -57,9 +55,7 @@ def build_optimizer(config: Config, learner: Learner, peak_lr: float, ranks: Ran
             raise
         raise UsageError(f"optimizer={config.choices['optimizer']}: {_explain(error)}") from None
     if not isinstance(optimizer, Optimizer):
-        raise UsageError(
-            f"optimizer._target_={name} gives a {type(optimizer).__name__}, not a torch Optimizer."
-        )
+        raise UsageError(f"optimizer._target_={name} gives a {type(optimizer).__name__}, not a torch Optimizer.")
     if "weight_decay" not in optimizer.defaults and any(group.get("weight_decay") for group in groups):
         raise UsageError(f"optimizer.weight_decay has no effect: {name} has no weight decay. Leave it out.")
     if isinstance(optimizer, MuonBase):
@@ -71,9 +67,7 @@ def build_optimizer(config: Config, learner: Learner, peak_lr: float, ranks: Ran
 
 
 def _rules(config: Config, learner: Learner) -> list[Mapping[str, Any]]:
-    names = [
-        name.removeprefix("model.") for name, _ in learner.modules.named_parameters(remove_duplicate=False)
-    ]
+    names = [name.removeprefix("model.") for name, _ in learner.modules.named_parameters(remove_duplicate=False)]
     return [
         rule.model_dump(exclude={"optional"})
         for rule in config.param_groups.rules

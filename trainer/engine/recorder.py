@@ -45,9 +45,7 @@ class Recorder:
         folder.write("config.yaml", config.model_dump())
         folder.write("summary.json", self.summary("running"))
         folder.open_metrics(*((run.progress.step, run.progress.evaluated_step) if job.in_place else (-1, -1)))
-        self._writer = checkpoints.Writer(
-            folder.path, config.checkpoint.keep, in_background=run.device.is_async
-        )
+        self._writer = checkpoints.Writer(folder.path, config.checkpoint.keep, in_background=run.device.is_async)
         parallel = job.sweep is not None and job.sweep.parallel
         label = f"job {job.sweep.number}" if job.sweep and parallel else ""
         self._console = Console(run.progress.step, run.plan.max_steps, label, allow_bar=not parallel)
@@ -89,10 +87,7 @@ class Recorder:
         run.updater.check_finite()
         own = add_up(run.ranks.gather({name: float(value) for name, value in progress.metrics.items()}))
         count = float(progress.count)
-        means = {
-            f"train/{name}": value / count
-            for name, value in {**own, "loss": float(progress.loss_sum)}.items()
-        }
+        means = {f"train/{name}": value / count for name, value in {**own, "loss": float(progress.loss_sum)}.items()}
         now = self._tick()
         speed = float(self._samples) / (now - self._logged_at)
         line = {
@@ -239,9 +234,7 @@ class Recorder:
             if generated := samples.generate_text(run):
                 self._wandb.log_text(step, generated)
                 if self._job.sweep is None:
-                    self._console.say(
-                        "\nSample\n" + "\n".join(f"  │ {line}" for line in generated.split("\n")) + "\n"
-                    )
+                    self._console.say("\nSample\n" + "\n".join(f"  │ {line}" for line in generated.split("\n")) + "\n")
             elif run.config.wandb.mode != "disabled" and (rows := samples.predictions(run)):
                 self._wandb.log_predictions(step, ["input", "label", "prediction", "confidence"], rows)
         except Exception as error:  # the run is finished and saved; a sample is an extra

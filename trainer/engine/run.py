@@ -48,9 +48,7 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
                 return Outcome("planned", summary={"status": "planned", "max_steps": run.plan.max_steps})
 
             if is_first and folder is None:
-                folder = cleanup.enter_context(
-                    contextlib.closing(RunFolder(job.folder, not job.folder_is_named))
-                )
+                folder = cleanup.enter_context(contextlib.closing(RunFolder(job.folder, not job.folder_is_named)))
                 if not job.owns_folder:
                     refuse_overwrite(folder.path)
             if place.store_file is None:  # else the parent hears the signals, and passes them on
@@ -60,9 +58,7 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
                 for path in damaged if job.in_place else ():
                     path.replace(path.with_suffix(".damaged"))
             recorder = Recorder(run, job, folder)
-            stopping = (
-                _evaluate_only(run, recorder, stop) if job.config.eval.only else train(run, recorder, stop)
-            )
+            stopping = _evaluate_only(run, recorder, stop) if job.config.eval.only else train(run, recorder, stop)
             summary = recorder.finish("stopped" if stopping else "finished")
             if folder is not None:
                 say(_closing_words(job, run, summary))
@@ -98,18 +94,12 @@ def _evaluate_only(run: Run, recorder: Recorder, stop: Stop) -> int:
 def _failure(error: Exception, ranks: Ranks, step: int | None) -> Outcome:
     is_ours = isinstance(error, UsageError | RunError)
     line = str(error) if is_ours else traceback.format_exception_only(error)[-1].strip()
-    where = f" on rank {ranks.rank}" * (ranks.size > 1 and not is_ours) + f" after step {step}" * (
-        step is not None
-    )
-    report = (
-        f"Error{where}: {line}" if is_ours else f"Error{where}:\n{''.join(traceback.format_exception(error))}"
-    )
+    where = f" on rank {ranks.rank}" * (ranks.size > 1 and not is_ours) + f" after step {step}" * (step is not None)
+    report = f"Error{where}: {line}" if is_ours else f"Error{where}:\n{''.join(traceback.format_exception(error))}"
     is_mistake = isinstance(error, UsageError) and step is None
     first_rank, first = ranks.first_error(f"{int(is_mistake)}{line}")
     status: Any = "refused" if first[0] == "1" else "failed"
-    return Outcome(
-        status, error=redact(first[1:]), report=redact(report.rstrip()) if first_rank == ranks.rank else ""
-    )
+    return Outcome(status, error=redact(first[1:]), report=redact(report.rstrip()) if first_rank == ranks.rank else "")
 
 
 def _closing_words(job: Job, run: Run, summary: dict[str, Any]) -> str:

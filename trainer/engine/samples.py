@@ -28,31 +28,20 @@ def _examples(run: Run, count: int) -> tuple[torch.Tensor, torch.Tensor] | None:
 def generate_text(run: Run) -> str | None:
     """The first tokens of the held-out text, continued."""
     splits, length = run.data.splits, run.config.log.sample_tokens
-    if not (
-        splits.decode
-        and length
-        and isinstance(run.learner.task, LanguageModel)
-        and (batch := _examples(run, 1))
-    ):
+    if not (splits.decode and length and isinstance(run.learner.task, LanguageModel) and (batch := _examples(run, 1))):
         return None
     tokens, context = batch[0][0, :_PROMPT_TOKENS].tolist(), splits.sizes["block_size"]
     generator = torch.Generator().manual_seed(run.config.seed)
     for _ in range(length):
         inputs = torch.tensor([tokens[-context:]], device=run.device.torch)  # (1, T)
-        logits = (
-            predict(run.learner.model, (inputs,))[0, -1, : splits.sizes["vocab_size"]].float().cpu()
-        )  # (V,)
+        logits = predict(run.learner.model, (inputs,))[0, -1, : splits.sizes["vocab_size"]].float().cpu()  # (V,)
         tokens.append(int(torch.multinomial((logits / _TEMPERATURE).softmax(0), 1, generator=generator)))
     return splits.decode(tokens)
 
 
 @torch.no_grad()
 def predictions(run: Run) -> list[list[Any]] | None:
-    if (
-        not isinstance(run.learner.task, Classification)
-        or not (batch := _examples(run, _ROWS))
-        or batch[1].ndim != 1
-    ):
+    if not isinstance(run.learner.task, Classification) or not (batch := _examples(run, _ROWS)) or batch[1].ndim != 1:
         return None
     confidences, guesses = predict(run.learner.model, run.device.put(batch)).float().softmax(-1).max(-1)
     names = dict(enumerate(run.data.splits.class_names or []))

@@ -39,14 +39,10 @@ class Schedule:
         except (ValueError, TypeError) as error:
             if not (is_ours(node) or node["_target_"].startswith("torch.")):
                 raise
-            raise UsageError(
-                f"scheduler={config.choices['scheduler']}: {_with_keys(str(error), node)}"
-            ) from None
+            raise UsageError(f"scheduler={config.choices['scheduler']}: {_with_keys(str(error), node)}") from None
         self.follows_metric = isinstance(self.scheduler, ReduceLROnPlateau)
         if self.follows_metric and self._every != 1:
-            raise UsageError(
-                "scheduler.interval has no effect: plateau moves at each evaluation. Set eval.every."
-            )
+            raise UsageError("scheduler.interval has no effect: plateau moves at each evaluation. Set eval.every.")
 
     def _curve(self, node: Mapping[str, Any]) -> CurveLR:
         plan, takes = self._plan, parameters(locate(node, "scheduler"))
@@ -55,9 +51,7 @@ class Schedule:
             "total_steps": plan.max_steps,
             "steps_per_epoch": plan.steps_per_epoch,
         }
-        curve = instantiate(
-            {**node, **{k: v for k, v in run.items() if k in takes or is_ours(node)}}, "scheduler"
-        )
+        curve = instantiate({**node, **{k: v for k, v in run.items() if k in takes or is_ours(node)}}, "scheduler")
         return CurveLR(
             self._optimizer,
             curve if isinstance(curve, Curve) else Curve(curve, plan.peak_lr, node["_target_"]),

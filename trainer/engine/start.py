@@ -83,20 +83,17 @@ def _resumed(job: Job, ranks: Ranks, device: Device, path: Path, saved: dict[str
     if data.fingerprint != saved["data_fingerprint"]:
         raise UsageError(
             f"Cannot resume: the data set (data={config.choices['data']}) has changed. Its fingerprint was "
-            f"'{saved['data_fingerprint']}' and is '{data.fingerprint}'. Restore it, or start anew with train.init_from."
+            f"'{saved['data_fingerprint']}' and is '{data.fingerprint}'. "
+            "Restore it, or start anew with train.init_from."
         )
     run = build(config, job.given, data, ranks, device, job.notes)
-    if not config.eval.only and (
-        step > run.plan.max_steps or (step == run.plan.max_steps and not job.in_place)
-    ):
+    if not config.eval.only and (step > run.plan.max_steps or (step == run.plan.max_steps and not job.in_place)):
         raise UsageError(
             f"{path} is at step {step}, and the run ends at {run.plan.max_steps}. Raise train.max_steps to go on."
         )
     pending = [key for key in changes.of_training() if not key.startswith("train.max_")]
     if step == run.plan.max_steps and pending and not config.eval.only:
-        raise UsageError(
-            f"{pending[0]} has no effect: the run has done its {step} updates. Raise train.max_steps too."
-        )
+        raise UsageError(f"{pending[0]} has no effect: the run has done its {step} updates. Raise train.max_steps too.")
     restore(run, saved, changes, str(path))
     verb = "evaluating" if config.eval.only else "resuming from" if job.in_place else "branching from"
     run.notes += [f"{verb} {path} at step {step}", *(f"changed {change}" for change in changes.describe())]
@@ -109,9 +106,7 @@ def _resumed(job: Job, ranks: Ranks, device: Device, path: Path, saved: dict[str
         and not {"eval.metric", "eval.mode", "eval.max_samples"} & changes.values.keys()
     ):
         with contextlib.suppress(UsageError):
-            best = checkpoints.load_ours(job.folder / "checkpoints" / "best.pt", verify=False)["progress"][
-                "best"
-            ]
+            best = checkpoints.load_ours(job.folder / "checkpoints" / "best.pt", verify=False)["progress"]["best"]
     run.progress.best = ranks.from_first(best)
     if not job.in_place:
         run.progress.evaluated_step = step

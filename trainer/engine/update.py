@@ -34,9 +34,7 @@ class Result:
 
 
 class Updater:
-    def __init__(
-        self, config: Config, learner: Learner, optimizer: Optimizer, ranks: Ranks, batch_size: int
-    ) -> None:
+    def __init__(self, config: Config, learner: Learner, optimizer: Optimizer, ranks: Ranks, batch_size: int) -> None:
         self._learner, self._optimizer, self._ranks = learner, optimizer, ranks
         self._clip, hardware = config.train.clip_grad_norm, config.hardware
         self._allow_unused = hardware.find_unused_parameters

@@ -19,9 +19,7 @@ def read_weights(path: Path) -> tuple[Path, dict[str, Any]]:
     if path.is_dir():
         newest, state, _ = checkpoints.newest_whole(path)
         if newest is None or state is None:
-            raise UsageError(
-                f"{path} has no checkpoints. Give a run folder, a checkpoint or a safetensors file."
-            )
+            raise UsageError(f"{path} has no checkpoints. Give a run folder, a checkpoint or a safetensors file.")
         return newest, state
     if path.suffix == ".safetensors":
         try:
@@ -45,9 +43,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any], source: str) -> 
     ]
     if problems:
         more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
-        raise UsageError(
-            f"{source} does not fit the model: {problems[0]}{more}. Use the model that it was saved from."
-        )
+        raise UsageError(f"{source} does not fit the model: {problems[0]}{more}. Use the model that it was saved from.")
     module.load_state_dict({name: weights.get(name, by_tensor[id(value)]) for name, value in own.items()})
 
 
@@ -58,9 +54,7 @@ def export(source: Path, out: Path, ema: bool) -> str:
     if (weights := state.get("ema" if ema else "model")) is None:
         raise UsageError(f"{path} has no EMA weights: the run had no train.ema_decay. Leave out --ema.")
     # Tied weights are written under each name, so that a strict load finds them all.
-    tensors = {
-        name: value.contiguous().clone() for name, value in weights.items() if isinstance(value, Tensor)
-    }
+    tensors = {name: value.contiguous().clone() for name, value in weights.items() if isinstance(value, Tensor)}
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with write_atomically(out) as file:

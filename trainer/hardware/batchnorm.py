@@ -47,9 +47,7 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
         return _BatchNorm.forward(layer, inputs)
     x = inputs.float().movedim(1, -1)  # (..., C)
     rows = x.reshape(-1, x.shape[-1]).double()  # (N, C); in float64, so that E[x²] − E[x]² does not cancel
-    sums = _Sum.apply(
-        torch.stack([rows.sum(0), rows.square().sum(0), rows.new_full(rows.shape[1:], len(rows))])
-    )
+    sums = _Sum.apply(torch.stack([rows.sum(0), rows.square().sum(0), rows.new_full(rows.shape[1:], len(rows))]))
     mean, count = sums[0] / sums[2], sums[2]
     variance = sums[1] / count - mean.square()
     if layer.track_running_stats:

@@ -72,9 +72,7 @@ def move(batch: Any, device: torch.device) -> Any:
         items = [move(item, device) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if is_dataclass(batch) and not isinstance(batch, type):
-        return replace(
-            batch, **{f.name: move(getattr(batch, f.name), device) for f in fields(batch) if f.init}
-        )
+        return replace(batch, **{f.name: move(getattr(batch, f.name), device) for f in fields(batch) if f.init})
     return batch
 
 
@@ -85,31 +83,23 @@ def _choose(hardware: Hardware, place: Place) -> torch.device:
     if kind == "auto":
         kind = "cuda" if has_cuda else "mps" if has_mps and place.size == 1 else "cpu"
     if not {"cuda": has_cuda, "mps": has_mps, "cpu": True}[kind]:
-        raise UsageError(
-            f"hardware.device={kind}, but torch finds no such GPU here. Use hardware=cpu or ddp_cpu."
-        )
+        raise UsageError(f"hardware.device={kind}, but torch finds no such GPU here. Use hardware=cpu or ddp_cpu.")
     if kind == "mps" and place.size > 1:
-        raise UsageError(
-            "An Apple GPU takes one rank only. Set hardware.processes=1, or use hardware=ddp_cpu."
-        )
+        raise UsageError("An Apple GPU takes one rank only. Set hardware.processes=1, or use hardware=ddp_cpu.")
     if kind != "cuda":
         return torch.device(kind)
     gpus = torch.cuda.device_count()
     if gpus == 1 and "SLURM_PROCID" in os.environ and place.store_file is None:
         return torch.device("cuda", 0)  # Slurm has bound this task to its own GPU
     if place.local_rank >= gpus:
-        raise UsageError(
-            f"{place.local_size} ranks need a GPU each, and there are {gpus}. Lower hardware.processes."
-        )
+        raise UsageError(f"{place.local_size} ranks need a GPU each, and there are {gpus}. Lower hardware.processes.")
     return torch.device("cuda", place.local_rank)
 
 
 def _threads(place: Place) -> int:
     if place.store_file is None and "OMP_NUM_THREADS" in os.environ:
         return torch.get_num_threads()  # the launcher has shared the cores out
-    is_bound = (
-        place.store_file is None and usable_cores() < (os.cpu_count() or 1) and "SLURM_PROCID" in os.environ
-    )
+    is_bound = place.store_file is None and usable_cores() < (os.cpu_count() or 1) and "SLURM_PROCID" in os.environ
     return max(1, min(torch.get_num_threads(), usable_cores()) // (1 if is_bound else place.local_size))
 
 

@@ -30,9 +30,7 @@ class _Bucket:
         self.work: Any = None
 
     def send(self) -> None:
-        present = [
-            (view, p.grad) for view, p in zip(self.views, self.parameters, strict=True) if p.grad is not None
-        ]
+        present = [(view, p.grad) for view, p in zip(self.views, self.parameters, strict=True) if p.grad is not None]
         if len(present) < len(self.views):
             self.flat.zero_()
         if present:

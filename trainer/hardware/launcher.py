@@ -23,14 +23,10 @@ def given_place() -> Place | None:
         rank, size = int(env["SUBMITIT_LOCAL_GLOBALID"]), int(env["SUBMITIT_LOCAL_NTASKS"])
         return Place(rank, size, rank, size)
     # A batch script has SLURM_PROCID too, but no step: there srun has started no other ranks.
-    in_step = (
-        "SLURM_STEP_NUM_TASKS" in env or "MASTER_ADDR" in env or int(env.get("SLURM_STEP_ID", 2**31)) < 2**31
-    )
+    in_step = "SLURM_STEP_NUM_TASKS" in env or "MASTER_ADDR" in env or int(env.get("SLURM_STEP_ID", 2**31)) < 2**31
     if "SLURM_PROCID" in env and in_step:
         size = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or 1)
-        per_node = re.match(
-            r"\d+", env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE") or "1"
-        )
+        per_node = re.match(r"\d+", env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE") or "1")
         local = int(env.get("SLURM_LOCALID", 0)), int(per_node[0]) if per_node else 1
         return Place(int(env["SLURM_PROCID"]), size, *local)
     return None
@@ -39,11 +35,7 @@ def given_place() -> Place | None:
 def meeting_point() -> tuple[str, int]:
     """The host and port of rank 0."""
     env = os.environ
-    nodes = (
-        None
-        if "SUBMITIT_LOCAL_JOB_ID" in env
-        else env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")
-    )
+    nodes = None if "SUBMITIT_LOCAL_JOB_ID" in env else env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")
     host = env.get("MASTER_ADDR") or (first_host(nodes) if nodes else "127.0.0.1")
     job = int(env.get("SUBMITIT_LOCAL_JOB_ID") or env.get("SLURM_JOB_ID") or 0)
     # Below Linux's range of ephemeral ports.

@@ -34,18 +34,14 @@ class Ranks:
             prefix = f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
             self._store = dist.PrefixStore(prefix, _launcher_store(self.rank, self.size))
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(
-            backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_PATIENCE
-        )
+        dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_PATIENCE)
         if backend == "nccl":  # decisions are exchanged between hosts, without waiting for the GPU
             self._host_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def leave(self, failed: bool) -> None:
         if self._store is not None and dist.is_initialized():
             self._host_group = None
-            if (
-                failed and dist.get_backend() == "nccl"
-            ):  # destroying would wait for a collective that is stuck
+            if failed and dist.get_backend() == "nccl":  # destroying would wait for a collective that is stuck
                 dist.distributed_c10d._abort_process_group()
             else:
                 dist.destroy_process_group()

@@ -25,9 +25,7 @@ def fit(overrides: Sequence[str], model: Any, train_data: Any, val_data: Any) ->
         raise UsageError("trainer.fit makes one run, here. Call it in a loop, or use the command line.")
     composer.refuse_sweeps(arguments.overrides)
     given = {
-        key: value
-        for key, value in (("model", model), ("train", train_data), ("val", val_data))
-        if value is not None
+        key: value for key, value in (("model", model), ("train", train_data), ("val", val_data)) if value is not None
     }
     outcome = run_one(
         composer,

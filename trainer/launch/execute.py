@@ -23,13 +23,11 @@ def execute(job: Job) -> Outcome:
     if place is None and hardware.needs_launcher:
         raise UsageError(
             f"hardware={job.config.choices['hardware']} joins the ranks of a launcher, and found none. Run it under "
-            "srun, or: torchrun --nnodes N --nproc-per-node K --rdzv-endpoint HOST:PORT --rdzv-backend c10d train.py ..."
+            "srun, or: torchrun --nnodes N --nproc-per-node K --rdzv-endpoint HOST:PORT --rdzv-backend c10d train.py"
         )
     if place is not None and place.size > 1:
         if hardware.processes not in (1, "auto", place.local_size):
-            job.notes.append(
-                f"the launcher's {place.size} ranks are used, not hardware.processes={hardware.processes}"
-            )
+            job.notes.append(f"the launcher's {place.size} ranks are used, not hardware.processes={hardware.processes}")
         processes = 1
     else:
         processes = _gpus() if hardware.processes == "auto" else hardware.processes
@@ -85,7 +83,7 @@ def _gpus() -> int:
 
 @contextlib.contextmanager
 def _quick_imports() -> Iterator[None]:
-    """Importing torch makes objects by the hundred thousand and no garbage; looking for some costs a fifth of it."""
+    """Importing torch makes objects by the hundred thousand and no garbage, so the collector may rest."""
     if "torch" in sys.modules or not gc.isenabled():
         yield
         return

@@ -34,9 +34,7 @@ def prepare(
     request = _with_given(composer.request(lines), given or {})
     resume = asked_resume(request)
     if resume == "auto" and not folder_is_named:
-        raise UsageError(
-            "resume=auto needs a folder to look in. Add hydra.run.dir=FOLDER, or hydra.sweep.dir with -m."
-        )
+        raise UsageError("resume=auto needs a folder to look in. Add hydra.run.dir=FOLDER, or hydra.sweep.dir with -m.")
     summary = read_file(folder / "summary.json") or {}
     is_own = _is_own_folder(folder, summary, request, resume, in_sweep=sweep is not None)
     is_finished = is_own and summary.get("status") == "finished"
@@ -66,15 +64,11 @@ def prepare(
             ]
             source = _branched_from(folder) or folder
         elif source == folder:
-            raise UsageError(
-                f"eval.only writes a folder of its own. Use resume={folder} without hydra.run.dir."
-            )
+            raise UsageError(f"eval.only writes a folder of its own. Use resume={folder} without hydra.run.dir.")
         config.resume = str(source)
     if folder_is_named and not is_own and not config.dry_run:
         refuse_overwrite(folder)
-    return Job(
-        config, overrides, notes, folder, folder_is_named, command, source, is_own, dict(given or {}), sweep
-    )
+    return Job(config, overrides, notes, folder, folder_is_named, command, source, is_own, dict(given or {}), sweep)
 
 
 def _is_own_folder(
@@ -136,19 +130,11 @@ def saved_run(source: Path) -> tuple[dict[str, Any], list[str]]:
         if isinstance(config, dict) and "choices" in config:
             return config, read_file(source / "overrides.yaml") or []
         if not _has_checkpoint(source):
-            hint = (
-                "Start it again."
-                if holds_run(source)
-                else "A sweep continues by its command with resume=auto."
-            )
+            hint = "Start it again." if holds_run(source) else "A sweep continues by its command with resume=auto."
             raise UsageError(f"resume={source} holds no run that could continue. {hint}")
     from trainer.engine import checkpoints
 
-    state = (
-        checkpoints.newest_whole(source)[1]
-        if source.is_dir()
-        else checkpoints.load_ours(source, verify=False)
-    )
+    state = checkpoints.newest_whole(source)[1] if source.is_dir() else checkpoints.load_ours(source, verify=False)
     assert state is not None
     _refuse_foreign_targets(state["config"], source)
     return state["config"], state["overrides"]
@@ -181,15 +167,9 @@ def _with_given(request: Request, given: Mapping[str, Any]) -> Request:
     for group, key in (("model", "model"), ("data", "train")):
         if key not in given:
             continue
-        keys = [
-            t.key
-            for t in request.typed
-            if t.key.split(".")[0] == group and not t.key.startswith("data.collate")
-        ]
+        keys = [t.key for t in request.typed if t.key.split(".")[0] == group and not t.key.startswith("data.collate")]
         if keys or group in request.picked:
-            raise UsageError(
-                f"{(keys or [group])[0]} has no effect: the {group} is given as an object. Leave it out."
-            )
+            raise UsageError(f"{(keys or [group])[0]} has no effect: the {group} is given as an object. Leave it out.")
         base = request.base | {group: {"given": type(given[key]).__qualname__}}
         request = replace(request, base=base, choices=request.choices | {group: "given"})
     return request

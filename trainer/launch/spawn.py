@@ -123,9 +123,7 @@ class _Watch:
                     self._patience = _GRACE_SECONDS if rank == 0 else self._patience
         if code is not None and rank not in self._done:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            error = f"Rank {rank} {how}." + " The machine may have run out of memory." * (
-                code == -signal.SIGKILL
-            )
+            error = f"Rank {rank} {how}." + " The machine may have run out of memory." * (code == -signal.SIGKILL)
             self._done[rank] = self._failure = Outcome("failed", error=error, report=f"Error: {error}")
             self._fail(None)
 
@@ -183,9 +181,7 @@ def _rank_main(
     environment: dict[str, str],
     outputs: list[int],
 ) -> None:
-    os.setpgid(
-        0, 0
-    )  # a terminal's Ctrl-C reaches the parent alone, and one kill ends all that this rank started
+    os.setpgid(0, 0)  # a terminal's Ctrl-C reaches the parent alone, and one kill ends all that this rank started
     for number in SIGNALS:
         signal.signal(number, lambda number, _: setattr(stop, "code", 128 + number))
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)

@@ -123,9 +123,7 @@ def run_sweep(composer: Composer, config: DictConfig, lines: Sequence[str], comm
     hydra = config.hydra
     hydra.mode = RunMode.MULTIRUN
     composer.stand_in_for_job(config)
-    overrides = composer.parse(
-        [*(f"{k}={v}" for k, v in (hydra.sweeper.get("params") or {}).items()), *_typed(hydra)]
-    )
+    overrides = composer.parse([*(f"{k}={v}" for k, v in (hydra.sweeper.get("params") or {}).items()), *_typed(hydra)])
     is_search = not hydra.sweeper._target_.endswith("BasicSweeper")
     if not is_search and (ranges := [o.input_line for o in overrides if o.is_interval_sweep()]):
         raise UsageError(f"{ranges[0]} needs a search. Add hydra/sweeper=optuna, or list the values.")
@@ -149,17 +147,13 @@ def run_sweep(composer: Composer, config: DictConfig, lines: Sequence[str], comm
     if resume == "auto" and not is_named:
         raise UsageError("resume=auto needs a folder to look in. Add hydra.sweep.dir=FOLDER.")
     if is_named and not resumes and any(map(holds_run, folder.glob("*/"))):
-        raise UsageError(
-            f"{folder} already holds runs. Continue them with resume=auto, or choose another folder."
-        )
+        raise UsageError(f"{folder} already holds runs. Continue them with resume=auto, or choose another folder.")
 
     with _sweep_folder(folder, is_named) as (folder, rows):
         hydra.sweep.dir = os.fspath(folder).replace("${", "\\${")
         composer.sweep_dir = hydra.sweep.dir
         swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
-        task = _Task(
-            composer, command, swept, folder, folder / f".stop-{os.urandom(4).hex()}", _slots(hydra.launcher)
-        )
+        task = _Task(composer, command, swept, folder, folder / f".stop-{os.urandom(4).hex()}", _slots(hydra.launcher))
         code = _sweep(composer, config, task, rows)
     failed = [row for row in rows if row.outcome.status in ("failed", "refused")]
     if is_first_rank() and rows and folder.exists():
@@ -186,9 +180,7 @@ def _sweep(composer: Composer, config: DictConfig, task: _Task, rows: list[Row])
     callbacks = Callbacks(config)
     callbacks.on_multirun_start(config=config, config_name="config")
     context = HydraContext(composer, callbacks)
-    sweeper: Any = Plugins.instance().instantiate_sweeper(
-        config=config, hydra_context=context, task_function=task
-    )
+    sweeper: Any = Plugins.instance().instantiate_sweeper(config=config, hydra_context=context, task_function=task)
     inner = getattr(sweeper, "sweeper", sweeper)  # Hydra's plugins wrap the one that does the work
     inner.launcher = _Collector(inner.launcher, task, rows)
     logging.getLogger("hydra._internal.core_plugins.basic_launcher").addFilter(_never)
@@ -221,9 +213,7 @@ def _sweep_folder(folder: Path, is_named: bool) -> Iterator[tuple[Path, list[Row
             folder = make_unique(folder) if is_first_rank() else Path(tempfile.mkdtemp())
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UsageError(
-            f"Cannot make the sweep's folder {folder}: {error.strerror}. Set hydra.sweep.dir."
-        ) from None
+        raise UsageError(f"Cannot make the sweep's folder {folder}: {error.strerror}. Set hydra.sweep.dir.") from None
     try:
         yield folder, rows
     finally:
@@ -251,9 +241,7 @@ def _aim_search(composer: Composer, config: DictConfig, lines: Sequence[str]) ->
     direction = "minimize" if goal.mode == "min" else "maximize"
     typed = any(line.startswith("hydra.sweeper.direction=") for line in lines)
     if typed and direction not in str(config.hydra.sweeper.direction):
-        raise UsageError(
-            f"hydra.sweeper.direction contradicts eval.mode={goal.mode} for {goal.metric}. Leave it out."
-        )
+        raise UsageError(f"hydra.sweeper.direction contradicts eval.mode={goal.mode} for {goal.metric}. Leave it out.")
     config.hydra.sweeper.direction = direction
 
 

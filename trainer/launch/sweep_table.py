@@ -30,18 +30,12 @@ class Row:
 
 def closing_table(rows: Sequence[Row], folder: Path) -> str:
     ranked = [row for row in rows if row.objective is not None]
-    best = min(
-        ranked, key=lambda row: (row.objective or 0.0) * (1 if row.mode == "min" else -1), default=None
-    )
+    best = min(ranked, key=lambda row: (row.objective or 0.0) * (1 if row.mode == "min" else -1), default=None)
     lines = [("job", "overrides", "status", "step", (best or rows[0]).metric, "")]
     for row in rows:
         outcome = row.outcome
         status = "failed" if outcome.status == "refused" else outcome.status
         value = "" if row.objective is None else f"{row.objective:.4f}"
-        remark = (
-            "best"
-            if row is best and len(ranked) > 1
-            else textwrap.shorten(outcome.error, 60, placeholder="...")
-        )
+        remark = "best" if row is best and len(ranked) > 1 else textwrap.shorten(outcome.error, 60, placeholder="...")
         lines.append((str(row.number), row.name, status, str(outcome.summary.get("step", "")), value, remark))
     return f"\n{table(lines)}\n\nCompare them with: trainer-report {shlex.quote(str(folder))}"

@@ -70,9 +70,7 @@ class GPT(nn.Module):
         lookback: int = 0,
     ) -> None:
         super().__init__()
-        require_counts(
-            vocab_size=vocab_size, n_layer=n_layer, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio
-        )
+        require_counts(vocab_size=vocab_size, n_layer=n_layer, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio)
         require_counts(0, lookback=lookback)
         if n_embd % (2 * n_head):
             raise UsageError(f"model.n_embd={n_embd} must be a multiple of 2 × model.n_head={n_head}.")
@@ -101,8 +99,6 @@ class GPT(nn.Module):
 
     def _turns(self, x: Tensor) -> Tensor:
         dtype = torch.promote_types(x.dtype, torch.float32)
-        speeds = 10_000 ** (
-            -torch.arange(0, self.head_size, 2, device=x.device, dtype=dtype) / self.head_size
-        )
+        speeds = 10_000 ** (-torch.arange(0, self.head_size, 2, device=x.device, dtype=dtype) / self.head_size)
         angles = torch.arange(x.shape[1], device=x.device, dtype=dtype)[:, None, None] * speeds  # (T, 1, D/2)
         return torch.stack([angles.cos(), angles.sin()], -1)

@@ -21,9 +21,7 @@ def hf_causal_lm(
     import transformers
 
     # transformers also builds BERT and its kin as "causal" models, with attention that sees the target.
-    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", 0
-    )
+    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
     if encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UsageError(
             f"model.name={name} is a {config.model_type} model, not a causal language model. "
@@ -41,9 +39,7 @@ def hf_causal_lm(
     if pretrained:
         if vocab_size is not None:
             _check_vocabulary(name, vocab_size, text_config.vocab_size)
-        model = from_pretrained(
-            "AutoModelForCausalLM", "model.name", name, config=config, dtype=torch.float32
-        )
+        model = from_pretrained("AutoModelForCausalLM", "model.name", name, config=config, dtype=torch.float32)
         return model.train()
     if vocab_size is not None and vocab_size != text_config.vocab_size:
         text_config.vocab_size = vocab_size

@@ -196,6 +196,5 @@ def _check_stages(width: int, depths: Sequence[int], heads: Sequence[int]) -> No
         raise UsageError(f"model.depths={depths} must add up to two blocks or more.")
     if any(width * 2**stage % count for stage, count in enumerate(heads)):
         raise UsageError(
-            f"model.heads={heads} must divide each stage's width, which starts at model.width={width} "
-            "and doubles."
+            f"model.heads={heads} must divide each stage's width, which starts at model.width={width} and doubles."
         )

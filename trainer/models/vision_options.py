@@ -40,14 +40,11 @@ def check_probabilities(**probabilities: object) -> None:
 def check_pretrained(pretrained: object) -> None:
     if not isinstance(pretrained, bool):
         raise UsageError(
-            f"model.pretrained={pretrained!r} must be true or false. "
-            "For weights in a file, use train.init_from."
+            f"model.pretrained={pretrained!r} must be true or false. For weights in a file, use train.init_from."
         )
 
 
 def choose(key: str, value: object, options: Mapping[str, _T]) -> _T:
     if str(value) not in options:
-        raise UsageError(
-            f"model.{key}={value} must be one of {', '.join(options)}.{suggest(str(value), options)}"
-        )
+        raise UsageError(f"model.{key}={value} must be one of {', '.join(options)}.{suggest(str(value), options)}")
     return options[str(value)]

@@ -122,9 +122,7 @@ def uniform_batches(rows: Sequence[Sequence[Tensor]]) -> Iterator[tuple[list[int
     elements = _COPY_ELEMENTS
     for index, row in enumerate(rows):
         dtype, layout = row[0].dtype, _layout(row[0])
-        if not dtype.is_complex and all(
-            t.dtype == dtype and t.is_contiguous(memory_format=layout) for t in row
-        ):
+        if not dtype.is_complex and all(t.dtype == dtype and t.is_contiguous(memory_format=layout) for t in row):
             direct.append(index)
             continue
         if elements >= _COPY_ELEMENTS:

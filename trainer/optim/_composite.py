@@ -222,9 +222,7 @@ class MuonBase(BaseOptimizer):
                     shape, parts = (side, side), [(dim, third * side, side) for third in range(3)]
                 fans = (shape[1], shape[0]) if layout in self._transposed else shape
                 for part in parts:
-                    yield Matrix(
-                        p, index, part, shape, fans, operations(*shape, self._gram), dtype, coefficients
-                    )
+                    yield Matrix(p, index, part, shape, fans, operations(*shape, self._gram), dtype, coefficients)
 
     def _compute(self, stack: Stack) -> Tensor:
         first = stack[0]

@@ -51,9 +51,7 @@ def head(model: nn.Module) -> set[Tensor]:
     for method in ("get_output_embeddings", "get_classifier"):
         named = getattr(model, method, lambda: None)()
         # A distilled model names two heads.
-        layers = [
-            m for m in (named if isinstance(named, tuple | list) else [named]) if isinstance(m, nn.Module)
-        ]
+        layers = [m for m in (named if isinstance(named, tuple | list) else [named]) if isinstance(m, nn.Module)]
         if layers:
             return {p for layer in layers for p in layer.parameters()}
     linears = [module for module in model.modules() if isinstance(module, nn.Linear)]

@@ -125,9 +125,7 @@ def _parse(index: int, given: Mapping[str, Any], matrices: str | None) -> _Rule:
     _checks.choice(f"{label}.algorithm", rule.algorithm, ["muon", "adam", None])
     unused = sorted(values.keys() - {"name", "match", "frozen"})
     if _checks.flag(f"{label}.frozen", rule.frozen) and unused:
-        raise ValueError(
-            f"{label} is frozen, so its {unused[0]} would have no effect. Remove one of the two."
-        )
+        raise ValueError(f"{label} is frozen, so its {unused[0]} would have no effect. Remove one of the two.")
     if rule.lr is not None and rule.lr_scale is not None:
         raise ValueError(f"{label} has both lr={rule.lr} and lr_scale={rule.lr_scale}. Keep one of them.")
     if rule.algorithm and matrices is None:

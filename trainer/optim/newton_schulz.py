@@ -23,9 +23,7 @@ _POLAR_EXPRESS = (
 )
 _SAFETY = 1.05  # leaves room for singular values that rounding has pushed too high
 _PRESETS: dict[str, Coefficients] = {
-    "POLAR_EXPRESS_COEFFICIENTS": tuple(
-        (a / _SAFETY, b / _SAFETY**3, c / _SAFETY**5) for a, b, c in _POLAR_EXPRESS
-    ),
+    "POLAR_EXPRESS_COEFFICIENTS": tuple((a / _SAFETY, b / _SAFETY**3, c / _SAFETY**5) for a, b, c in _POLAR_EXPRESS),
     "YOU_COEFFICIENTS": (
         (4.0848, -6.8946, 2.9270),
         (3.9505, -6.3029, 2.6377),
@@ -70,9 +68,7 @@ def resolve_coefficients(preset: str | Sequence[Sequence[float]]) -> Coefficient
     if isinstance(preset, str) and preset in _PRESETS:
         return _PRESETS[preset]
     rows: list[Any] = list(preset) if _checks.is_list(preset) else []
-    if not rows or not all(
-        _checks.is_list(r) and len(r) == 3 and all(map(_checks.is_number, r)) for r in rows
-    ):
+    if not rows or not all(_checks.is_list(r) and len(r) == 3 and all(map(_checks.is_number, r)) for r in rows):
         raise ValueError(
             f"ns_coefficients_preset is {preset!r}, but must be {' or '.join(_PRESETS)}, "
             "or a list with one [a, b, c] per iteration."
@@ -105,9 +101,7 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext()
 
 
-def newton_schulz(
-    stack: Tensor, coefficients: Coefficients, dtype: torch.dtype, eps: float, gram: bool
-) -> Tensor:
+def newton_schulz(stack: Tensor, coefficients: Coefficients, dtype: torch.dtype, eps: float, gram: bool) -> Tensor:
     """Orthogonalise an fp32 stack (B, rows, columns), which is overwritten. The result is in `dtype`."""
     # In two stages, since one long fp32 sum loses digits on a CPU.
     norms = torch.linalg.vector_norm(torch.linalg.vector_norm(stack, dim=2), dim=1)  # (B,)

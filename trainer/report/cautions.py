@@ -122,9 +122,7 @@ def _unequal(comparison: Comparison) -> Iterator[Caution]:
 
     def batch(run: Run) -> str | None:
         size = number(run.summary.get("effective_batch_size", run.config.get("train.effective_batch_size")))
-        return (
-            None if math.isnan(size * run.updates) else f"{run.updates:,.0f} updates of {size:,.0f} samples"
-        )
+        return None if math.isnan(size * run.updates) else f"{run.updates:,.0f} updates of {size:,.0f} samples"
 
     def scaling(run: Run) -> str | None:
         rule, reference = (run.config.get(f"lr_scaling.{key}") for key in ("rule", "reference_batch_size"))
@@ -137,9 +135,7 @@ def _unequal(comparison: Comparison) -> Iterator[Caution]:
     if spread := _spread(comparison, batch) or _spread(comparison, budget):
         yield Caution("Unequal budgets", f"The runs trained for {spread}. Compare their cost to the target.")
     if spread := _spread(comparison, scaling):
-        yield Caution(
-            "Other scaling rules", f"lr_scaling was {spread}, so equal blr need not be equal rates."
-        )
+        yield Caution("Other scaling rules", f"lr_scaling was {spread}, so equal blr need not be equal rates.")
     if spread := _spread(comparison, hardware):
         yield Caution("Other hardware", f"The seconds come from {spread}.")
     for key in ("git_commit", "versions.torch"):

@@ -17,9 +17,7 @@ def cells(row: Row) -> dict[str, str]:
     return {
         "rank": str(row.rank or "–"),
         "mean": mean if row.rank or not setting.seeds else f"({mean})",
-        "margin": f"± {measured(setting.margin, setting.mean)}"
-        if row.rank and len(setting.seeds) > 1
-        else "",
+        "margin": f"± {measured(setting.margin, setting.mean)}" if row.rank and len(setting.seeds) > 1 else "",
         "seeds": str(done) if done == tried else f"{done}/{tried}",
         "gap": "" if math.isnan(row.gap) else measured(row.gap, setting.mean),
         "updates": _updates(setting.updates),

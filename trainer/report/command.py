@@ -88,9 +88,7 @@ def _destinations(page: Path, table: Path | None) -> tuple[Path, Path]:
             raise UsageError(f"{option} {path} is the name of a run's own file. Choose another.")
     beside = page.with_suffix(".csv")
     if (table or beside).resolve() == page.resolve():
-        raise UsageError(
-            f"The page and the CSV would both be {page}. Give --out FILE.html and --csv FILE.csv."
-        )
+        raise UsageError(f"The page and the CSV would both be {page}. Give --out FILE.html and --csv FILE.csv.")
     if table is None and beside.is_file():
         with beside.open(encoding="utf-8-sig", errors="replace") as file:
             start = file.read(20)

@@ -64,17 +64,13 @@ def _chart_data(comparison: Comparison) -> dict[str, Any]:
                 "mean": _finite(row.setting.mean),
                 "margin": _finite(row.setting.margin),
                 "seeds": list(row.setting.seeds.values()),
-                "rate": _finite(
-                    number(row.setting.shown.get(rate_key) if rate_key else row.setting.fact("lr"))
-                ),
+                "rate": _finite(number(row.setting.shown.get(rate_key) if rate_key else row.setting.fact("lr"))),
                 "runs": [
                     {
                         "name": run.name,
                         "status": run.status,
                         "failed": run.failed,
-                        "curves": {
-                            config_value(key): _drawn(curve, points) for key, curve in run.curves.items()
-                        },
+                        "curves": {config_value(key): _drawn(curve, points) for key, curve in run.curves.items()},
                     }
                     for run in row.setting.runs
                 ],

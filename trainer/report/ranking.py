@@ -100,9 +100,7 @@ def _standing(setting: Setting, apart: dict[Setting, str]) -> Standing:
     return Standing.NO_VALUE if all(run.status == "finished" for run in setting.runs) else Standing.UNFINISHED
 
 
-def _not_comparable(
-    settings: list[Setting], objective: Objective, check_objective: bool
-) -> dict[Setting, str]:
+def _not_comparable(settings: list[Setting], objective: Objective, check_objective: bool) -> dict[Setting, str]:
     """The settings with another objective, data or task than most finished runs, and which it is."""
     apart = {}
     for setting in settings:

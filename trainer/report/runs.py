@@ -44,9 +44,7 @@ class Run:
         elif curve is None:
             return
         elif self.status == "finished" and curve.steps[-1] < self.updates:
-            self.problems.append(
-                f"the final {printable(metric)} is in neither summary.json nor metrics.jsonl"
-            )
+            self.problems.append(f"the final {printable(metric)} is in neither summary.json nor metrics.jsonl")
             return
         else:
             self.value = float(curve.values[-1])

@@ -204,9 +204,7 @@ def _adopt(orphans: list[Run], settings: list[Setting]) -> list[Setting]:
             strays.append(run)
     if not strays:
         return []
-    everyone = [
-        _typed(run) for run in (*orphans, *(setting.runs[0] for setting in settings)) if run.overrides
-    ]
+    everyone = [_typed(run) for run in (*orphans, *(setting.runs[0] for setting in settings)) if run.overrides]
     new = []
     for runs in group_by(strays, lambda run: _identity(_typed(run)) if run.overrides else run).values():
         typed = _typed(runs[0])

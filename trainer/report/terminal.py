@@ -20,9 +20,7 @@ _STYLES = {
 }
 
 
-def show(
-    console: Console, comparison: Comparison, verdict: Verdict, cautions: list[Caution], top: int
-) -> None:
+def show(console: Console, comparison: Comparison, verdict: Verdict, cautions: list[Caution], top: int) -> None:
     # Everything goes in as Text, which rich does not search for markup.
     headline = Text(verdict.headline, _TONES[verdict.tone])
     doubts = Table.grid(Column(style="bold yellow"), Column(overflow="fold"), padding=(0, 1))

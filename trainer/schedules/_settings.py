@@ -38,9 +38,7 @@ class Warmup:
     def __post_init__(self) -> None:
         if number("the peak rate", self.peak_lr) == 0:
             raise ValueError("the peak rate is 0: it must be above 0.")
-        _at_most_one(
-            warmup_steps=self.warmup_steps, warmup_epochs=self.warmup_epochs, warmup_ratio=self.warmup_ratio
-        )
+        _at_most_one(warmup_steps=self.warmup_steps, warmup_epochs=self.warmup_epochs, warmup_ratio=self.warmup_ratio)
         if not isinstance(self.warmup_from_zero, bool):
             raise ValueError(f"warmup_from_zero={self.warmup_from_zero!r} must be true or false.")
         if self.start_lr is not None:

@@ -30,9 +30,7 @@ def myle(peak_lr: float, total_steps: int, **keys: Any) -> Curve:
     warmup = settings.length()
     if warmup == 0:
         raise ValueError("myle's rate is peak × √(warm-up / step): set warmup_steps to 1 or more, not 0.")
-    return _after_warmup(
-        settings, warmup, lambda step: peak_lr * math.sqrt(warmup / step), "inverse square root decay"
-    )
+    return _after_warmup(settings, warmup, lambda step: peak_lr * math.sqrt(warmup / step), "inverse square root decay")
 
 
 def linear(peak_lr: float, total_steps: int, **keys: Any) -> Curve:
@@ -92,9 +90,7 @@ def _to_final_rate(settings: Decay, shape: Callable[[float], float], name: str) 
     return _decaying(settings, warmup, settings.start(warmup, end), end, shape, name)
 
 
-def _decaying(
-    settings: Decay, warmup: int, start: int, end: int, shape: Callable[[float], float], name: str
-) -> Curve:
+def _decaying(settings: Decay, warmup: int, start: int, end: int, shape: Callable[[float], float], name: str) -> Curve:
     peak, final = settings.peak_lr, settings.final()
 
     def rate(step: int) -> float:

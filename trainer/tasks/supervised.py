@@ -17,9 +17,7 @@ Result = tuple[Tensor, Tensor | int, dict[str, Tensor]]
 def _targets(batch: Any) -> Tensor:
     if isinstance(batch, Mapping):
         if "labels" not in batch:
-            raise UsageError(
-                f"A dict batch needs its target under 'labels'; this one has {', '.join(batch)}."
-            )
+            raise UsageError(f"A dict batch needs its target under 'labels'; this one has {', '.join(batch)}.")
         targets = batch["labels"]
     else:
         targets = batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
@@ -91,9 +89,7 @@ class Classification:
     def _flat(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         targets = self._aligned(_targets(batch))
         if targets.is_floating_point():
-            raise UsageError(
-                "This task needs whole-number targets, and the data's are floats. Use task=regression."
-            )
+            raise UsageError("This task needs whole-number targets, and the data's are floats. Use task=regression.")
         logits = predict(model, batch)
         if logits.shape[:-1] != targets.shape and (*logits.shape[:-1], 1) != targets.shape:
             raise _misfit(logits, targets, "the targets' shape with the classes as one more, last dimension")
@@ -146,9 +142,7 @@ class Regression:
 
     def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
         if classes:
-            raise UsageError(
-                "task=regression does not fit data of classes or tokens. Leave the task to the data."
-            )
+            raise UsageError("task=regression does not fit data of classes or tokens. Leave the task to the data.")
 
     def finalize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"rmse": math.sqrt(means["loss"])}

@@ -71,27 +71,19 @@ class Console:
             say(self._label + text)
             return
         with contextlib.suppress(OSError):
-            self._bar.console.print(
-                _CONTROL.sub("?", text), markup=False, highlight=False, emoji=False, soft_wrap=True
-            )
+            self._bar.console.print(_CONTROL.sub("?", text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def advance(self, step: int) -> None:
         if self._bar is not None and time.monotonic() - self._shown > _REDRAW_SECONDS:
             self._shown = time.monotonic()
             with contextlib.suppress(OSError):
-                self._bar.update(
-                    self._task, completed=step, description=self._status + self._left(step), refresh=True
-                )
+                self._bar.update(self._task, completed=step, description=self._status + self._left(step), refresh=True)
 
     def training(self, line: Mapping[str, Any]) -> None:
         unit = "tokens" if "tokens_per_s" in line else "samples"
-        self._status = (
-            f"loss {line['train/loss']:.4f}  lr {line['lr']:.2e}  {line[f'{unit}_per_s']:,.0f} {unit}/s  "
-        )
+        self._status = f"loss {line['train/loss']:.4f}  lr {line['lr']:.2e}  {line[f'{unit}_per_s']:,.0f} {unit}/s  "
         step = line["step"]
-        if self._bar is None and (
-            step == self._total or time.monotonic() - self._shown > _PLAIN_LINE_SECONDS
-        ):
+        if self._bar is None and (step == self._total or time.monotonic() - self._shown > _PLAIN_LINE_SECONDS):
             self._shown = time.monotonic()
             self.say(f"step {step}/{self._total}  {self._status}{self._left(step)}")
 

@@ -25,9 +25,7 @@ def holds_run(path: Path) -> bool:
 
 def refuse_overwrite(path: Path) -> None:
     if holds_run(path):
-        raise UsageError(
-            f"{path} already holds a run. Continue it with resume=auto, or choose another folder."
-        )
+        raise UsageError(f"{path} already holds a run. Continue it with resume=auto, or choose another folder.")
 
 
 def make_unique(path: Path) -> Path:
@@ -85,13 +83,9 @@ class RunFolder:
             self.path = make_unique(path) if unique else path
             self._lock = (self.path / ".lock").open("ab")
         except OSError as error:
-            raise UsageError(
-                f"Cannot write to the run folder {path}: {error.strerror}. Set hydra.run.dir."
-            ) from None
+            raise UsageError(f"Cannot write to the run folder {path}: {error.strerror}. Set hydra.run.dir.") from None
         try:
-            fcntl.lockf(
-                self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB
-            )  # unlike flock, not inherited by loader workers
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by loader workers
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):  # other errors: a file system without locks
                 self._lock.close()

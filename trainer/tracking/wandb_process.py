@@ -132,9 +132,7 @@ def _open_run(job: dict[str, Any]) -> Any:
         "group": ambient.run_group or (job["default_group"] or "")[:_LONGEST_NAME],
         "name": ambient.run_name or job["default_name"],
     }
-    identity = {
-        key: str(typed.get(key) or saved.get(key) or value or "") or None for key, value in fallbacks.items()
-    }
+    identity = {key: str(typed.get(key) or saved.get(key) or value or "") or None for key, value in fallbacks.items()}
     options: dict[str, Any] = {
         **identity,
         "tags": [str(tag) for tag in typed.get("tags") or []] or None,

@@ -154,9 +154,7 @@ class WandbRun:
         assert self._process is not None
         network_seconds = 2 * self._job["connect_seconds"] + self._job["upload_seconds"]
         try:
-            self._process.wait(
-                network_seconds + _LOCAL_SECONDS + _BACKLOG_SECONDS_PER_BYTE * self._queue.tell()
-            )
+            self._process.wait(network_seconds + _LOCAL_SECONDS + _BACKLOG_SECONDS_PER_BYTE * self._queue.tell())
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

@@ -1,0 +1,75 @@
+"""The README's commands, at a small size, and the manual's links and keys."""
+
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from helpers import ROOT, summary
+
+from trainer.cli import export, train
+from trainer.config.layers import flatten
+from trainer.data.text import python_source
+from trainer.report.command import main as report
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+SMALL = ["eval.max_samples=8", "log.sample_tokens=4", "wandb.mode=disabled"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_readmes_commands_run():
+    shutil.copy(ROOT / "README.md", ".")
+    blocks = "".join(re.findall(r"```bash\n(.*?)```", Path("README.md").read_text(), re.DOTALL))
+    commands = [shlex.split(part, comments=True) for line in blocks.splitlines() for part in line.split("&&")]
+    ran = 0
+    for program, *words in commands:
+        if words[:1] == ["train.py"]:
+            words = [word for word in words[1:] if not word.startswith(("train.max_epochs", "train.time_limit"))]
+            if "experiment=fashion_mnist" in words:
+                if not FASHION_MNIST.exists():
+                    continue
+                words.append(f"data.path={FASHION_MNIST}")
+            steps = 40 if "dry_run=true" in words else 2 if "resume=runs/two" in words else 1
+            assert train([*words, *SMALL, f"train.max_steps={steps}"]) == 0, words
+        elif program.startswith("trainer-"):
+            assert {"trainer-export": export, "trainer-report": report}[program](words) == 0, words
+        else:
+            continue
+        ran += 1
+    assert ran >= 9 and summary("runs/two")["step"] == 2
+    assert {"weights.safetensors", "report.html"} <= set(os.listdir())  # noqa: PTH208
+
+
+def test_the_default_command_soon_beats_a_bigram_model(capsys):
+    data = python_source(block_size=64, val_fraction=0.1)
+    batches = (split.batch(np.arange(len(split)), np.zeros(len(split), np.uint64)) for split in (data.train, data.val))
+    train_pairs, val_pairs = ([part[batch[1] != -100] for part in batch] for batch in batches)
+    counts = torch.bincount(train_pairs[0] * 256 + train_pairs[1], minlength=256**2).view(256, 256) + 0.1
+    bigram = torch.nn.functional.nll_loss((counts / counts.sum(1, keepdim=True)).log()[val_pairs[0]], val_pairs[1])
+    short = ["train.max_steps=80", "eval.max_samples=512", "wandb.mode=disabled", "hydra.run.dir=run"]
+    assert train(["optimizer=gmuon", "scheduler=cosine", *short]) == 0
+    assert summary("run")["val/loss"] < bigram - 0.2
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in ("Sample", "val/loss", f"Run folder: {Path('run').absolute()}"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in re.findall(r"\]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_manual_has_every_key():
+    manual = "".join(page.read_text() for page in PAGES)
+    keys = [key for key, _ in flatten(yaml.safe_load((ROOT / "conf" / "config.yaml").read_text()))]
+    keys = [key.removeprefix("hardware.") for key in keys if not key.startswith(("hydra.", "defaults"))]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
