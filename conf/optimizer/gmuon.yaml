@@ -1,7 +1,7 @@
 # Muon by Gram Newton-Schulz for matrices, AdamW for the rest (as in RAEv2)
 _target_: trainer.optim.GMuon
 lr: null
-blr: 0.04
+blr: 0.064
 weight_decay: 0.0
 adamw_lr: null  # null: the same as lr
 momentum: 0.95

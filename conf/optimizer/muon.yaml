@@ -1,7 +1,7 @@
 # Muon by plain Newton-Schulz for matrices, Nesterov Adam for the rest (ELF)
 _target_: trainer.optim.Muon
 lr: null
-blr: 0.08  # on another scale than gmuon's rates
+blr: 0.128
 weight_decay: 0.0
 adamw_lr: null  # null: the same as lr
 momentum: 0.95
