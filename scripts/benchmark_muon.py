@@ -155,7 +155,7 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", type=parse_size, metavar="WIDTHxLAYERS")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--ns-dtype", choices=["fp32", "bf16", "fp16"], help="ours; default: as auto picks")
-    parser.add_argument("--no-peers", action="store_true", help="compare our two forms only")
+    parser.add_argument("--peers", nargs="*", metavar="WORD", help="only those with one of these in their name")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -166,8 +166,9 @@ def main() -> None:
     sizes = args.sizes or SIZES[device.type]
     ns_dtype = args.ns_dtype or fastest_dtype(device)
     builds = own_contenders(device, ns_dtype)
-    if not args.no_peers:
-        builds |= peer_contenders(device, probe=(min(128, *(width for width, _ in sizes)), 2))
+    if args.peers != []:
+        found = peer_contenders(device, probe=(min(128, *(width for width, _ in sizes)), 2))
+        builds |= {name: build for name, build in found.items() if any(word in name for word in args.peers or [""])}
     where = torch.cuda.get_device_name(device) if args.device == "cuda" else f"{torch.get_num_threads()} threads"
     for width, layers in sizes:
         results = in_turn({name: timer(b, (width, layers), device) for name, b in builds.items()}, args.rounds)

@@ -15,7 +15,7 @@ from pathlib import Path
 from _bench import fit_quietly, in_turn, report
 
 TARGET = 1.88
-RATES = (0.0025, 0.005, 0.01, 0.02, 0.04)
+RATES = (0.005, 0.01, 0.02, 0.04, 0.08)
 MOMENTA = {
     "gmuon": [f"optimizer.momentum={value}" for value in (0.8, 0.95)],
     "adamw": [f"optimizer.betas=[{value},0.99]" for value in (0.8, 0.9)],

@@ -73,7 +73,7 @@ def main() -> None:
             parser.error("Your W&B account has no default entity. Give one with --entity.")
         print(_workspace(entity, args.project, args.name, args.metric).save().url)
     except ImportError as error:
-        parser.error(f"{error}. Install the extra: pip install 'hydra-trainer[dashboard]'")
+        parser.error(f"{error}. Install the extra: pip install '.[dashboard]'")
     except Exception as error:  # the client's errors share no base class
         sys.exit(f"The dashboard was not saved: {error}")
 

@@ -279,7 +279,7 @@ def test_kernels_say_what_they_lack(monkeypatch):
     monkeypatch.setitem(sys.modules, "gram_newton_schulz", types.ModuleType("empty"))
     with pytest.raises(ValueError, match="computes in fp16, but ns_dtype is fp32"):
         _kernels.check(torch.device("cuda"), "fp32", ((1.0, 0.0, 0.0),))
-    with pytest.raises(ValueError, match=r"pip install 'hydra-trainer\[kernels\]'"):
+    with pytest.raises(ValueError, match=r"pip install '\.\[kernels\]'"):
         _kernels.check(torch.device("cuda"), "fp16", ((1.0, 0.0, 0.0),))
 
 

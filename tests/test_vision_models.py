@@ -177,7 +177,7 @@ def test_timm_offline_or_missing_says_what_to_do(monkeypatch):
     with pytest.raises(UsageError, match=r"model\.name=resnet18\.a1_in1k.*offline"):
         build("timm", pretrained=True)
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(UsageError, match=r"pip install 'hydra-trainer\[timm\]'"):
+    with pytest.raises(UsageError, match=r"pip install '\.\[timm\]'"):
         build("timm")
 
 

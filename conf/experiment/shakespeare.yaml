@@ -30,3 +30,4 @@ per_option:
   optimizer:
     adamw:
       blr: 0.16
+      betas: [0.8, 0.99]

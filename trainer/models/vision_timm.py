@@ -18,7 +18,7 @@ def timm_model(
     except ModuleNotFoundError as error:
         if error.name != "timm":
             raise
-        raise UsageError("model=timm needs the timm package: pip install 'hydra-trainer[timm]'.") from None
+        raise UsageError("model=timm needs the timm package: pip install '.[timm]'.") from None
     check_sizes(num_classes=num_classes, in_channels=in_channels, image_size=image_size)
     check_pretrained(pretrained)
     source = _source(str(name), pretrained)

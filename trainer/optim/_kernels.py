@@ -31,7 +31,7 @@ def check(device: torch.device, ns_dtype: str, coefficients: Coefficients) -> No
     except ImportError as error:
         raise ValueError(
             f"ns_use_kernels=true needs the gram-newton-schulz package ({error}). "
-            "Run pip install 'hydra-trainer[kernels]', or set ns_use_kernels=false."
+            "Run pip install '.[kernels]', or set ns_use_kernels=false."
         ) from error
 
 
