@@ -84,3 +84,7 @@ hydra:
   job:
     name: train
     chdir: false
+  job_logging:
+    loggers:  # Hugging Face's client would log each of its requests
+      httpx: {level: WARNING}
+      httpx2: {level: WARNING}

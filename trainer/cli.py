@@ -84,7 +84,11 @@ def _show_config(composer: Any, config: Any, arguments: argparse.Namespace) -> s
         if not isinstance(shown, dict) or part not in shown:
             raise UsageError(f"--package {arguments.package} is not in the config.")
         shown = shown[part]
-    return yaml.safe_dump(redact(shown), sort_keys=False) if arguments.cfg == "job" else OmegaConf.to_yaml(shown)
+    return (
+        yaml.safe_dump(redact(shown), sort_keys=False, allow_unicode=True)
+        if arguments.cfg == "job"
+        else OmegaConf.to_yaml(shown)
+    )
 
 
 def _program() -> str:

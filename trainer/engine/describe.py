@@ -8,10 +8,11 @@ from trainer.data.loader import Reader
 from trainer.engine.build import Run
 from trainer.engine.diagnostics import group_names
 from trainer.optim.muon import MuonBase
-from trainer.tracking.console import plot, table
+from trainer.tracking.console import plot, table, wrapped
 
 _NAMES_SHOWN = 4
 _PLOT_WIDTH = 60
+_WRAP_INDENT = 15
 
 
 def describe(run: Run, brief: bool = False) -> str:
@@ -58,7 +59,7 @@ def describe(run: Run, brief: bool = False) -> str:
         notes.append("the run now depends on the number of ranks; set train.effective_batch_size so that it does not")
     if run.data.splits.val_is_test:
         notes.append("validation uses the data set's test split")
-    return table(rows + [("note", note) for note in notes])
+    return wrapped(table(rows + [("note", note) for note in notes]), indent=_WRAP_INDENT)
 
 
 def draw_schedule(run: Run) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 # A stop's code is the exit status 128 + n after signal n, or this for a time limit or a sweep that failed.
 QUIET = 1
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_ERASE_BAR, _SHOW_CURSOR = "\r\x1b[2K", "\x1b[?25h"
 _MARKER_SECONDS = 0.5
 _DOUBLE_DELIVERY_SECONDS = 0.02  # a wrapper such as `timeout` passes on a Ctrl-C that we got as well
 
@@ -36,11 +37,11 @@ class Stop:
     def on_signal(self, number: int) -> None:
         if number == signal.SIGINT:
             if self._interrupted and time.monotonic() - self._interrupted > _DOUBLE_DELIVERY_SECONDS:
-                _tell("\x1b[?25h" * os.isatty(2) + "\nQuit without saving.\n")
+                _tell("Quit without saving." + _SHOW_CURSOR * os.isatty(2))
                 os._exit(128 + number)
             self._interrupted = time.monotonic()
             if not self.signals:
-                _tell("\nStopping after this update. Ctrl-C again quits at once.\n")
+                _tell("Stopping after this update. Ctrl-C again quits at once.")
         self.signals.add(number)
         if self.code <= QUIET:
             self.code = 128 + number
@@ -48,7 +49,7 @@ class Stop:
 
 def _tell(text: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, text.encode())  # print is not safe in a signal handler
+        os.write(2, f"{_ERASE_BAR * os.isatty(2)}{text}\n".encode())  # print is not safe in a signal handler
 
 
 def read_marker(marker: Path) -> int:
