@@ -21,6 +21,7 @@ from _bench import TRAIN
 RUN = [
     *("optimizer=gmuon", "model.n_layer=1", "model.n_embd=32", "model.dropout=0.1", "data.block_size=16"),
     *("train.effective_batch_size=8", "train.batch_size=2", "train.ema_decay=0.9", "hardware=cpu"),
+    "hardware.threads=1",
     *("log.every=3", "eval.every=7", "eval.max_samples=8", "checkpoint.every=2", "wandb.mode=disabled"),
 ]
 STEPS_PER_KILL = 40

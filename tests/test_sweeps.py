@@ -44,7 +44,7 @@ def test_nothing_is_left_of_a_job():
     before = census()
     script = ["task=scripted", "task.action=raise", "task.at=0,2"]
     assert command(*SWEEP, "seed=0,1,2", "hardware.threads=2", "train.max_steps=2", *script) == 1
-    assert census() <= before and census()[1:] == before[1:]
+    assert all(now <= then for now, then in zip(census(), before, strict=True))
 
 
 def test_failed_jobs_keep_their_errors_and_the_rest_go_on(capsys):

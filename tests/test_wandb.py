@@ -32,6 +32,12 @@ CONFIG = {
 FINISHED = {"status": "finished"}
 
 
+def children():
+    """Less the fork server and its tracker, which earlier tests of ranks leave running."""
+    everyone = psutil.Process().children(recursive=True)
+    return [p for p in everyone if p.status() == psutil.STATUS_ZOMBIE or "multiprocessing" not in str(p.cmdline())]
+
+
 def open_run(folder, said, *, resumed=False, group=None, config=CONFIG, name="seed=0", **settings):
     return WandbRun(
         settings,
@@ -82,7 +88,7 @@ def test_auto_without_a_login_records_everything_offline(tmp_path, server, capfd
     (tmp_path / "best.pt").write_bytes(b"weights")
     run = open_run(folder, said, group="sweep", tags=["a", 7], upload_best=True)
     run.log({"step": 1, "train/loss": np.float32(2.5), "lr/muon": 0.02})
-    assert not psutil.Process().children()
+    assert not children()
     run.start()
     run.log({"step": 1, "val/loss": 2.0})
     run.log({"step": 2, "val/loss": None})
@@ -169,7 +175,7 @@ def test_sweep_jobs_are_separate_runs_and_leak_nothing(tmp_path, monkeypatch):
         me = psutil.Process()
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
         generators = random.getstate(), np.random.get_state()[1].tolist()
-        return me.children(), me.num_fds(), threading.enumerate(), dict(os.environ), handlers, generators
+        return children(), me.num_fds(), threading.enumerate(), dict(os.environ), handlers, generators
 
     monkeypatch.setenv("WANDB_RUN_ID", "mine")
     before = state()
@@ -225,7 +231,7 @@ def test_a_signal_to_every_process_of_the_job_loses_nothing(tmp_path):
     run = open_run(tmp_path / "run", said := [])
     train(run, [1, 2])
     wait_until((tmp_path / "run/wandb/run.json").exists)
-    for process in psutil.Process().children(recursive=True):
+    for process in children():
         process.terminate()
     train(run, [3])
     run.finish({"status": "stopped"}, None)
