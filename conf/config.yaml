@@ -17,7 +17,7 @@ resume: null
 dry_run: false
 
 train:
-  max_steps: 400
+  max_steps: 300
   max_epochs: null
   effective_batch_size: 32
   batch_size: null

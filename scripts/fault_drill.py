@@ -1,6 +1,6 @@
 """Kills a run at random moments, resumes it each time, and compares its end with an unbroken run's.
 
-The run has dropout, EMA, accumulation and Muon, and saves so often that many kills land in a save.
+The run has dropout, EMA, accumulation and Muon, and saves so often that some kills land in a save.
 """
 
 import argparse

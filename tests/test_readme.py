@@ -46,7 +46,7 @@ def test_the_readmes_commands_run():
 
 
 def test_the_default_command_soon_beats_a_bigram_model(capsys):
-    data = python_source(block_size=64, val_fraction=0.1)
+    data = python_source(block_size=64, val_fraction=0.03)
     batches = (split.batch(np.arange(len(split)), np.zeros(len(split), np.uint64)) for split in (data.train, data.val))
     train_pairs, val_pairs = ([part[batch[1] != -100] for part in batch] for batch in batches)
     counts = torch.bincount(train_pairs[0] * 256 + train_pairs[1], minlength=256**2).view(256, 256) + 0.1

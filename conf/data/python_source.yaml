@@ -4,4 +4,4 @@ defaults:
 
 _target_: trainer.data.text.python_source
 block_size: 64  # tokens per sample
-val_fraction: 0.1  # held out from the end; 0 for no validation
+val_fraction: 0.03  # held out from the end; 0 for no validation
