@@ -9,7 +9,8 @@ from torch.optim import lr_scheduler
 from trainer import schedules
 
 REFERENCE = SHARED / "schedule_values.json"
-CASES = json.loads(REFERENCE.read_text()) if REFERENCE.exists() else []
+NO_REFERENCE = pytest.param(None, id="all", marks=pytest.mark.skip(reason=f"{REFERENCE} is absent"))
+CASES = json.loads(REFERENCE.read_text()) if REFERENCE.exists() else [NO_REFERENCE]
 QUIET = ["eval.every=null", "checkpoint.every=null", "data=points", "model=mlp", "model.width=4"]
 FROM_TORCH = {
     "step": lambda o: lr_scheduler.StepLR(o, 4, 0.1),
