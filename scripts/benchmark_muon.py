@@ -17,7 +17,7 @@ from _bench import in_turn, report
 from torch import nn
 
 from trainer.optim import GMuon
-from trainer.optim.newton_schulz import fastest_dtype
+from trainer.optim.dtypes import fastest_dtype
 
 Build = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 Size = tuple[int, int]  # (width, layers)

@@ -59,10 +59,14 @@ def rank_main(rank, folder):
     dist.destroy_process_group()
 
 
+def fork_ranks(_, folder):
+    torch.multiprocessing.start_processes(rank_main, (folder,), nprocs=RANKS, start_method="fork")
+
+
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(rank_main, (folder,), nprocs=RANKS)
+    torch.multiprocessing.spawn(fork_ranks, (folder,))  # from one fresh process, so that torch is imported once
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
 
 from trainer.optim import GMuon
 from trainer.optim.groups import param_groups
@@ -80,6 +81,56 @@ def test_tied_weights_appear_once_avoid_muon_and_match_under_any_name():
     names = names_of(model, matrices="hidden")
     assert (names["muon"], names["adam"]) == (["encoder.0.weight"], ["positions", "words.weight"])
     assert names_of(model, rules=[{"name": "tied", "match": "out.*"}])["tied"] == ["words.weight"]
+
+
+class Gated(nn.Module):
+    """A parametrization with a layer of its own."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.gate = nn.Linear(weight.shape[-1], weight.shape[-1])
+
+    def forward(self, weight):
+        return weight * self.gate(weight).sigmoid()
+
+
+# How to apply it, and the name that the matrix then has.
+PARAMETRIZATIONS = {
+    "weight_norm": (parametrizations.weight_norm, "parametrizations.weight.original1"),
+    "old weight_norm": (nn.utils.weight_norm, "weight_v"),
+    "spectral_norm": (parametrizations.spectral_norm, "parametrizations.weight.original"),
+    "old spectral_norm": (nn.utils.spectral_norm, "weight_orig"),
+    "orthogonal": (parametrizations.orthogonal, "parametrizations.weight.original"),
+    "pruned": (lambda layer: prune.identity(layer, "weight"), "weight_orig"),
+    "own": (
+        lambda layer: parametrize.register_parametrization(layer, "weight", Gated(layer.weight)),
+        "parametrizations.weight.original",
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
+@pytest.mark.parametrize("kind", PARAMETRIZATIONS)
+def test_a_parametrized_layer_keeps_its_role(kind):
+    apply, matrix = PARAMETRIZATIONS[kind]
+    model = Net()
+    model.encoder.append(nn.Linear(8, 8))
+    for layer in (*model.encoder, model.words, model.out):
+        apply(layer)
+    model.no_weight_decay = lambda: {"encoder.2.weight"}
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    names = names_of(model, matrices="hidden")
+    assert [name for name in names["muon"] if "gate" not in name] == [f"encoder.0.{matrix}", f"encoder.1.{matrix}"]
+    assert names["muon_no_decay"] == [f"encoder.2.{matrix}"]
+    assert {f"words.{matrix}", f"out.{matrix}"} <= set(names["adam"])
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_parametrized_matrix_tied_to_an_embedding_avoids_muon():
+    model = Net()
+    model.encoder[1].weight = model.words.weight
+    parametrizations.spectral_norm(model.words)
+    assert names_of(model, matrices="hidden")["muon"] == ["encoder.0.weight"]
 
 
 def test_rules_combine_with_the_split_and_the_exemptions():

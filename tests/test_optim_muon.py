@@ -176,6 +176,7 @@ def test_a_group_added_later_is_split_and_trained(target):
         ("qkv", lambda: nn.Linear(8, 24), 0),
         ("c_attn", lambda: nn.Linear(8, 24), 0),
         ("c_attn", lambda: Conv1D(8, 24), 1),
+        ("c_attn", lambda: nn.utils.parametrizations.spectral_norm(Conv1D(8, 24)), 1),
         ("to_qkv", lambda: nn.Conv2d(8, 24, 1), 0),
     ],
 )

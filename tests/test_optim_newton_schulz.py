@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.optim import Muon, orthogonalize
-from trainer.optim.newton_schulz import fastest_dtype, native_bf16
+from trainer.optim.dtypes import fastest_dtype, native_bf16
 
 POLAR_EXPRESS = [
     (a / 1.05, b / 1.05**3, c / 1.05**5)

@@ -14,6 +14,7 @@ import yaml
 from hydra.utils import get_class
 from omegaconf import OmegaConf
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import trainer.optim
 from trainer.optim.groups import param_groups
@@ -261,6 +262,44 @@ print(ours + [name for name in ("hydra", "omegaconf", "torch._dynamo") if name i
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.strip() == "[]", done.stderr
+
+
+class Calls(TorchFunctionMode):
+    """The names of the torch functions that are called."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names.append(function.__name__)
+        return function(*args, **kwargs or {})
+
+
+def calls_of_a_step(config, layers, lr, momentum_dtype):
+    """The weights after two steps, and what the second one calls."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(20, 20) for _ in range(layers)))
+    exact = {"ns_dtype": "fp32"} if "ns_dtype" in config else {}
+    optimizer = build(config, model, lr=lr, weight_decay=0.1, momentum_dtype=momentum_dtype, **exact)
+    for p in model.parameters():
+        p.grad = torch.randn_like(p)
+    optimizer.step()
+    with Calls() as calls:
+        optimizer.step()
+    return model, calls.names
+
+
+@pytest.mark.parametrize("momentum_dtype", [None, "bf16"])
+def test_a_step_reads_no_value_and_has_as_many_operations_for_any_depth(config, momentum_dtype):
+    def operations(names):
+        return [name for name in names if name in ("add", "to") or (name.endswith("_") and name[-2] != "_")]
+
+    plain, shallow = calls_of_a_step(config, 3, 0.01, momentum_dtype)
+    assert operations(shallow) == operations(calls_of_a_step(config, 6, 0.01, momentum_dtype)[1]) != []
+    by_tensor, names = calls_of_a_step(config, 3, torch.tensor(0.01), momentum_dtype)
+    assert not {"item", "tolist", "numpy", "__float__", "__int__", "__bool__"} & {*shallow, *names}
+    assert_same(plain, by_tensor, atol=1e-5)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

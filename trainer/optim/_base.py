@@ -1,38 +1,30 @@
 """What all our optimizers share: the step's frame, and state that keeps a dtype of its own."""
 
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.optim._checks import DTYPES
+from trainer.optim import _torch
+from trainer.optim.dtypes import DTYPES
 
 Group = dict[str, Any]
+_T = TypeVar("_T")
 
 # Working copies are made for about this many parameter elements at a time.
 _COPY_ELEMENTS = 2**24
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
-# torch wraps these four in a guard whose first call imports torch._dynamo, which takes over a second.
-_add_param_group = inspect.unwrap(Optimizer.add_param_group)
-_load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
-_state_dict = inspect.unwrap(Optimizer.state_dict)
-_zero_grad = inspect.unwrap(Optimizer.zero_grad)
-
 
 class BaseOptimizer(Optimizer):
+    """Runs `_update` on each group, and keeps state in the dtype that it was made or saved in."""
+
     def _update(self, group: Group, params: list[Tensor]) -> None:
         """Update those parameters of the group that have a gradient."""
         raise NotImplementedError
-
-    def _update_all(self, active: list[list[Tensor]]) -> None:
-        for group, params in zip(self.param_groups, active, strict=True):
-            if params:
-                self._update(group, params)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -40,17 +32,22 @@ class BaseOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._update_all([[p for p in g["params"] if p.grad is not None] for g in self.param_groups])
+            self._update_all()
         return loss
 
+    def _update_all(self) -> None:
+        for group in self.param_groups:
+            if params := [p for p in group["params"] if p.grad is not None]:
+                self._update(group, params)
+
     def add_param_group(self, param_group: Group) -> None:
-        _add_param_group(self, param_group)
+        _torch.add_param_group(self, param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        _zero_grad(self, set_to_none)
+        _torch.zero_grad(self, set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        return _state_dict(self)
+        return _torch.state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch would cast all state to its parameter's dtype. So it loads the groups alone, and we load the
@@ -65,7 +62,7 @@ class BaseOptimizer(Optimizer):
             self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(lambda _: self._restore(saved), prepend=True),
         ):
-            _load_state_dict(self, state_dict)
+            _torch.load_state_dict(self, state_dict)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
@@ -111,6 +108,14 @@ def gradient(p: Tensor) -> Tensor:
     return grad.to_dense() if grad.is_sparse else grad
 
 
+def buckets(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]]:
+    """The items that have the same key, in their order."""
+    found: dict[Hashable, list[_T]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return list(found.values())
+
+
 def uniform_batches(rows: Sequence[Sequence[Tensor]]) -> Iterator[tuple[list[int], list[list[Tensor]]]]:
     """Turn rows of (gradient, tensors to update...) into row numbers and columns, as fused kernels need them.
 
@@ -122,7 +127,7 @@ def uniform_batches(rows: Sequence[Sequence[Tensor]]) -> Iterator[tuple[list[int
     elements = _COPY_ELEMENTS
     for index, row in enumerate(rows):
         dtype, layout = row[0].dtype, _layout(row[0])
-        if not dtype.is_complex and all(t.dtype == dtype and t.is_contiguous(memory_format=layout) for t in row):
+        if not dtype.is_complex and all(_fits(t, dtype, layout) for t in row):
             direct.append(index)
             continue
         if elements >= _COPY_ELEMENTS:
@@ -135,12 +140,16 @@ def uniform_batches(rows: Sequence[Sequence[Tensor]]) -> Iterator[tuple[list[int
         yield direct, _columns([rows[index] for index in direct])
     for indices in lent:
         originals = [[_as_real(t) for t in rows[index]] for index in indices]
-        copies = [_uniform(row) for row in originals]
-        yield indices, _columns(copies)
-        for row, copied in zip(originals, copies, strict=True):
-            for original, copy in zip(row[1:], copied[1:], strict=True):
-                if copy is not original:
-                    original.copy_(copy)
+        copies = _columns([_stand_ins(row) for row in originals])
+        _copy(copies, _columns(originals))
+        yield indices, copies
+        _copy(_columns(originals)[1:], copies[1:])
+
+
+def _copy(targets: list[list[Tensor]], sources: list[list[Tensor]]) -> None:
+    for columns in zip(targets, sources, strict=True):
+        if pairs := [(target, source) for target, source in zip(*columns, strict=True) if target is not source]:
+            torch._foreach_copy_(*_columns(pairs))
 
 
 def _layout(t: Tensor) -> torch.memory_format:
@@ -153,10 +162,15 @@ def _as_real(t: Tensor) -> Tensor:
     return torch.view_as_real(t.resolve_conj()) if t.is_complex() else t
 
 
-def _uniform(row: list[Tensor]) -> list[Tensor]:
+def _stand_ins(row: list[Tensor]) -> list[Tensor]:
+    """The row, with an empty tensor in place of each that has not the row's dtype and layout."""
     dtype = functools.reduce(torch.promote_types, (t.dtype for t in row))
     layout = _layout(row[0])
-    return [t.to(dtype).contiguous(memory_format=layout) for t in row]
+    return [t if _fits(t, dtype, layout) else torch.empty_like(t, dtype=dtype, memory_format=layout) for t in row]
+
+
+def _fits(t: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> bool:
+    return t.dtype == dtype and t.is_contiguous(memory_format=layout)
 
 
 def _columns(rows: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:

@@ -9,14 +9,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from trainer.optim import _checks, _roles, _stacks
-from trainer.optim._base import BaseOptimizer, Group, gradient, uniform_batches
+from trainer.optim import _roles, _stacks, _torch
+from trainer.optim._base import BaseOptimizer, Group, buckets, gradient, uniform_batches
+from trainer.optim._settings import checked
 from trainer.optim._stacks import Matrix, Stack
-from trainer.optim.groups import MATRICES, param_groups
-from trainer.optim.newton_schulz import fastest_dtype, newton_schulz, operations, without_autocast
+from trainer.optim.dtypes import DTYPES, fastest_dtype
+from trainer.optim.groups import param_groups
+from trainer.optim.newton_schulz import newton_schulz, operations, without_autocast
 
-# Newton-Schulz is compiled once per shape of stack, and torch's default allows eight.
-_COMPILED_SHAPES = 128
+_COMPILED_SHAPES = 128  # Newton-Schulz is compiled once per shape of stack
 
 
 class MuonBase(BaseOptimizer):
@@ -36,30 +37,17 @@ class MuonBase(BaseOptimizer):
     _compiled: Callable[..., Tensor] | None = None
     _plan: tuple[Any, list[Any]] | None = None
 
-    def __init__(
-        self,
-        params: nn.Module | ParamsT,
-        defaults: dict[str, Any],
-        adamw_lr: float | None,
-        matrices: str | None,
-        split_qkv: bool,
-    ) -> None:
-        defaults = _checks.settings(**defaults, split_qkv=_checks.flag("split_qkv", split_qkv))
-        self._adamw_lr = None if adamw_lr is None else _checks.number("adamw_lr", adamw_lr)
-        self._matrices = _checks.choice("matrices", matrices, [*MATRICES, None])
+    def __init__(self, params: nn.Module | ParamsT, **settings: Any) -> None:
+        defaults = checked(**settings)
+        self._adamw_lr, self._matrices = defaults.pop("adamw_lr"), defaults.pop("matrices")
         self.orthogonality: dict[str, Tensor] = {}
         if isinstance(params, nn.Module):
-            params = param_groups(
-                params,
-                lr=defaults["lr"],
-                weight_decay=defaults["weight_decay"],
-                matrices=matrices or "hidden",
-                adamw_lr=adamw_lr,
-            )
+            rates = {"lr": defaults["lr"], "weight_decay": defaults["weight_decay"], "adamw_lr": self._adamw_lr}
+            params = param_groups(params, **rates, matrices=self._matrices or "hidden")
         super().__init__(params, defaults)
         if not self.param_groups:
             raise ValueError("There is nothing to train: all parameter groups are empty.")
-        if split_qkv and not any(matrix.part for matrix in self._all_matrices()):
+        if defaults["split_qkv"] and not any(matrix.part for matrix in self._all_matrices()):
             raise ValueError(
                 "split_qkv is true, but Muon has no fused QKV weight: none is named like qkv, c_attn or "
                 "in_proj_weight and made of three square matrices. Set split_qkv=false."
@@ -100,12 +88,11 @@ class MuonBase(BaseOptimizer):
 
     def compile(self, **options: Any) -> None:
         """From now on run Newton-Schulz through `torch.compile(..., **options)`."""
-        compiled = torch.compile(newton_schulz, **{"dynamic": False, **options})
-        self._compiled = torch._dynamo.config.patch(recompile_limit=_COMPILED_SHAPES)(compiled)
+        self._compiled = _torch.compile_per_shape(newton_schulz, _COMPILED_SHAPES, **options)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. One that names no `algorithm` becomes two: its 2-D parameters, and the rest."""
-        given = _checks.settings(**param_group)
+        given = checked(**param_group)
         named = self._named(given.pop("params"), given.pop("param_names", None))
         if "algorithm" in given:
             halves = {given["algorithm"]: named}
@@ -173,15 +160,11 @@ class MuonBase(BaseOptimizer):
             self._accumulate(buffers, grads, group["momentum"])
         self._decay(group, params)
 
-    def _update_all(self, active: list[list[Tensor]]) -> None:
-        super()._update_all(active)
+    def _update_all(self) -> None:
+        super()._update_all()
         errors: dict[str, list[Tensor]] = {}
-        for stack, updates in self._orthogonalised(active):
-            for matrix, update in zip(stack, updates.unbind(), strict=True):
-                group = self.param_groups[matrix.group]
-                weight = matrix.of(matrix.param)
-                rate = float(group["lr"]) * self._scale(group, *matrix.fans)
-                weight.add_(update.view_as(weight), alpha=-rate)
+        for stack, updates in self._orthogonalised():
+            self._apply(stack, updates.float())
             if self.measure_orthogonality:
                 for matrix, error in zip(stack, _squared_errors(updates), strict=True):
                     errors.setdefault(self.param_groups[matrix.group]["name"], []).append(error)
@@ -190,12 +173,23 @@ class MuonBase(BaseOptimizer):
             for name, values in errors.items()
         }
 
-    def _orthogonalised(self, active: list[list[Tensor]]) -> Iterator[tuple[Stack, Tensor]]:
+    def _apply(self, stack: Stack, updates: Tensor) -> None:
+        for alike in buckets(zip(stack, updates.unbind(), strict=True), lambda pair: (pair[0].group, pair[0].fans)):
+            first = alike[0][0]
+            group = self.param_groups[first.group]
+            weights = [matrix.of(matrix.param) for matrix, _ in alike]
+            steps = [update.view_as(weight) for (_, update), weight in zip(alike, weights, strict=True)]
+            factor = -learning_rate(group) * self._scale(group, *first.fans)
+            if isinstance(factor, Tensor):  # as `alpha`, it would be read by the host
+                steps, factor = list(torch._foreach_mul(steps, factor)), 1.0
+            torch._foreach_add_(weights, steps, alpha=factor)
+
+    def _orthogonalised(self) -> Iterator[tuple[Stack, Tensor]]:
         """Stacks with their updates, a few at a time, so that temporary memory stays bounded."""
         key = [
-            (group["ns_dtype"], group["ns_coefficients"], group["split_qkv"], list(map(id, params)))
-            for group, params in zip(self.param_groups, active, strict=True)
-            if group["algorithm"] == "muon"
+            (g["ns_dtype"], g["ns_coefficients"], g["split_qkv"], [id(p) for p in g["params"] if p.grad is not None])
+            for g in self.param_groups
+            if g["algorithm"] == "muon"
         ]
         ranks = self._process_group
         if self._plan is None or self._plan[0] != key:
@@ -212,7 +206,7 @@ class MuonBase(BaseOptimizer):
         for index, group in enumerate(self.param_groups):
             if group["algorithm"] != "muon":
                 continue
-            dtype = _checks.DTYPES[group["ns_dtype"]]
+            dtype = DTYPES[group["ns_dtype"]]
             coefficients = tuple(map(tuple, group["ns_coefficients"]))
             for name, p, layout in zip(group["param_names"], group["params"], group["layouts"], strict=True):
                 shape = len(p), p.numel() // len(p)
@@ -228,10 +222,13 @@ class MuonBase(BaseOptimizer):
         first = stack[0]
         device = first.param.device
         directions = torch.empty(len(stack), *first.shape, dtype=torch.float32, device=device)
-        for matrix, slot in zip(stack, directions.unbind(), strict=True):
-            state = self.state[matrix.param]
-            grad, buffer = matrix.of(gradient(matrix.param)), matrix.of(state["momentum_buffer"])
-            self._direction(self.param_groups[matrix.group], state["step"], grad, buffer, slot.view_as(grad))
+        pairs = zip(stack, directions.unbind(), strict=True)
+        for alike in buckets(pairs, lambda pair: (pair[0].group, self.state[pair[0].param]["step"])):
+            grads = [matrix.of(gradient(matrix.param)) for matrix, _ in alike]
+            buffers = [matrix.of(self.state[matrix.param]["momentum_buffer"]) for matrix, _ in alike]
+            slots = [slot.view_as(grad) for (_, slot), grad in zip(alike, grads, strict=True)]
+            like = alike[0][0]
+            self._direction(self.param_groups[like.group], self.state[like.param]["step"], grads, buffers, slots)
         with without_autocast(device):
             return self._newton_schulz(directions, first)
 
@@ -247,13 +244,15 @@ class MuonBase(BaseOptimizer):
     @staticmethod
     def _decay(group: Group, params: list[Tensor]) -> None:
         if group["weight_decay"]:
-            torch._foreach_mul_(params, 1 - float(group["lr"]) * group["weight_decay"])
+            torch._foreach_mul_(params, 1 - learning_rate(group) * group["weight_decay"])
 
     def _accumulate(self, buffers: list[Tensor], grads: list[Tensor], momentum: float) -> None:
         """Add the gradients into the momentum buffers."""
         raise NotImplementedError
 
-    def _direction(self, group: Group, step: int, grad: Tensor, buffer: Tensor, out: Tensor) -> None:
+    def _direction(
+        self, group: Group, step: int, grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
+    ) -> None:
         """Write what is to be orthogonalised into `out`."""
         raise NotImplementedError
 
@@ -263,6 +262,11 @@ class MuonBase(BaseOptimizer):
 
     def _adam(self, group: Group, params: list[Tensor]) -> None:
         raise NotImplementedError
+
+
+def learning_rate(group: Group) -> Any:
+    """A number, or a tensor of no dimensions, which is never read on the host."""
+    return group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
 
 
 def _squared_errors(updates: Tensor) -> Tensor:

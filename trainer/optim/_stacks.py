@@ -1,12 +1,13 @@
 """Which matrices are orthogonalised together, on which rank, and how the ranks exchange the results."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.optim._base import buckets
 from trainer.optim.newton_schulz import Coefficients
 
 # The most elements in one stack, unless a single matrix has more. A CPU gains nothing from large stacks.
@@ -45,7 +46,7 @@ Wave = list[list[Stack]]  # each rank's stacks between two exchanges
 def stacks(matrices: Iterable[Matrix]) -> list[Stack]:
     """Matrices that can go through Newton-Schulz together, in the fewest and evenest stacks that fit."""
     result = []
-    for alike in _bucket(matrices, lambda m: (m.shape, m.param.device, m.dtype, m.coefficients)):
+    for alike in buckets(matrices, lambda m: (m.shape, m.param.device, m.dtype, m.coefficients)):
         limit = _CPU_STACK_ELEMENTS if alike[0].param.is_cpu else _GPU_STACK_ELEMENTS
         count = -(-len(alike) // max(limit // alike[0].elements, 1))
         result += [alike[first::count] for first in range(count)]
@@ -55,7 +56,7 @@ def stacks(matrices: Iterable[Matrix]) -> list[Stack]:
 def waves(matrices: Iterable[Matrix], ranks: int) -> list[Wave]:
     """Share the matrices out: the costliest first, each to the rank with the least work in its wave."""
     result = []
-    for alike in _bucket(matrices, lambda m: (m.param.device, m.dtype)):
+    for alike in buckets(matrices, lambda m: (m.param.device, m.dtype)):
         pending = sorted(alike, key=lambda m: (m.cost, m.shape))
         while pending:
             shares: list[list[Matrix]] = [[] for _ in range(ranks)]
@@ -93,10 +94,3 @@ def _slots(share: list[Stack], flat: Tensor) -> Iterator[tuple[Stack, Tensor]]:
         stop = start + len(stack) * stack[0].elements
         yield stack, flat[start:stop].view(len(stack), *stack[0].shape)
         start = stop
-
-
-def _bucket(matrices: Iterable[Matrix], key: Callable[[Matrix], Hashable]) -> list[list[Matrix]]:
-    buckets: dict[Hashable, list[Matrix]] = {}
-    for matrix in matrices:
-        buckets.setdefault(key(matrix), []).append(matrix)
-    return list(buckets.values())

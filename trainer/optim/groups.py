@@ -1,16 +1,15 @@
 """Sort a model's parameters into named optimizer groups."""
 
-import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.optim import _checks, _roles
-
-MATRICES = ("hidden", "all_2d")
+from trainer.optim import _roles
+from trainer.optim._settings import check, checked
+from trainer.optim.checks import did_you_mean
 
 _RULE_KEYS = ("name", "match", "lr", "lr_scale", "weight_decay", "frozen", "algorithm")
 # (algorithm, exempt from decay), in the order of the groups
@@ -53,9 +52,7 @@ def param_groups(
     Each parameter goes to the first rule that matches it, if any. What a rule takes, and the rest, are split
     by decay exemption and, if `matrices` is given, by `algorithm`. A frozen rule clears `requires_grad`.
     """
-    _checks.choice("matrices", matrices, [*MATRICES, None])
-    if adamw_lr is not None:
-        adamw_lr = _checks.number("adamw_lr", adamw_lr)
+    adamw_lr = checked(matrices=matrices, adamw_lr=adamw_lr)["adamw_lr"]
     model = _roles.unwrap(model)
     names = _names(model, task)
     both = nn.ModuleList([model] if task is None else [model, task])
@@ -115,16 +112,16 @@ def _parse(index: int, given: Mapping[str, Any], matrices: str | None) -> _Rule:
         raise ValueError(f"{label} is {given!r}, but needs a pattern, as in {{match: 'head.*', lr: 0.01}}.")
     for key in given:
         if key not in _RULE_KEYS:
-            hint = _suggest(str(key), _RULE_KEYS) or f" The keys are {', '.join(_RULE_KEYS)}."
+            hint = did_you_mean(str(key), _RULE_KEYS) or f" The keys are {', '.join(_RULE_KEYS)}."
             raise ValueError(f"{label} has the unknown key {key}.{hint}")
     values = {key: value for key, value in given.items() if value is not None}
     for key in values.keys() & {"lr", "lr_scale", "weight_decay"}:
-        values[key] = _checks.number(f"{label}.{key}", values[key])
+        values[key] = check.number(f"{label}.{key}", values[key])
     rule = _Rule(label=label, **{**values, "name": str(values.get("name") or f"rule_{index}")})
 
-    _checks.choice(f"{label}.algorithm", rule.algorithm, ["muon", "adam", None])
+    check.choice(f"{label}.algorithm", rule.algorithm, ["muon", "adam", None])
     unused = sorted(values.keys() - {"name", "match", "frozen"})
-    if _checks.flag(f"{label}.frozen", rule.frozen) and unused:
+    if check.flag(f"{label}.frozen", rule.frozen) and unused:
         raise ValueError(f"{label} is frozen, so its {unused[0]} would have no effect. Remove one of the two.")
     if rule.lr is not None and rule.lr_scale is not None:
         raise ValueError(f"{label} has both lr={rule.lr} and lr_scale={rule.lr_scale}. Keep one of them.")
@@ -185,14 +182,9 @@ def _check_groups(groups: list[dict[str, Any]]) -> None:
             raise ValueError(f"Two groups are named {name}. Give the one in param_groups.rules another name.")
 
 
-def _suggest(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
-
-
 def _suggest_pattern(pattern: str, names: list[str]) -> str:
     for wider in (f"{pattern}.*", f"*.{pattern}", f"*{pattern}*"):
         if any(fnmatchcase(name, wider) for name in names):
             return f" Did you mean {wider}?"
     modules = {f"{name[:end]}.*" for name in names for end, letter in enumerate(name) if letter == "."}
-    return _suggest(pattern, [*names, *modules]) or f" The names begin: {', '.join(names[:5])}."
+    return did_you_mean(pattern, [*names, *modules]) or f" The names begin: {', '.join(names[:5])}."

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from trainer.optim import _checks, _kernels, _roles
+from trainer.optim import _kernels, _roles
 from trainer.optim._base import Group, gradient, uniform_batches
-from trainer.optim._composite import MuonBase
+from trainer.optim._composite import MuonBase, learning_rate
 from trainer.optim._stacks import Matrix
 from trainer.optim.newton_schulz import GRAM_EPS, resolve_coefficients
 from trainer.optim.standard import adamw_update
@@ -49,20 +49,23 @@ class GMuon(MuonBase):
         split_qkv: bool = False,
         momentum_dtype: str | None = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "betas": betas,
-            "eps": eps,
-            "adjust_lr": adjust_lr,
-            "ns_coefficients": resolve_coefficients(ns_coefficients_preset),
-            "ns_dtype": ns_dtype,
-            "ns_use_kernels": _checks.flag("ns_use_kernels", ns_use_kernels),
-            "momentum_dtype": momentum_dtype,
-        }
-        super().__init__(params, defaults, adamw_lr, matrices, split_qkv)
+        super().__init__(
+            params,
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            betas=betas,
+            eps=eps,
+            adjust_lr=adjust_lr,
+            ns_coefficients=resolve_coefficients(ns_coefficients_preset),
+            ns_dtype=ns_dtype,
+            ns_use_kernels=ns_use_kernels,
+            momentum_dtype=momentum_dtype,
+            adamw_lr=adamw_lr,
+            matrices=matrices,
+            split_qkv=split_qkv,
+        )
 
     def _check_muon_group(self, group: Group) -> None:
         super()._check_muon_group(group)
@@ -79,11 +82,12 @@ class GMuon(MuonBase):
         torch._foreach_mul_(buffers, momentum)
         torch._foreach_add_(buffers, grads)
 
-    def _direction(self, group: Group, step: int, grad: Tensor, buffer: Tensor, out: Tensor) -> None:
+    def _direction(
+        self, group: Group, step: int, grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
+    ) -> None:
+        torch._foreach_copy_(out, grads if group["nesterov"] else buffers)
         if group["nesterov"]:
-            torch.add(grad, buffer, alpha=group["momentum"], out=out)
-        else:
-            out.copy_(buffer)
+            torch._foreach_add_(out, buffers, alpha=group["momentum"])
 
     def _scale(self, group: Group, fan_out: int, fan_in: int) -> float:
         if group["adjust_lr"] == "rms_norm":
@@ -120,30 +124,37 @@ class Muon(MuonBase):
         split_qkv: bool = False,
         momentum_dtype: str | None = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "betas": betas,
-            "eps": eps,
-            "ns_coefficients": ((3.4445, -4.7750, 2.0315),) * 5,
-            "ns_dtype": ns_dtype,
-            "momentum_dtype": momentum_dtype,
-        }
-        super().__init__(params, defaults, adamw_lr, matrices, split_qkv)
+        super().__init__(
+            params,
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            betas=betas,
+            eps=eps,
+            ns_coefficients=((3.4445, -4.7750, 2.0315),) * 5,
+            ns_dtype=ns_dtype,
+            momentum_dtype=momentum_dtype,
+            adamw_lr=adamw_lr,
+            matrices=matrices,
+            split_qkv=split_qkv,
+        )
 
     def _accumulate(self, buffers: list[Tensor], grads: list[Tensor], momentum: float) -> None:
         torch._foreach_lerp_(buffers, grads, 1 - momentum)
 
-    def _direction(self, group: Group, step: int, grad: Tensor, buffer: Tensor, out: Tensor) -> None:
+    def _direction(
+        self, group: Group, step: int, grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
+    ) -> None:
         on_buffer, on_grad = _nesterov_weights(group["momentum"], step)
-        torch.add(grad, buffer, alpha=on_buffer / on_grad, out=out).mul_(on_grad)
+        torch._foreach_copy_(out, grads)
+        torch._foreach_add_(out, buffers, alpha=on_buffer / on_grad)
+        torch._foreach_mul_(out, on_grad)
 
     def _scale(self, group: Group, fan_out: int, fan_in: int) -> float:
         return math.sqrt(max(1, fan_out / fan_in))
 
     def _adam(self, group: Group, params: list[Tensor]) -> None:
-        lr, (beta1, beta2) = float(group["lr"]), group["betas"]
+        lr, (beta1, beta2) = learning_rate(group), group["betas"]
         self._decay(group, params)
         counts = [self._count_step(p) for p in params]
         rows = [
@@ -158,9 +169,13 @@ class Muon(MuonBase):
             roots = torch._foreach_sqrt(second)
             torch._foreach_div_(roots, [math.sqrt(1 - beta2**step) for step in steps])
             torch._foreach_add_(roots, group["eps"])
+            rate = lr
+            if isinstance(lr, Tensor):  # the factors below must be numbers
+                torch._foreach_div_(roots, lr)
+                rate = 1.0
             shares = [_nesterov_weights(beta1, step) for step in steps]
-            torch._foreach_addcdiv_(weights, first, roots, [-lr * on_first for on_first, _ in shares])
-            torch._foreach_addcdiv_(weights, grads, roots, [-lr * on_grad for _, on_grad in shares])
+            torch._foreach_addcdiv_(weights, first, roots, [-rate * on_first for on_first, _ in shares])
+            torch._foreach_addcdiv_(weights, grads, roots, [-rate * on_grad for _, on_grad in shares])
 
 
 def _nesterov_weights(beta: float, step: int) -> tuple[float, float]:

@@ -1,7 +1,6 @@
 """Newton-Schulz orthogonalisation, in the plain and in the Gram form."""
 
 import contextlib
-import sys
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -9,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.optim import _checks
+from trainer.optim._settings import check, checked
+from trainer.optim.checks import is_list, is_number
+from trainer.optim.dtypes import DTYPES, fastest_dtype, native_bf16  # noqa: F401
 
 Coefficients = tuple[tuple[float, ...], ...]  # (a, b, c) per iteration
 
@@ -43,36 +44,13 @@ _PANELS = 4
 _PANEL_ROWS = 128
 
 
-def native_bf16(device: torch.device) -> bool:
-    """Whether the device states that it multiplies bf16 matrices in hardware."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    if device.type != "cpu" or sys.platform == "darwin" or not torch.backends.mkldnn.is_available():
-        return False
-    # oneDNN's own answer is also yes for processors on which it only emulates bf16.
-    if not hasattr(torch.cpu, "get_capabilities"):
-        return torch.cpu._is_avx512_bf16_supported()
-    stated = torch.cpu.get_capabilities()
-    return any(stated.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-
-
-def fastest_dtype(device: torch.device) -> str:
-    """What `ns_dtype="auto"` means on this device. It is never timed, so that runs can be repeated."""
-    if device.type == "cuda":
-        # Tensor cores are as fast in fp16 as in bf16, and fp16 needs one restart fewer.
-        return "fp16" if torch.cuda.get_device_capability(device)[0] >= 7 else "fp32"
-    return "bf16" if native_bf16(device) else "fp32"
-
-
 def resolve_coefficients(preset: str | Sequence[Sequence[float]]) -> Coefficients:
     if isinstance(preset, str) and preset in _PRESETS:
         return _PRESETS[preset]
-    rows: list[Any] = list(preset) if _checks.is_list(preset) else []
-    if not rows or not all(_checks.is_list(r) and len(r) == 3 and all(map(_checks.is_number, r)) for r in rows):
-        raise ValueError(
-            f"ns_coefficients_preset is {preset!r}, but must be {' or '.join(_PRESETS)}, "
-            "or a list with one [a, b, c] per iteration."
-        )
+    rows: list[Any] = list(preset) if is_list(preset) else []
+    is_good = bool(rows) and all(is_list(row) and len(row) == 3 and all(map(is_number, row)) for row in rows)
+    wanted = f"{' or '.join(_PRESETS)}, or a list with one [a, b, c] per iteration"
+    check.require("ns_coefficients_preset", preset, is_good, wanted)
     return tuple(tuple(map(float, row)) for row in rows)
 
 
@@ -88,8 +66,8 @@ def orthogonalize(
     if x.ndim < 2 or not x.is_floating_point():
         raise ValueError(f"orthogonalize takes real floating-point matrices, not {x.dtype} {tuple(x.shape)}.")
     coefficients = resolve_coefficients(ns_coefficients_preset)
-    _checks.settings(ns_dtype=ns_dtype)
-    dtype = _checks.DTYPES[fastest_dtype(x.device) if ns_dtype == "auto" else ns_dtype]
+    checked(ns_dtype=ns_dtype)
+    dtype = DTYPES[fastest_dtype(x.device) if ns_dtype == "auto" else ns_dtype]
     stack = x.detach().to(torch.float32, copy=True).reshape(x.shape[:-2].numel(), *x.shape[-2:])
     with without_autocast(x.device):
         return newton_schulz(stack, coefficients, dtype, GRAM_EPS, gram=True).to(x.dtype).reshape(x.shape)

@@ -8,34 +8,26 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
-from trainer.optim import _checks
 from trainer.optim._base import BaseOptimizer, Group, gradient, uniform_batches
+from trainer.optim._settings import checked
+from trainer.optim._torch import UnscalesIfFused
 
 _FUSED_DEVICES = {"cpu", "cuda", "mps", "xpu"}
 
 
-class _Fused(BaseOptimizer):
+class _Fused(BaseOptimizer, UnscalesIfFused):
     """Checks each group, and fuses its step unless it says `fused=False` or its device cannot."""
 
     def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(_checks.settings(**param_group))
+        super().add_param_group(checked(**param_group))
         group = self.param_groups[-1]
         if group["fused"] is None:
             group["fused"] = all(p.device.type in _FUSED_DEVICES for p in group["params"])
 
     def _set_momentum_dtype(self, name: str | None) -> None:
-        self.defaults |= _checks.settings(momentum_dtype=name)
+        self.defaults |= checked(momentum_dtype=name)
         for group in self.param_groups:
             group.setdefault("momentum_dtype", name)
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Tells GradScaler that the kernels unscale and skip by themselves, with no synchronisation."""
-        return all(group["fused"] for group in self.param_groups)
-
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, _: bool) -> None:
-        """torch's constructors set it, but it follows from the groups."""
 
 
 class AdamW(_Fused, torch.optim.AdamW):
@@ -54,9 +46,7 @@ class AdamW(_Fused, torch.optim.AdamW):
         fused: bool | None = None,
         momentum_dtype: str | None = None,
     ) -> None:
-        settings = _checks.settings(
-            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize
-        )
+        settings = checked(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize)
         super().__init__(params, **settings, fused=fused)
         self._set_momentum_dtype(momentum_dtype)
 
@@ -80,9 +70,7 @@ class SGD(_Fused, torch.optim.SGD):
         fused: bool | None = None,
         momentum_dtype: str | None = None,
     ) -> None:
-        settings = _checks.settings(
-            lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
-        )
+        settings = checked(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
         super().__init__(params, **settings, maximize=maximize, fused=fused)
         self._set_momentum_dtype(momentum_dtype)
 

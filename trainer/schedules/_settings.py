@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.optim.checks import Checks, is_number
 
-def number(key: str, value: Any, whole: bool = False) -> Any:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
-    if not is_number or (whole and value != int(value)):
-        raise ValueError(f"{key}={value!r} must be a {'whole ' if whole else ''}number, 0 or more.")
-    return int(value) if whole else value
+check = Checks("{key}={value!r}")
+
+
+def _steps(key: str, value: Any) -> int:
+    return check.whole(key, int(value) if is_number(value) and value == int(value) else value, low=0)  # 1e3 too
 
 
 def floor(value: float) -> int:
@@ -36,35 +37,34 @@ class Warmup:
     warmup_from_zero: bool = True
 
     def __post_init__(self) -> None:
-        if number("the peak rate", self.peak_lr) == 0:
+        if check.number("the peak rate", self.peak_lr) == 0:
             raise ValueError("the peak rate is 0: it must be above 0.")
         _at_most_one(warmup_steps=self.warmup_steps, warmup_epochs=self.warmup_epochs, warmup_ratio=self.warmup_ratio)
-        if not isinstance(self.warmup_from_zero, bool):
-            raise ValueError(f"warmup_from_zero={self.warmup_from_zero!r} must be true or false.")
+        check.flag("warmup_from_zero", self.warmup_from_zero)
         if self.start_lr is not None:
             self.up_to_peak("start_lr", self.start_lr)
             if not self.warmup_from_zero:
                 raise ValueError("start_lr has no effect with warmup_from_zero=false: set only one.")
 
     def up_to_peak(self, key: str, rate: float) -> float:
-        if number(key, rate) > self.peak_lr:
+        if check.number(key, rate) > self.peak_lr:
             raise ValueError(f"{key}={rate:g} is above the peak rate {self.peak_lr:g}. Lower it.")
         return rate
 
     def in_steps(self, key: str, epochs: float) -> int:
         if self.steps_per_epoch is None:
             raise ValueError(f"{key} needs data of a known length. Give this length in steps.")
-        return floor(number(key, epochs) * self.steps_per_epoch)
+        return floor(check.number(key, epochs) * self.steps_per_epoch)
 
     def length(self, default: int | None = None) -> int:
         if self.warmup_steps is not None:
-            key, steps = "warmup_steps", number("warmup_steps", self.warmup_steps, whole=True)
+            key, steps = "warmup_steps", _steps("warmup_steps", self.warmup_steps)
         elif self.warmup_epochs is not None:
             key, steps = "warmup_epochs", self.in_steps("warmup_epochs", self.warmup_epochs)
         elif self.warmup_ratio is None and default is not None:
             return default
         else:
-            ratio = 0.05 if self.warmup_ratio is None else number("warmup_ratio", self.warmup_ratio)
+            ratio = 0.05 if self.warmup_ratio is None else check.number("warmup_ratio", self.warmup_ratio)
             key, steps = "warmup_ratio", max(floor(ratio * self.total_steps + 0.5), int(ratio > 0))
         if steps > self.total_steps:
             raise ValueError(
@@ -96,9 +96,9 @@ class Decay(Warmup):
         _at_most_one(final_lr=self.final_lr, final_lr_ratio=self.final_lr_ratio)
         if self.final_lr is not None:
             return self.up_to_peak("final_lr", self.final_lr)
-        ratio = number("final_lr_ratio", 0 if self.final_lr_ratio is None else self.final_lr_ratio)
+        ratio = check.number("final_lr_ratio", 0 if self.final_lr_ratio is None else self.final_lr_ratio)
         if ratio > 1:
-            raise ValueError(f"final_lr_ratio={ratio} ends above the peak rate {self.peak_lr:g}. Use 0 to 1.")
+            raise ValueError(f"final_lr_ratio={ratio:g} ends above the peak rate {self.peak_lr:g}. Use 0 to 1.")
         return ratio * self.peak_lr
 
     def end(self) -> int:
@@ -108,15 +108,15 @@ class Decay(Warmup):
             decay_end_offset=self.decay_end_offset,
         )
         if self.decay_end_steps is not None:
-            return int(number("decay_end_steps", self.decay_end_steps, whole=True))
+            return _steps("decay_end_steps", self.decay_end_steps)
         if self.decay_end_epoch is not None:
             return self.in_steps("decay_end_epoch", self.decay_end_epoch)
-        return self.total_steps + int(number("decay_end_offset", self.decay_end_offset or 0, whole=True))
+        return self.total_steps + _steps("decay_end_offset", self.decay_end_offset or 0)
 
     def start(self, warmup: int, end: int) -> int:
         if self.decay_start_steps is None:
             return warmup
-        start = number("decay_start_steps", self.decay_start_steps, whole=True)
+        start = _steps("decay_start_steps", self.decay_start_steps)
         if start > end:
             raise ValueError(f"decay_start_steps={start} is after the decay's end at {end}. Lower it.")
-        return int(max(start, warmup))
+        return max(start, warmup)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trainer.schedules._settings import Decay, Warmup, floor, number
+from trainer.schedules._settings import Decay, Warmup, check, floor
 from trainer.schedules.scheduler import Curve
 
 # What is left of the way from the final rate to the peak, when a share p of the decay is gone.
@@ -42,7 +42,7 @@ def cosine(peak_lr: float, total_steps: int, **keys: Any) -> Curve:
 
 
 def polynomial(peak_lr: float, total_steps: int, power: float = 2.0, **keys: Any) -> Curve:
-    number("power", power)
+    check.number("power", power)
     return _to_final_rate(Decay(peak_lr, total_steps, **keys), lambda p: (1 - p) ** power, f"power-{power:g}")
 
 
@@ -55,7 +55,7 @@ def wsd(
 ) -> Curve:
     settings = Decay(peak_lr, total_steps, **keys)
     is_triple = isinstance(stage_ratio, list | tuple) and len(stage_ratio) == 3
-    if not is_triple or not math.isclose(sum(number("stage_ratio", r) for r in stage_ratio), 1, abs_tol=1e-6):
+    if not is_triple or not math.isclose(sum(check.number("stage_ratio", r) for r in stage_ratio), 1, abs_tol=1e-6):
         raise ValueError(f"stage_ratio={stage_ratio} must be three shares that sum to 1, as [0.05,0.75,0.2].")
     final = settings.final()
     for key, rate in (("start_lr", settings.start_lr), ("final_lr", final)):
@@ -66,8 +66,7 @@ def wsd(
         return float((peak_lr * (final / peak_lr) ** p - final) / (peak_lr - final))
 
     shapes = {**_SHAPES, "exponential": exponential}
-    if not isinstance(decay, str) or decay not in shapes:
-        raise ValueError(f"decay={decay!r} must be one of {', '.join(shapes)}.")
+    check.choice("decay", decay, shapes)
     if shapes[decay] is exponential and final == 0:
         raise ValueError("decay=exponential never reaches 0: set final_lr or final_lr_ratio above 0.")
 
@@ -108,5 +107,5 @@ def _after_warmup(settings: Warmup, warmup: int, rest: Callable[[int], float], d
 
     if warmup:
         kind = "warm-up" if settings.warmup_from_zero else "the peak"
-        description = f"{kind} for {warmup} update{'s' * (warmup > 1)}, then {description}"
+        description = f"{kind} for {warmup} update{'s' if warmup > 1 else ''}, then {description}"
     return Curve(rate, settings.peak_lr, description)
