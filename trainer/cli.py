@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 from trainer.errors import UsageError
 from trainer.hardware.allocator import keep_freed_memory
 from trainer.hardware.launcher import given_place
+from trainer.secrets import redact
 from trainer.tracking.console import say
-from trainer.tracking.secrets import redact
 
 
 class _Parser(argparse.ArgumentParser):
@@ -110,7 +110,7 @@ def export(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
 
     def write() -> int:
-        from trainer.engine import weights
+        from trainer.checkpoint import weights
 
         say(weights.export(arguments.source, arguments.out, arguments.ema))
         return 0

@@ -1,5 +1,7 @@
 """The typed schema. Defaults live in conf/config.yaml; an option's own keys are its target's business."""
 
+import functools
+import operator
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -149,6 +151,14 @@ class Config(_Section):
     checkpoint: Checkpoint
     sweep: Sweep
     wandb: Wandb
+
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        """A new config, with `values` at their dotted keys."""
+        plain = self.model_dump()
+        for key, value in values.items():
+            *sections, last = key.split(".")
+            functools.reduce(operator.getitem, sections, plain)[last] = value
+        return validate(plain)
 
 
 def validate(values: Mapping[str, Any]) -> Config:

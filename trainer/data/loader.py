@@ -1,7 +1,6 @@
 """Reads a map-style data set: this rank's passes of each update, and its part of the validation set."""
 
 import itertools
-import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 from trainer.data.base import BatchedDataset
 from trainer.data.order import Order, passes_of, share
 from trainer.data.seeding import GENERATORS, derive, mix
+from trainer.stop import ignore_signals
 
 Collate = Callable[[list[Any]], Any]
 
@@ -131,6 +131,4 @@ def _unchanged(item: Any) -> Any:
 
 
 def _ignore_signals(worker: int) -> None:
-    """A scheduler or a terminal signals the whole group; workers must outlast the update and the save."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_signals()

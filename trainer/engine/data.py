@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from trainer.config.instantiate import instantiate, locate, required
 from trainer.config.plan import Plan
 from trainer.config.schema import Config
 from trainer.data import inspect, loader
@@ -14,7 +15,6 @@ from trainer.data.base import Splits
 from trainer.data.order import Order
 from trainer.data.seeding import seed_all
 from trainer.data.stream import Stream, StreamBatches
-from trainer.engine.instantiate import instantiate, locate, required
 from trainer.errors import UsageError, suggest
 from trainer.hardware.device import Device
 from trainer.hardware.ranks import Ranks

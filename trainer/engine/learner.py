@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.config.instantiate import filled, instantiate, is_ours, locate, required
 from trainer.config.schema import Config
 from trainer.data.base import BatchedDataset
 from trainer.data.seeding import derive, seed_all
 from trainer.engine.data import Data
-from trainer.engine.instantiate import filled, instantiate, is_ours, locate, required
 from trainer.errors import UsageError
 from trainer.hardware.batchnorm import synchronise_batchnorm
 from trainer.hardware.device import Device

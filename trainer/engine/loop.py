@@ -7,8 +7,8 @@ from trainer.engine.build import Run
 from trainer.engine.diagnostics import measure_update
 from trainer.engine.evaluate import evaluate
 from trainer.engine.recorder import Recorder
-from trainer.engine.stop import Stop
 from trainer.errors import RunError
+from trainer.stop import Stop
 
 _MAX_SKIPPED_IN_A_ROW = 50
 

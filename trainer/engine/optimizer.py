@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from trainer.config.instantiate import instantiate, is_ours, locate, parameters, required
 from trainer.config.schema import Config
-from trainer.engine.instantiate import instantiate, is_ours, locate, parameters, required
 from trainer.engine.learner import Learner
 from trainer.errors import UsageError
 from trainer.hardware.ranks import Ranks

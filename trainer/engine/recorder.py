@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from trainer.engine import checkpoints, samples
+from trainer.checkpoint import store
+from trainer.engine import samples
 from trainer.engine.build import Run
 from trainer.engine.diagnostics import flops_per_sample, group_names, peak_memory_mb
 from trainer.engine.evaluate import add_up
-from trainer.engine.job import Job
 from trainer.engine.state import capture
 from trainer.engine.update import Result
 from trainer.errors import RunError
 from trainer.hardware.launcher import submitit_job
+from trainer.launch.job import Job
 from trainer.tracking.console import Console, show_metrics
 from trainer.tracking.folder import RunFolder, strict
 from trainer.tracking.provenance import provenance
@@ -41,11 +42,11 @@ class Recorder:
     def _open(self, folder: RunFolder) -> None:
         run, job, config = self._run, self._job, self._run.config
         self._provenance = provenance()
-        folder.write("overrides.yaml", job.overrides)
+        folder.write("overrides.yaml", job.start.overrides)
         folder.write("config.yaml", config.model_dump())
         folder.write("summary.json", self.summary("running"))
-        folder.open_metrics(*((run.progress.step, run.progress.evaluated_step) if job.in_place else (-1, -1)))
-        self._writer = checkpoints.Writer(folder.path, config.checkpoint.keep, in_background=run.device.is_async)
+        folder.open_metrics(*((run.progress.step, run.progress.evaluated_step) if job.start.in_place else (-1, -1)))
+        self._writer = store.Writer(folder.path, config.checkpoint.keep)
         parallel = job.sweep is not None and job.sweep.parallel
         label = f"job {job.sweep.number}" if job.sweep and parallel else ""
         self._console = Console(run.progress.step, run.plan.max_steps, label, allow_bar=not parallel)
@@ -56,7 +57,7 @@ class Recorder:
             columns=self._headline(),
             default_name=job.sweep.name if job.sweep else f"{folder.path.parent.name}/{folder.path.name}",
             default_group=job.sweep.group if job.sweep else None,
-            resumed=job.owns_folder,
+            resumed=job.start.owns_folder,
             say=self._console.say,
         )
 
@@ -138,21 +139,21 @@ class Recorder:
         """Saves the step's checkpoint if `regular`, and best.pt if the last evaluation was the best."""
         if not (regular or self._is_best):
             return
-        run, progress = self._run, self._run.progress
-        names = ["best.pt"] * self._is_best + [f"step_{progress.step:08d}.pt"] * regular
+        run = self._run
+        best = self._is_best
         self._is_best = False
         run.updater.check_finite()
         if not torch.stack([p.isfinite().all() for p in run.learner.modules.parameters()]).all():
             raise RunError("The run diverged: the weights are not finite. Lower the learning rate.")
         with self.paused():
             self._tick()
-            state, warnings = capture(run, self._job.overrides)
+            state, warnings = capture(run, self._job.start.overrides)
             if self._folder is not None and state is not None:
                 for warning in set(warnings) - self._warned:
                     self._console.say(f"Warning: {warning}.")
                 self._warned.update(warnings)
                 self._folder.sync_metrics()  # a checkpoint must not be ahead of its lines
-                self._writer.save(state, names)
+                self._writer.save(state, regular, best)
                 self._folder.write("summary.json", self.summary("running"))
 
     @contextlib.contextmanager

@@ -8,16 +8,11 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from trainer.config.instantiate import filled, instantiate, is_curve, is_ours, locate, parameters
 from trainer.config.plan import Plan
 from trainer.config.schema import Config
-from trainer.engine.instantiate import filled, instantiate, is_ours, locate, parameters
 from trainer.errors import UsageError
 from trainer.schedules import Curve, CurveLR
-
-
-def is_curve(node: Mapping[str, Any]) -> bool:
-    """Ours, and a user's like them, are functions of the run's peak rate and length."""
-    return "peak_lr" in parameters(locate(node, "scheduler"))
 
 
 class Schedule:

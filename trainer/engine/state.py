@@ -5,14 +5,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.config.changes import GROUP_SETTINGS, Changes
+from trainer.checkpoint.resume import Resumption
+from trainer.checkpoint.state import NotPlain, plain, revived
+from trainer.checkpoint.store import FORMAT_VERSION
+from trainer.checkpoint.weights import load_weights
 from trainer.engine.build import Progress, Run
-from trainer.engine.checkpoints import FORMAT_VERSION
 from trainer.engine.evaluate import add_up
-from trainer.engine.plain import NotPlain, plain, revived
-from trainer.engine.weights import load_weights
-from trainer.errors import UsageError
-from trainer.tracking.secrets import redact
+from trainer.secrets import redact
 
 
 def capture(run: Run, overrides: list[str]) -> tuple[dict[str, Any] | None, list[str]]:
@@ -46,7 +45,7 @@ def capture(run: Run, overrides: list[str]) -> tuple[dict[str, Any] | None, list
     warnings, unsaved = [], []
     for key, value in state.items():
         try:
-            state[key] = plain(value, copy=run.device.is_async)
+            state[key] = plain(value, copy=True)
         except NotPlain as kind:
             state[key] = None
             unsaved.append(key)
@@ -66,10 +65,8 @@ def _data_of(scheduler_state: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def restore(run: Run, saved: Mapping[str, Any], changes: Changes, source: str) -> None:
-    for part in set(saved["unsaved"]) - {"stream"}:
-        raise UsageError(f"{source} lacks the state of the {part}. Start anew with train.init_from.")
-    saved = revived(saved)
+def restore(run: Run, resumption: Resumption) -> None:
+    saved, source = revived(resumption.state), str(resumption.path)
     learner, optimizer = run.learner, run.optimizer
     load_weights(learner.model, saved["model"], source)
     load_weights(learner.task_module, saved["task"], source)
@@ -80,7 +77,7 @@ def restore(run: Run, saved: Mapping[str, Any], changes: Changes, source: str) -
     run.progress = Progress(**saved["progress"] | {"metrics": metrics[run.ranks.rank]})
 
     # Loading brings back the saved settings, over those that were typed since.
-    keys = [key for key in GROUP_SETTINGS if f"optimizer.{key}" in changes.values]
+    keys = resumption.changed_settings("optimizer")
     keys += ["initial_lr"] if run.schedule.is_curve else []
     settings = [{key: group[key] for key in keys if key in group} for group in optimizer.param_groups]
     optimizer.load_state_dict(saved["optimizer"])

@@ -2,7 +2,7 @@
 
 import signal
 
-import trainer.engine.run  # noqa: F401
+import trainer.launch.rank  # noqa: F401
 
 # The server must outlive a signal to the whole process group: it reports the ranks' exits.
 for _number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):

@@ -5,12 +5,13 @@ from typing import Any
 
 from hydra.types import RunMode
 
+from trainer.checkpoint.store import has_checkpoint
 from trainer.cli import parse_arguments
 from trainer.config.compose import Composer
-from trainer.engine.stop import QUIET
 from trainer.errors import RunError, UsageError
 from trainer.launch.execute import show_error
 from trainer.launch.single import run_one
+from trainer.stop import QUIET
 
 
 def fit(overrides: Sequence[str], model: Any, train_data: Any, val_data: Any) -> dict[str, Any]:
@@ -42,9 +43,9 @@ def fit(overrides: Sequence[str], model: Any, train_data: Any, val_data: Any) ->
         show_error(outcome)
         raise RunError(outcome.error)
     if model is not None and outcome.folder is not None and not outcome.trained_here:
-        from trainer.engine.weights import load_weights, read_weights
+        from trainer.checkpoint.weights import load_weights, read_weights
 
-        if any(outcome.folder.glob("checkpoints/*.pt")):
+        if has_checkpoint(outcome.folder):
             path, state = read_weights(outcome.folder)
             load_weights(getattr(model, "_orig_mod", model), state["model"], str(path))
     if outcome.status != "finished" and outcome.stop > QUIET:

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.config.plan import plan_batch
-from trainer.engine.job import Job, Outcome
 from trainer.errors import RunError, UsageError
+from trainer.files import read_file
 from trainer.hardware.launcher import Place, given_place, submitit_job
+from trainer.launch.job import Job, Outcome
 from trainer.tracking.console import say
-from trainer.tracking.folder import RunFolder, read_file
+from trainer.tracking.folder import RunFolder
 
 
 def execute(job: Job) -> Outcome:
@@ -27,12 +28,12 @@ def execute(job: Job) -> Outcome:
         )
     if place is not None and place.size > 1:
         if hardware.processes not in (1, "auto", place.local_size):
-            job.notes.append(f"the launcher's {place.size} ranks are used, not hardware.processes={hardware.processes}")
+            job = job.noting(f"the launcher's {place.size} ranks are used, not hardware.processes={hardware.processes}")
         processes = 1
     else:
         processes = _gpus() if hardware.processes == "auto" else hardware.processes
     place = place or Place()
-    if job.source is None:
+    if job.start.source is None:
         plan_batch(job.config, max(processes, place.size))  # a mistake here need not wait for torch
 
     if processes > 1:
@@ -41,7 +42,7 @@ def execute(job: Job) -> Outcome:
         outcome = run_on_ranks(job, processes)
     else:
         with _quick_imports():
-            from trainer.engine.run import run_rank
+            from trainer.launch.rank import run_rank
 
         outcome = run_rank(job, place, job.new_stop())
         outcome.trained_here = True

@@ -11,9 +11,8 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, read_write
 
 from trainer.config.compose import Composer, hydra_folder
-from trainer.engine.job import Outcome
 from trainer.launch.execute import execute, is_first_rank
-from trainer.launch.prepare import prepare
+from trainer.launch.job import Outcome, prepare
 from trainer.tracking.console import say
 
 

@@ -20,11 +20,11 @@ from typing import Any
 
 import cloudpickle
 
-from trainer.engine.job import Job, Outcome
-from trainer.engine.stop import SIGNALS, Stop, catch_signals
 from trainer.errors import UsageError
 from trainer.hardware.allocator import keep_freed_memory
 from trainer.hardware.launcher import Place
+from trainer.launch.job import Job, Outcome
+from trainer.stop import SIGNALS, Stop, catch_signals
 
 _GRACE_SECONDS = 2.0  # for the other ranks to notice a failure
 _CLOSING_SECONDS = 60.0  # for rank 0 to tell W&B of it
@@ -201,7 +201,7 @@ def _rank_main(
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     keep_freed_memory()
     threading.Thread(target=_obey_parent, args=(pipe, stop), daemon=True).start()
-    from trainer.engine.run import run_rank
+    from trainer.launch.rank import run_rank
 
     job: Job = cloudpickle.loads(payload)
     outcome = run_rank(job, place, stop, lambda event, value: pipe.send((event, value)))

@@ -22,19 +22,20 @@ from hydra.core.utils import JobReturn
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from trainer.checkpoint.resume import asked_resume, resolve_saved, saved_run
 from trainer.config.compose import Composer, hydra_folder
-from trainer.config.resolve import resolve, resolve_saved
+from trainer.config.resolve import resolve
 from trainer.config.schema import Config
-from trainer.engine.job import InSweep, Outcome
-from trainer.engine.stop import QUIET, Stop, catch_signals, read_marker
 from trainer.errors import UsageError
+from trainer.files import make_unique
 from trainer.hardware.launcher import submitit_job, usable_cores
 from trainer.hardware.share import claim_gpus
 from trainer.launch.execute import execute, is_first_rank, record_failure, show_error
-from trainer.launch.prepare import asked_resume, prepare, saved_run
+from trainer.launch.job import InSweep, Outcome, prepare
 from trainer.launch.sweep_table import Row, closing_table
+from trainer.stop import QUIET, Stop, catch_signals, read_marker
 from trainer.tracking.console import say
-from trainer.tracking.folder import holds_run, make_unique
+from trainer.tracking.folder import holds_run
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.engine.job import Outcome
+from trainer.launch.job import Outcome
 from trainer.tracking.console import table
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import itertools
 import json
 import math
 import os
@@ -14,7 +13,8 @@ from typing import IO, Any
 import yaml
 
 from trainer.errors import RunError, UsageError
-from trainer.tracking.secrets import redact
+from trainer.files import make_unique, write_atomically
+from trainer.secrets import redact
 
 _RUN_FILES = ("overrides.yaml", "config.yaml", "summary.json", "metrics.jsonl", "checkpoints")
 
@@ -28,48 +28,11 @@ def refuse_overwrite(path: Path) -> None:
         raise UsageError(f"{path} already holds a run. Continue it with resume=auto, or choose another folder.")
 
 
-def make_unique(path: Path) -> Path:
-    """Makes `path`, or `path_2` and so on if another run was quicker."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        candidate = path if number == 1 else path.with_name(f"{path.name}_{number}")
-        with contextlib.suppress(FileExistsError):
-            candidate.mkdir()
-            break
-    return candidate
-
-
-@contextlib.contextmanager
-def write_atomically(path: Path) -> Iterator[IO[bytes]]:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    directory = os.open(path.parent, os.O_RDONLY)
-    with contextlib.suppress(OSError):  # some network file systems cannot sync a directory
-        os.fsync(directory)
-    os.close(directory)
-
-
 def strict(value: Any) -> Any:
     """`value` with null for each number that JSON has no word for."""
     if isinstance(value, Mapping):
         return {key: strict(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def read_file(path: Path) -> Any:
-    """A run's JSON or YAML file, or None if it is missing or damaged."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        return json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-    except (OSError, ValueError, yaml.YAMLError):
-        return None
 
 
 class RunFolder:
@@ -101,8 +64,7 @@ class RunFolder:
 
     def open_metrics(self, step: int, evaluated_step: int) -> None:
         """Keeps the lines up to a checkpoint; the rest will be written again."""
-        for leftover in (*self.path.glob("checkpoints/.*.partial"), *self.path.glob("error.txt")):
-            leftover.unlink()
+        (self.path / "error.txt").unlink(missing_ok=True)
         with self._disk_errors("metrics.jsonl"):
             self._metrics = (self.path / "metrics.jsonl").open("a+b", buffering=0)
             keep = 0

@@ -60,6 +60,12 @@ def read_marker(marker: Path) -> int:
         return 0
 
 
+def ignore_signals() -> None:
+    """For a helper process. A scheduler or a terminal signals the whole group, and helpers must outlast the save."""
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 @contextlib.contextmanager
 def catch_signals(handler: Callable[[int], None]) -> Iterator[None]:
     previous: dict[int, Any] = {}

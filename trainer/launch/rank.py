@@ -6,21 +6,23 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from trainer.checkpoint import store
+from trainer.checkpoint.resume import reopen
 from trainer.engine.build import Run
 from trainer.engine.describe import describe, draw_schedule
 from trainer.engine.evaluate import evaluate
-from trainer.engine.job import Job, Outcome
 from trainer.engine.loop import train
 from trainer.engine.recorder import Recorder
-from trainer.engine.start import start
-from trainer.engine.stop import Stop, catch_signals
+from trainer.engine.start import start_run
 from trainer.errors import RunError, UsageError
 from trainer.hardware.device import use_device
 from trainer.hardware.launcher import Place
 from trainer.hardware.ranks import Ranks
+from trainer.launch.job import Job, Outcome
+from trainer.secrets import redact
+from trainer.stop import Stop, catch_signals
 from trainer.tracking.console import say, show_metrics
 from trainer.tracking.folder import RunFolder, refuse_overwrite
-from trainer.tracking.secrets import redact
 
 Notify = Callable[[str, Any], None]
 
@@ -35,9 +37,10 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
         try:
             device = cleanup.enter_context(use_device(job.config.hardware, place))
             ranks.join(device.torch)
-            if is_first and job.in_place and not job.config.dry_run:
-                folder = cleanup.enter_context(contextlib.closing(RunFolder(job.folder)))
-            run, damaged = start(job, ranks, device)
+            if is_first and job.start.in_place and not job.config.dry_run:
+                folder = cleanup.enter_context(contextlib.closing(RunFolder(job.start.folder)))
+            start, resumption = reopen(job.start, ranks)
+            run = start_run(start, resumption, job.given, ranks, device)
             cleanup.callback(run.close)
             ranks.maximum([0])  # no folder until every rank has been built
             if is_first:
@@ -48,15 +51,14 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
                 return Outcome("planned", summary={"status": "planned", "max_steps": run.plan.max_steps})
 
             if is_first and folder is None:
-                folder = cleanup.enter_context(contextlib.closing(RunFolder(job.folder, not job.folder_is_named)))
-                if not job.owns_folder:
+                folder = cleanup.enter_context(contextlib.closing(RunFolder(start.folder, not start.folder_is_named)))
+                if not job.start.owns_folder:
                     refuse_overwrite(folder.path)
             if place.store_file is None:  # else the parent hears the signals, and passes them on
                 cleanup.enter_context(catch_signals(stop.on_signal))
             if folder is not None:
                 notify("folder", folder.path)
-                for path in damaged if job.in_place else ():
-                    path.replace(path.with_suffix(".damaged"))
+                store.tidy(folder.path, resumption.damaged if resumption and start.in_place else [])
             recorder = Recorder(run, job, folder)
             stopping = _evaluate_only(run, recorder, stop) if job.config.eval.only else train(run, recorder, stop)
             summary = recorder.finish("stopped" if stopping else "finished")

@@ -1,4 +1,7 @@
-"""Checkpoint files: written whole or not at all, and read without running any code."""
+"""The only code that knows where checkpoints lie and in what format.
+
+They are written whole or not at all, and read without running any code. torch is imported only to read or write one.
+"""
 
 import pickle
 import zipfile
@@ -6,10 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trainer.errors import RunError, UsageError
-from trainer.tracking.folder import write_atomically
+from trainer.files import write_atomically
 
 FORMAT_VERSION = 1
 
@@ -18,13 +19,37 @@ class Damaged(UsageError):
     pass
 
 
-def step_files(folder: Path) -> list[Path]:
+def has_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("checkpoints/*.pt"))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` names one checkpoint, and not a run folder."""
+    return path.suffix == ".pt"
+
+
+def best_checkpoint(folder: Path) -> Path | None:
+    path = folder / "checkpoints" / "best.pt"
+    return path if path.exists() else None
+
+
+def tidy(folder: Path, damaged: list[Path]) -> None:
+    """Removes what a killed writer left, and sets the `damaged` checkpoints aside."""
+    for partial in folder.glob("checkpoints/.*.partial"):
+        partial.unlink()
+    for path in damaged:
+        path.replace(path.with_suffix(".damaged"))
+
+
+def _step_files(folder: Path) -> list[Path]:
     """Oldest first."""
     files = [path for path in (folder / "checkpoints").glob("step_*.pt") if path.stem[5:].isdigit()]
     return sorted(files, key=lambda path: int(path.stem[5:]))
 
 
 def load(path: Path, verify: bool = True) -> dict[str, Any]:
+    import torch
+
     try:
         if verify:  # torch writes checksums, but does not look at them
             with zipfile.ZipFile(path) as archive:
@@ -59,8 +84,7 @@ def load_ours(path: Path, verify: bool = True) -> dict[str, Any]:
 def newest_whole(folder: Path) -> tuple[Path | None, dict[str, Any] | None, list[Path]]:
     """The newest checkpoint that loads, its content, and the damaged ones that are newer."""
     damaged: list[Path] = []
-    best = folder / "checkpoints" / "best.pt"
-    for path in reversed([*[best] * best.exists(), *step_files(folder)]):
+    for path in filter(None, reversed([best_checkpoint(folder), *_step_files(folder)])):
         try:
             return path, load_ours(path), damaged
         except Damaged:
@@ -74,30 +98,31 @@ def newest_whole(folder: Path) -> tuple[Path | None, dict[str, Any] | None, list
 
 
 class Writer:
-    """Writes one checkpoint at a time, and only then removes old ones."""
+    """Writes a run's checkpoints in the background, one at a time, and only then removes old ones."""
 
-    def __init__(self, folder: Path, keep: int | None, in_background: bool) -> None:
+    def __init__(self, folder: Path, keep: int | None) -> None:
         self._folder, self._keep = folder, keep
-        self._thread = ThreadPoolExecutor(1) if in_background else None
+        self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def save(self, state: dict[str, Any], names: list[str]) -> None:
+    def save(self, state: dict[str, Any], regular: bool, best: bool) -> None:
+        """Starts writing `state`, which nothing may change any more, as its step's checkpoint, the best, or both."""
         self.wait()
-        if self._thread is None:
-            self._write(state, names)
-        else:
-            self._writing = self._thread.submit(self._write, state, names)
+        names = [name for name, wanted in (("best.pt", best), (f"step_{state['step']:08d}.pt", regular)) if wanted]
+        self._writing = self._thread.submit(self._write, {"format_version": FORMAT_VERSION, **state}, names)
 
     def wait(self) -> None:
+        """Returns once the last checkpoint is on disk, or raises what went wrong with it."""
         writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()
 
     def close(self) -> None:
-        if self._thread is not None:
-            self._thread.shutdown()
+        self._thread.shutdown()
 
     def _write(self, state: dict[str, Any], names: list[str]) -> None:
+        import torch
+
         for name in names:
             path = self._folder / "checkpoints" / name
             try:
@@ -110,5 +135,5 @@ class Writer:
                     f"Cannot write {path}: {cause}. The earlier checkpoints are whole: free some disk space and resume."
                 ) from None
         if self._keep is not None:
-            for old in step_files(self._folder)[: -self._keep]:
+            for old in _step_files(self._folder)[: -self._keep]:
                 old.unlink()

@@ -53,6 +53,11 @@ def is_ours(node: Mapping[str, Any]) -> bool:
     return str(node.get("_target_")).startswith("trainer.")
 
 
+def is_curve(node: Mapping[str, Any]) -> bool:
+    """Ours, and a user's like them, are functions of the run's peak rate and length."""
+    return "peak_lr" in parameters(locate(node, "scheduler"))
+
+
 def filled(node: Mapping[str, Any], key: str, fill: Fill) -> dict[str, Any]:
     """`node` with `fill(name)` for each argument that it sets to null, or that is required and absent."""
     open_names = [name for name, value in node.items() if value is None]

@@ -7,9 +7,9 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
-from trainer.engine import checkpoints
+from trainer.checkpoint import store
 from trainer.errors import UsageError
-from trainer.tracking.folder import write_atomically
+from trainer.files import write_atomically
 
 
 def read_weights(path: Path) -> tuple[Path, dict[str, Any]]:
@@ -17,7 +17,7 @@ def read_weights(path: Path) -> tuple[Path, dict[str, Any]]:
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a run folder, a checkpoint or a safetensors file.")
     if path.is_dir():
-        newest, state, _ = checkpoints.newest_whole(path)
+        newest, state, _ = store.newest_whole(path)
         if newest is None or state is None:
             raise UsageError(f"{path} has no checkpoints. Give a run folder, a checkpoint or a safetensors file.")
         return newest, state
@@ -26,7 +26,7 @@ def read_weights(path: Path) -> tuple[Path, dict[str, Any]]:
             return path, {"model": safetensors.torch.load_file(path)}
         except safetensors.SafetensorError as error:
             raise UsageError(f"{path} is damaged or is no safetensors file ({error}).") from None
-    state = checkpoints.load(path)
+    state = store.load(path)
     return path, state if isinstance(state.get("model"), Mapping) else {"model": state}
 
 
