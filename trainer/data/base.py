@@ -43,3 +43,5 @@ class Splits:
     val_is_test: bool = False
     class_names: list[str] | None = None
     decode: Callable[[Sequence[int]], str] | None = None
+    # What using the trained model takes, as plain data that every checkpoint carries.
+    inference: dict[str, Any] = field(default_factory=dict)
