@@ -34,6 +34,13 @@ class Stop:
                 self.code = self.code or read_marker(self._marker)
         return self.code
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether Slurm is about to kill this process, so that nothing but the checkpoint may be waited for."""
+        warnings = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+        is_scheduled = "SLURM_JOB_ID" in os.environ or "SUBMITIT_FOLDER" in os.environ
+        return is_scheduled and any(number in self.signals or self.code == 128 + number for number in warnings)
+
     def on_signal(self, number: int) -> None:
         if number == signal.SIGINT:
             if self._interrupted and time.monotonic() - self._interrupted > _DOUBLE_DELIVERY_SECONDS:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -14,18 +14,24 @@ from torch import Tensor
 
 from trainer.hardware.launcher import Place, meeting_point
 
-_PATIENCE = timedelta(hours=2)  # ranks wait while the first prepares the data
 _runs = itertools.count()
 
 
 class Ranks:
+    """The processes that train one run together, as one of them sees them.
+
+    Tensors travel on the main group, which DDP uses too. Decisions travel on a second group between the hosts, so
+    that they never wait for a device. Every rank must call the same methods in the same order.
+    """
+
     def __init__(self, place: Place) -> None:
         self.rank, self.size, self.local_rank = place.rank, place.size, place.local_rank
         self._place = place
         self._store: Any = None
         self._host_group: Any = None
 
-    def join(self, device: torch.device) -> None:
+    def join(self, device: torch.device, timeout_seconds: float = 7200) -> None:
+        """Meets the other ranks. From then on, an exchange fails if one of them is `timeout_seconds` late."""
         if self.size == 1:
             return
         if self._place.store_file is not None:
@@ -34,9 +40,9 @@ class Ranks:
             prefix = f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
             self._store = dist.PrefixStore(prefix, _launcher_store(self.rank, self.size))
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_PATIENCE)
-        if backend == "nccl":  # decisions are exchanged between hosts, without waiting for the GPU
-            self._host_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        timeout = timedelta(seconds=timeout_seconds)
+        dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout)
+        self._host_group = dist.new_group(backend="gloo", timeout=timeout)
 
     def leave(self, failed: bool) -> None:
         if self._store is not None and dist.is_initialized():
@@ -56,20 +62,44 @@ class Ranks:
         return int(rank), message
 
     def maximum(self, values: list[int]) -> list[int]:
+        """Returns the largest of each value over the ranks."""
+        return self.start_maximum(values)()
+
+    def start_maximum(self, values: list[int]) -> Callable[[], list[int]]:
+        """Begins `maximum` in the background, and returns a function that waits for its result."""
         if self.size == 1:
-            return values
-        tensor = torch.tensor(values, dtype=torch.int32)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._host_group)
-        return tensor.tolist()
+            return lambda: values
+        result = _start_reduce(
+            torch.tensor(values, dtype=torch.int64, device="cpu"), dist.ReduceOp.MAX, self._host_group
+        )
+        return lambda: result().tolist()
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Begins to sum a device's tensor over the ranks, in place, and returns a function that waits for it."""
+        if self.size == 1:
+            return lambda: tensor
+        return _start_reduce(tensor, dist.ReduceOp.SUM, group=None)
 
     def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self._host_group)
         return values
 
+    def gather_on_first(self, value: Any) -> list[Any]:
+        """Returns every rank's value on rank 0, and an empty list on the others."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=self._host_group)
+        return values
+
     def from_first(self, value: Any) -> Any:
-        return self.gather(value if self.rank == 0 else None)[0]
+        """Returns rank 0's value on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0, group=self._host_group)
+        return values[0]
 
     @torch.no_grad()
     def copy_from_first(self, tensors: Iterable[Tensor], together: bool = False) -> None:
@@ -94,6 +124,16 @@ class Ranks:
         yield
         for _ in range(2 - turn):
             self.maximum([0])
+
+
+def _start_reduce(tensor: Tensor, operation: Any, group: Any) -> Callable[[], Tensor]:
+    work = dist.all_reduce(tensor, operation, group, async_op=True)
+
+    def result() -> Tensor:
+        work.wait()
+        return tensor
+
+    return result
 
 
 @functools.cache
