@@ -8,6 +8,7 @@ defaults:
   - task: language_model  # before data, which may pick another
   - data: python_source
   - hardware: auto
+  - tracker: null
   - recipe: null
   - experiment: null
   - override hydra/job_logging: stdout
@@ -15,6 +16,9 @@ defaults:
 seed: 0
 resume: null
 dry_run: false
+hooks: {}
+phases: {}
+tracker: null
 
 train:
   max_steps: 300
@@ -49,6 +53,7 @@ hardware:
   sync_batchnorm: false
   find_unused_parameters: true
   grad_dtype: null
+  timeout: 7200
 
 eval:
   every: 200
@@ -57,6 +62,9 @@ eval:
   batch_size: null
   max_samples: null
   only: false
+  metrics: {}
+  patience: null
+  predictions: false
 
 log:
   every: 10

@@ -9,6 +9,7 @@ from helpers import ENV, ROOT, TESTS, checkpoint, column, command, fit, options
 
 from trainer.cli import train
 from trainer.config.compose import Composer
+from trainer.config.layers import flatten
 from trainer.config.plan import plan_batch, plan_run
 from trainer.config.resolve import resolve
 
@@ -251,3 +252,36 @@ def test_help_and_most_mistakes_need_no_torch():
     shown = subprocess.run([sys.executable, "-c", script], env=ENV, capture_output=True, text=True).stdout
     assert shown.endswith("0 2 0 False\n")
     assert all(option in shown for group in ("optimizer", "recipe", "hardware") for option in options(group))
+
+
+def test_a_changed_file_is_read_again(tmp_path):
+    (tmp_path / "model").mkdir()
+    for width in (1, 2):
+        (tmp_path / "model" / "mlp.yaml").write_text(f"_target_: a.b\nwidth: {width}")
+        assert resolve(Composer(str(tmp_path)).request(["model=mlp"]))[0].model["width"] == width
+
+
+def test_named_entries_need_no_plus_and_can_be_switched_off():
+    for table in ("hooks", "eval.metrics", "data.val_sets"):
+        entry = [f"{table}.a-1._target_=toys.Net", f"{table}.a-1.width=3"]
+        assert dict(flatten(config(*entry).model_dump()))[f"{table}.a-1.width"] == 3
+        assert config(*entry, f"{table}.a-1=null") == config(*entry, f"~{table}.a-1") == config()
+    assert config("data.test={_target_:a.b}").data["test"] == {"_target_": "a.b"}
+    assert not {"test", "val_sets"} & config("data.test=null").data.keys()
+    assert config("tracker._target_=a.b", "tracker.c=1").tracker == {"_target_": "a.b", "c": 1}
+    assert config("tracker=null") == config()
+
+
+def test_a_phase_takes_options_and_has_the_rules_of_the_main_optimizer():
+    phase = ["phases.critic.match=head.*", "optimizer@phases.critic.optimizer=sgd"]
+    critic = config(*phase).phases["critic"]
+    assert (critic.optimizer, critic.scheduler, critic.every) == (config("optimizer=sgd").optimizer, None, 1)
+    both = config(
+        *phase,
+        "scheduler@phases.critic.scheduler=cosine",
+        "phases.critic.optimizer.lr=0.5",
+        "phases.critic.scheduler.warmup_steps=2",
+    )
+    alone = config("optimizer=sgd", "optimizer.lr=0.5", "scheduler.warmup_steps=2")
+    assert (both.phases["critic"].optimizer, both.phases["critic"].scheduler) == (alone.optimizer, alone.scheduler)
+    assert (both.optimizer, both.choices) == (config().optimizer, config().choices)

@@ -16,7 +16,7 @@ from trainer.checkpoint import store
 from trainer.config.instantiate import is_curve
 from trainer.config.layers import WARMUP_LENGTHS, Request, flatten, merge
 from trainer.config.resolve import finish, resolve
-from trainer.config.schema import Config
+from trainer.config.schema import Config, with_defaults
 from trainer.errors import UsageError
 from trainer.files import read_file
 from trainer.hardware.launcher import submitit_job
@@ -197,7 +197,7 @@ class Changes:
     """The keys in which a resumed run's config differs from the saved one, with the old and the new values."""
 
     def __init__(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        old, new = dict(flatten(saved)), dict(flatten(now))
+        old, new = dict(flatten(with_defaults(saved))), dict(flatten(now))
         self.values = {
             key: (old.get(key), new.get(key))
             for key in {**old, **new}
@@ -244,7 +244,7 @@ def resolve_saved(
     recompose: Callable[[list[str]], Request],
 ) -> tuple[Config, list[str]]:
     """A saved config with the typed overrides over it. `Changes` judges the result."""
-    base = _escape(copy.deepcopy(dict(saved)))
+    base = _escape(copy.deepcopy(with_defaults(saved)))
     for key, value in _ONE_OFF.items():
         section, _, last = key.rpartition(".")
         (base[section] if section else base)[last] = value

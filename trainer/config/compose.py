@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,9 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 LAYER_GROUPS = ("recipe", "experiment")
 GROUPS = (*OPTION_GROUPS, "hardware", *LAYER_GROUPS)
 _EXTRAS = {"submitit": "slurm", "joblib": "joblib", "optuna": "optuna"}
+_Composition = tuple[DictConfig, dict[str, Any], list[Layer]]
+# By search path and overrides: the files that a composition read, and its result.
+_COMPOSED: dict[tuple[str, ...], tuple[dict[Path, bytes | None], _Composition]] = {}
 
 
 class Composer(ConfigLoaderImpl):
@@ -46,7 +49,7 @@ class Composer(ConfigLoaderImpl):
             before = SearchPathQuery("schema" if (Path(config_dir) / "config.yaml").exists() else "main")
             search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", before)
         super().__init__(search_path)
-        self._composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, Any], list[Layer]]] = {}
+        self._files: list[Path] = []
         self._layers: list[Layer] = []
         self.sweep_dir: str | None = None  # once a sweep has claimed its folder
 
@@ -118,7 +121,9 @@ class Composer(ConfigLoaderImpl):
             task_lines.append(line)
             if override.is_sweep_override():
                 continue
-            if key in GROUPS and not isinstance(override.value(), dict):
+            if override.package is not None and key in GROUPS and not override.is_delete():
+                for_hydra.append(line)
+            elif key in GROUPS and not isinstance(override.value(), dict):
                 for_hydra.append(self._pick(override))
                 picked.add(key)
             elif self.repository.group_exists(key) and not isinstance(override.value(), dict):
@@ -127,19 +132,22 @@ class Composer(ConfigLoaderImpl):
                 adds = override.is_add() or override.is_force_add()
                 typed.append(Typed(key, override.value(), line, adds, override.is_delete()))
         # The jobs of a sweep differ mostly in values, so they share one composition.
-        if (cache_key := tuple(for_hydra)) not in self._composed:
-            self._composed[cache_key] = self._compose_groups(for_hydra)
-        composed, base, layers = self._composed[cache_key]
+        cache_key = (*(source.path for source in self.get_sources()), *for_hydra)
+        read, composition = _COMPOSED.get(cache_key, ({}, None))
+        if composition is None or read != _contents(read):
+            composition = self._compose_groups(for_hydra)
+            _COMPOSED[cache_key] = _contents(self._files), composition
+        composed, base, layers = composition
         choices = {group: composed.hydra.runtime.choices.get(group) for group in GROUPS}
         return composed, Request(copy.deepcopy(base), layers, typed, choices, picked, task_lines)
 
     def _pick(self, override: Override) -> str:
         group = override.key_or_group
         if override.is_delete() or override.value() is None or override.value() == "null":
-            if group in LAYER_GROUPS:
-                return f"{group}=[]"
+            if group in (*LAYER_GROUPS, "tracker"):
+                return f"{group}=[]" if self.repository.group_exists(group) else f"{group}=null"
             raise UsageError(f"{override.input_line}: a run needs a {group}. Pick one with {group}=NAME.")
-        name, options = str(override.value()).removesuffix(".yaml"), self.get_group_options(group)
+        name, options = str(override.value()).removesuffix(".yaml"), self.repository.get_group_options(group)
         if name not in options and not self.repository.config_exists(f"{group}/{name}"):
             spellings = {option.lower(): option for option in options}
             if name.lower() not in spellings:
@@ -161,6 +169,9 @@ class Composer(ConfigLoaderImpl):
                     ) from None
             raise UsageError(str(error).split("Config search path")[0].strip()) from None
         except (HydraException, yaml.YAMLError, ValueError, OSError) as error:
+            for line in lines:  # a group at a new package needs no `+`
+                if "@" in line and f"use +{line}" in str(error):
+                    return self._compose_groups([f"+{other}" if other == line else other for other in lines])
             raise UsageError(f"Cannot compose the config: {str(error) or error.__cause__}") from None
         if composed.hydra.job.chdir:
             raise UsageError("hydra.job.chdir=true is not supported: paths stay relative to where you start.")
@@ -169,6 +180,8 @@ class Composer(ConfigLoaderImpl):
     def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
         files = [default for default in defaults if default.config_path.split("/")[0] in LAYER_GROUPS]
         config = super()._compose_config_from_defaults_list([d for d in defaults if d not in files], repo)
+        folders = [Path(source.path) for source in repo.get_sources() if source.scheme() == "file"]
+        self._files = [folder / f"{default.config_path}.yaml" for folder in folders for default in defaults]
         owners = self._picks_of(repo, "config")
         self._layers = []
         for file in files:
@@ -190,6 +203,7 @@ class Composer(ConfigLoaderImpl):
             default.group.lstrip("/"): default.value
             for default in repo.load_config(path).defaults_list
             if isinstance(default, GroupDefault) and default.group and isinstance(default.value, str)
+            if default.package in (None, "_global_.task")
         }
         if "data" in picks and repo.config_exists(f"data/{picks['data']}"):
             return Composer._picks_of(repo, f"data/{picks['data']}") | picks
@@ -204,6 +218,10 @@ def hydra_folder(config: DictConfig, key: str) -> tuple[Path, bool]:
         return Path(str(config.hydra[section][name])).expanduser().absolute(), "${now:" not in str(written[name])
     except OmegaConfBaseException as error:
         raise UsageError(f"hydra.{key}: {str(error).splitlines()[0]}") from None
+
+
+def _contents(files: Iterable[Path]) -> dict[Path, bytes | None]:
+    return {file: file.read_bytes() if file.is_file() else None for file in files}
 
 
 def _plain(config: DictConfig) -> dict[str, Any]:

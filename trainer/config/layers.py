@@ -8,12 +8,14 @@ from typing import Any
 from trainer.errors import UsageError, suggest
 
 # Groups whose keys are the arguments of the chosen option.
-OPTION_GROUPS = ("optimizer", "scheduler", "model", "data", "task")
+OPTION_GROUPS = ("optimizer", "scheduler", "model", "data", "task", "tracker")
 _ENGINE_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"lr": None, "blr": None, "weight_decay": None},
     "scheduler": {"interval": "step"},
     "data": {"collate": None},
 }
+# The user names what is below these keys, so nothing there needs a `+`.
+_OPEN = ("eval.metrics.", "hooks.", "phases.", "tracker.", "data.test.", "data.val_sets.")
 WARMUP_LENGTHS = ("warmup_steps", "warmup_epochs", "warmup_ratio")
 _ALTERNATIVES = (
     ("optimizer", ("lr", "blr")),
@@ -72,11 +74,8 @@ def merge(request: Request, strict: bool = True, keep_batch: bool = False) -> Me
 
     top: dict[str, Any] = {}
     for typed in request.typed:
-        section, _, key = typed.key.partition(".")
-        if not key and isinstance(typed.value, dict):
-            top.setdefault(section, {}).update(typed.value)
-        elif key and "." not in key and isinstance(top.setdefault(section, {}), dict):
-            top[section][key] = None if typed.deletes else typed.value
+        if "." in typed.key or isinstance(typed.value, dict):
+            _update(top, _nested(typed.key, None if typed.deletes else typed.value))
     _apply_rules(values, top, keep_batch)
     for typed in request.typed:
         try:
@@ -86,9 +85,13 @@ def merge(request: Request, strict: bool = True, keep_batch: bool = False) -> Me
                 raise
     history.append(("the command line", top))
 
-    for section, alternatives in _ALTERNATIVES:
-        if isinstance(values.get(section), dict):
-            _choose(values[section], section, alternatives, history, strict)
+    phases = [f"phases.{name}." for name in _section(values, "phases")]
+    for prefix in ("", *phases):
+        for group in ("optimizer", "scheduler"):
+            if node := _section(values, prefix + group):
+                node |= {key: value for key, value in _ENGINE_KEYS[group].items() if key not in node}
+        for section, alternatives in _ALTERNATIVES:
+            _choose(_section(values, prefix + section), prefix + section, alternatives, history, strict)
     values["choices"] = dict(request.choices)
     return merged
 
@@ -101,6 +104,18 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    first, dot, rest = key.partition(".")
+    return {first: _nested(rest, value) if dot else value}
+
+
+def _section(values: Any, key: str) -> dict[str, Any]:
+    """The dictionary at a dotted key, or an empty one."""
+    for part in key.split("."):
+        values = values.get(part) if isinstance(values, dict) else None
+    return values if isinstance(values, dict) else {}
+
+
 def _own_values(layer: Layer, choices: Mapping[str, str | None], notes: list[str]) -> dict[str, Any]:
     """The layer's values, less those that were written for an option that is not the chosen one."""
     own = copy.deepcopy(layer.values)
@@ -109,6 +124,8 @@ def _own_values(layer: Layer, choices: Mapping[str, str | None], notes: list[str
         raise UsageError(f"{layer.name}: per_option.{min(unknown)} must be one of {', '.join(OPTION_GROUPS)}.")
     for group in OPTION_GROUPS:
         owner, chosen = layer.owners.get(group), choices[group]
+        if chosen is None:  # an optional group that the layer may fill by itself
+            continue
         by_option = per_option.get(group, {})
         _update(by_option, {str(owner): own.pop(group, None) or {}})
         own[group] = by_option.get(chosen) or {}
@@ -149,19 +166,21 @@ def _update(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
 def _set(values: dict[str, Any], typed: Typed, choices: Mapping[str, str | None]) -> None:
     *parents, last = path = typed.key.split(".")
     node: Any = values
+    is_open = f"{typed.key}.".startswith(_OPEN)
+    adds = typed.adds or (is_open and not typed.deletes)
     for depth, part in enumerate(path):
         if isinstance(node, list) and part.isdigit() and int(part) < len(node):
             place: Any = int(part)
-        elif isinstance(node, dict) and (part in node or typed.adds or not node or "rules" in parents):
+        elif isinstance(node, dict) and (part in node or adds or not node or "rules" in parents):
             place = part
         else:
             raise UsageError(_unknown_key(typed, values, choices))
         if depth < len(parents):
-            if isinstance(node, dict) and node.get(place) is None and (typed.adds or last == "_target_"):
+            if isinstance(node, dict) and node.get(place) is None and (adds or last == "_target_"):
                 node[place] = {}
             node = node.get(place) if isinstance(node, dict) else node[place]
         elif typed.deletes:
-            is_argument = path[0] in OPTION_GROUPS and last not in _ENGINE_KEYS.get(path[0], {})
+            is_argument = (is_open or path[0] in OPTION_GROUPS) and last not in _ENGINE_KEYS.get(path[0], {})
             node[place] = None
             if is_argument or isinstance(node, list):
                 del node[place]
@@ -178,7 +197,7 @@ def _unknown_key(typed: Typed, values: Mapping[str, Any], choices: Mapping[str, 
         own = [key for key in keys if key.startswith(f"{group}.")]
         hint = suggest(last, [key.partition(".")[2] for key in own]).replace("mean ", f"mean {group}.")
         return (
-            f"Unknown key {typed.key} for {group}={choices[group]}.{hint} Its keys are "
+            f"Unknown key {typed.key} for {group}={choices.get(group)}.{hint} Its keys are "
             f"{', '.join(key.partition('.')[2] for key in own)}. Write +{typed.line} to pass its target a new argument."
         )
     same_name = [key for key in keys if key.endswith(f".{last}")]
@@ -194,7 +213,7 @@ def _choose(
     chosen: dict[str, Any] = {}
     hidden: set[str] = set()
     for name, layer in reversed(history):
-        stated = {k: v for k, v in (layer.get(section) or {}).items() if k in keys and k not in hidden}
+        stated = {k: v for k, v in _section(layer, section).items() if k in keys and k not in hidden}
         chosen = {k: v for k, v in stated.items() if v is not unset[k] and (k, v) != ("lr", 0)}
         if len(chosen) > 1 and strict:
             both = " and ".join(f"{section}.{key}={value}" for key, value in chosen.items())

@@ -1,31 +1,17 @@
 """From a request to one checked config."""
 
 import os
-import re
+import sys
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.layers import Merged, Request, Typed, merge
-from trainer.config.schema import Config, validate
+from trainer.config.objective import direction
+from trainer.config.schema import Config, switched_on, validate
 from trainer.errors import UsageError
-
-_LOWER_IS_BETTER = {"loss", "error", "err", "perplexity", "ppl", "nll", "mse", "rmse", "mae", "bpb", "wer"}
-_HIGHER_IS_BETTER = {
-    "accuracy",
-    "acc",
-    "auc",
-    "f1",
-    "iou",
-    "dice",
-    "r2",
-    "map",
-    "bleu",
-    "psnr",
-    "recall",
-    "reward",
-}
 
 
 def resolve(request: Request) -> tuple[Config, list[str]]:
@@ -39,10 +25,21 @@ def finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
         values: Any = OmegaConf.to_container(OmegaConf.create(merged.values), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}. Set or correct it.") from None
-    if isinstance(values["eval"], dict) and values["eval"]["mode"] is None:
-        words = set(re.split(r"[\W_]", str(values["eval"]["metric"]).lower()))
-        values["eval"]["mode"] = "max" if words & _HIGHER_IS_BETTER and not words & _LOWER_IS_BETTER else "min"
+    needs_mode = isinstance(values["eval"], dict) and values["eval"]["mode"] is None
+    if needs_mode:
+        values["eval"]["mode"] = "min"
     config = validate(values)
+    if needs_mode:
+        if os.fspath(Path.cwd()) not in sys.path:  # a metric may be the user's own code
+            sys.path.append(os.fspath(Path.cwd()))
+        config.eval.mode = direction(config.eval.metric, config.eval.metrics) or "min"
+    try:
+        config.data["val_sets"] = switched_on(config.data.get("val_sets"))
+    except ValueError as error:
+        raise UsageError(f"data.val_sets {error}.") from None
+    for key in ("test", "val_sets"):
+        if not config.data.get(key):
+            config.data.pop(key, None)
     _check_together(config, {t.key for t in typed if t.value is not None})
 
     # A run may be resumed from another directory.
@@ -63,6 +60,11 @@ def _check_together(config: Config, typed: set[str]) -> None:
     train, optimizer = config.train, config.optimizer
     if not optimizer.lr and optimizer.blr is None:
         raise UsageError("The optimizer has no learning rate. Set optimizer.lr or optimizer.blr above 0.")
+    for name, phase in config.phases.items():
+        if name == "main":
+            raise UsageError("phases.main: main is the phase of `optimizer` and `scheduler`. Choose another name.")
+        if not phase.optimizer.lr and phase.optimizer.blr is None:
+            raise UsageError(f"The phase {name} has no learning rate. Set phases.{name}.optimizer.lr or blr above 0.")
     if train.max_steps is None and train.max_epochs is None:
         raise UsageError("The run has no length. Set train.max_steps or train.max_epochs.")
     if train.effective_batch_size is None and train.batch_size is None:

@@ -2,10 +2,11 @@
 
 import functools
 import operator
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from trainer.errors import UsageError, suggest
 
@@ -16,6 +17,24 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
+def _has_target(node: dict[str, Any]) -> dict[str, Any]:
+    if "_target_" not in node:
+        raise ValueError("needs a _target_ such as my_code.Thing")
+    return node
+
+
+def switched_on(entries: Any) -> Any:
+    """The entries of a table of names, less those that are set to null."""
+    if not isinstance(entries, Mapping):
+        return {} if entries is None else entries
+    for name in entries:
+        if not re.fullmatch("[A-Za-z0-9_-]+", str(name)):
+            raise ValueError(f"has the name {name!r}, and a name is made of letters, digits, _ and -")
+    return {str(name): entry for name, entry in entries.items() if entry is not None}
+
+
+Node = Annotated[dict[str, Any], AfterValidator(_has_target)]
+_Named = BeforeValidator(switched_on)
 _Number = BeforeValidator(_not_bool)
 Count = Annotated[int, Field(gt=0), _Number]
 Whole = Annotated[int, Field(ge=0), _Number]
@@ -47,6 +66,16 @@ class Optimizer(_Option):
 
 class Scheduler(_Option):
     interval: Literal["step", "epoch"]
+
+
+class Phase(_Section):
+    """A further optimizer, for the parameters that `match` names."""
+
+    match: str | list[str]
+    optimizer: Optimizer
+    scheduler: Scheduler | None = None
+    start_step: Whole = 0
+    every: Count = 1
 
 
 class Train(_Section):
@@ -96,6 +125,7 @@ class Hardware(_Section):
     sync_batchnorm: bool
     find_unused_parameters: bool
     grad_dtype: Literal["fp32", "bf16", "fp16"] | None
+    timeout: Positive = 7200.0
 
 
 class Eval(_Section):
@@ -105,6 +135,9 @@ class Eval(_Section):
     batch_size: Count | None
     max_samples: Count | None
     only: bool
+    metrics: Annotated[dict[str, Node], _Named] = {}
+    patience: Count | None = None
+    predictions: bool = False
 
 
 class Log(_Section):
@@ -151,6 +184,9 @@ class Config(_Section):
     checkpoint: Checkpoint
     sweep: Sweep
     wandb: Wandb
+    hooks: Annotated[dict[str, Node], _Named] = {}
+    phases: Annotated[dict[str, Phase], _Named] = {}
+    tracker: Node | None = None
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         """A new config, with `values` at their dotted keys."""
@@ -159,6 +195,20 @@ class Config(_Section):
             *sections, last = key.split(".")
             functools.reduce(operator.getitem, sections, plain)[last] = value
         return validate(plain)
+
+
+def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A config that an earlier version stored, with the keys that have been added since."""
+    values = _defaults(Config) | dict(stored)
+    for name, field in Config.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, _Section) and name in values:
+            values[name] = _defaults(field.annotation) | values[name]
+    values["choices"] = {"tracker": None} | values.get("choices", {})
+    return values
+
+
+def _defaults(section: type[BaseModel]) -> dict[str, Any]:
+    return {name: field.get_default() for name, field in section.model_fields.items() if not field.is_required()}
 
 
 def validate(values: Mapping[str, Any]) -> Config:
@@ -171,11 +221,13 @@ def validate(values: Mapping[str, Any]) -> Config:
 def _explain(errors: list[Any]) -> str:
     first = errors[0]
     # A union reports once per member, with the member's type as the last part of the location.
-    path = [str(part) for part in first["loc"] if "[" not in str(part)]
+    path = [str(part) for part in first["loc"] if "[" not in str(part) and part != "str"]
     key = ".".join(path)
     if first["type"] == "extra_forbidden":
         parent = Config.model_fields.get(path[0]) if len(path) > 1 else None
-        section: Any = Rule if "rules" in path else parent.annotation if parent else Config
+        section: Any = (
+            Rule if "rules" in path else Phase if path[0] == "phases" else parent.annotation if parent else Config
+        )
         return f"Unknown key {key}.{suggest(path[-1], section.model_fields)}"
     if first["type"] == "missing":
         return f"{key} is missing. Set it."

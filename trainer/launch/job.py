@@ -13,6 +13,8 @@ from trainer.config.schema import Config
 from trainer.errors import UsageError
 from trainer.stop import QUIET, Stop
 
+_BESIDE_GIVEN = ("data.collate", "data.test", "data.val_sets")
+
 
 @dataclass(frozen=True)
 class InSweep:
@@ -89,7 +91,7 @@ def _with_given(request: Request, given: Mapping[str, Any]) -> Request:
     for group, key in (("model", "model"), ("data", "train")):
         if key not in given:
             continue
-        keys = [t.key for t in request.typed if t.key.split(".")[0] == group and not t.key.startswith("data.collate")]
+        keys = [t.key for t in request.typed if t.key.split(".")[0] == group and not t.key.startswith(_BESIDE_GIVEN)]
         if keys or group in request.picked:
             raise UsageError(f"{(keys or [group])[0]} has no effect: the {group} is given as an object. Leave it out.")
         base = request.base | {group: {"given": type(given[key]).__qualname__}}
