@@ -1,6 +1,7 @@
 """Files and folders that are never half there."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -9,6 +10,16 @@ from pathlib import Path
 from typing import IO, Any
 
 import yaml
+
+from trainer.errors import RunError, UsageError
+
+_WRITE_FIXES = {
+    errno.ENOSPC: "Free some disk space",
+    errno.EDQUOT: "Free some disk space",
+    errno.EACCES: "Correct the folder's permissions",
+    errno.EPERM: "Correct the folder's permissions",
+    errno.EROFS: "Move the run to a disk that can be written",
+}
 
 
 def make_unique(path: Path) -> Path:
@@ -44,5 +55,19 @@ def read_file(path: Path) -> Any:
     try:
         text = path.read_text(encoding="utf-8-sig")
         return json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-    except (OSError, ValueError, yaml.YAMLError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, yaml.YAMLError):
         return None
+    except OSError as error:
+        raise read_error(path, error) from None
+
+
+def read_error(path: Path, error: OSError) -> UsageError:
+    """For a file that could not be read, which says nothing of its content."""
+    fix = "Correct its permissions" if isinstance(error, PermissionError) else "Check the path and the disk"
+    return UsageError(f"Cannot read {path}: {error.strerror or error}. {fix}, and try again.")
+
+
+def write_error(path: Path, error: OSError) -> RunError:
+    """For a run's file that could not be written, with the fix that suits the cause."""
+    fix = _WRITE_FIXES.get(error.errno or 0, "Check the folder and its disk")
+    return RunError(f"Cannot write {path}: {error.strerror or error}. {fix}, and resume.")

@@ -120,6 +120,7 @@ class Resumption:
     eval_only: bool
     best: dict[str, float] | None  # what this folder's best checkpoint scored, which may be newer than `state`
     damaged: list[Path]  # newer checkpoints that were passed over
+    was_finished: bool  # the run is continued in place, and its summary says finished
 
     def check_data(self, fingerprint: str, option: str | None) -> None:
         if fingerprint != self.state["data_fingerprint"]:
@@ -189,7 +190,9 @@ def reopen(start: Start, ranks: "Ranks") -> tuple[Start, Resumption | None]:
     if start.in_place and ranks.rank == 0 and is_same_goal and (best_path := store.best_checkpoint(start.folder)):
         with contextlib.suppress(UsageError):
             best = store.load_ours(best_path, verify=False)["progress"]["best"]
-    resumption = Resumption(path, saved, changes, start.in_place, config.eval.only, ranks.from_first(best), damaged)
+    was_finished = start.in_place and (read_file(start.folder / "summary.json") or {}).get("status") == "finished"
+    best, was_finished = ranks.from_first((best, was_finished))
+    resumption = Resumption(path, saved, changes, start.in_place, config.eval.only, best, damaged, was_finished)
     return replace(start, config=config, notes=notes), resumption
 
 

@@ -3,24 +3,28 @@
 They are written whole or not at all, and read without running any code. torch is imported only to read or write one.
 """
 
+import errno
 import pickle
 import zipfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import RunError, UsageError
-from trainer.files import write_atomically
+from trainer.errors import UsageError
+from trainer.files import read_error, write_atomically, write_error
 
 FORMAT_VERSION = 1
+_FOLDER = "checkpoints"
+_BEST = "best.pt"
+_BEFORE_ZIP = bytes.fromhex("6cfc9c46f9206aa85019")  # near the start of a file in the format of torch 1.5 and older
 
 
 class Damaged(UsageError):
-    pass
+    """A file whose bytes are provably not those that were written. Nothing else is ever set aside."""
 
 
 def has_checkpoint(folder: Path) -> bool:
-    return any(folder.glob("checkpoints/*.pt"))
+    return bool(_step_files(folder) or best_checkpoint(folder))
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -28,44 +32,42 @@ def is_checkpoint(path: Path) -> bool:
     return path.suffix == ".pt"
 
 
+def run_folder(checkpoint: Path) -> Path | None:
+    """The folder of the run that wrote `checkpoint`, if it still lies there."""
+    return checkpoint.parent.parent if checkpoint.parent.name == _FOLDER else None
+
+
 def best_checkpoint(folder: Path) -> Path | None:
-    path = folder / "checkpoints" / "best.pt"
-    return path if path.exists() else None
+    return next((path for path in _files(folder) if path.name == _BEST), None)
 
 
 def tidy(folder: Path, damaged: list[Path]) -> None:
     """Removes what a killed writer left, and sets the `damaged` checkpoints aside."""
-    for partial in folder.glob("checkpoints/.*.partial"):
-        partial.unlink()
-    for path in damaged:
-        path.replace(path.with_suffix(".damaged"))
-
-
-def _step_files(folder: Path) -> list[Path]:
-    """Oldest first."""
-    files = [path for path in (folder / "checkpoints").glob("step_*.pt") if path.stem[5:].isdigit()]
-    return sorted(files, key=lambda path: int(path.stem[5:]))
+    for path in _files(folder):
+        if path.match(".*.partial"):
+            path.unlink()
+        elif path in damaged:
+            path.replace(path.with_suffix(".damaged"))
 
 
 def load(path: Path, verify: bool = True) -> dict[str, Any]:
+    """Any dict that `torch.save` wrote. Unless `verify`, tensors are read from the file only when they are used."""
     import torch
 
+    is_zip = _check_archive(path, verify)
     try:
-        if verify:  # torch writes checksums, but does not look at them
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip() is not None:
-                    raise zipfile.BadZipFile("a checksum is wrong")
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=not verify)
-    except (FileNotFoundError, PermissionError) as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip and not verify)
     except pickle.UnpicklingError:
-        raise Damaged(f"{path} holds more than tensors and plain values, and loading it could run code.") from None
+        raise UsageError(f"{path} holds more than tensors and plain values, and loading it could run code.") from None
+    except OSError as error:
+        raise read_error(path, error) from None
     except MemoryError:
         raise
     except Exception as error:
-        raise Damaged(f"{path} is damaged or is no checkpoint ({str(error).splitlines()[0]}).") from None
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise UsageError(f"Cannot load {path} ({cause}). Try again; if it fails again, move the file away.") from None
     if not isinstance(state, dict):
-        raise Damaged(f"{path} is no checkpoint.")
+        raise UsageError(f"{path} is no checkpoint.")
     version = state.get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise UsageError(
@@ -75,10 +77,11 @@ def load(path: Path, verify: bool = True) -> dict[str, Any]:
 
 
 def load_ours(path: Path, verify: bool = True) -> dict[str, Any]:
+    """A checkpoint of a run, with all of today's keys however old it is."""
     state = load(path, verify)
     if not {"format_version", "step", "model", "config", "progress"} <= state.keys():
-        raise Damaged(f"{path} is no checkpoint of hydra-trainer. To start from bare weights, use train.init_from.")
-    return state
+        raise UsageError(f"{path} is no checkpoint of hydra-trainer. To start from bare weights, use train.init_from.")
+    return _with_later_keys(state)
 
 
 def newest_whole(folder: Path) -> tuple[Path | None, dict[str, Any] | None, list[Path]]:
@@ -92,9 +95,54 @@ def newest_whole(folder: Path) -> tuple[Path | None, dict[str, Any] | None, list
     if damaged:
         raise UsageError(
             f"Every checkpoint in {folder} is damaged ({', '.join(path.name for path in damaged)}). "
-            "Restore one from a copy, or remove them to start the run again."
+            "Restore one from a copy, or start a new run in another folder."
         )
     return None, None, []
+
+
+def _with_later_keys(state: dict[str, Any]) -> dict[str, Any]:
+    """Fills in the keys that format 1 has gained since release 0.1."""
+    if "inference" not in state:
+        # The config names the tokenizer, but the table of `chars` was never saved.
+        data, option = state["config"]["data"], state["config"]["choices"]["data"]
+        named = {"tokenizer": "bytes"} | data if option == "python_source" else data
+        state["inference"] = {key: named[key] for key in ("tokenizer", "block_size", "image_size") if named.get(key)}
+    return state
+
+
+def _files(folder: Path) -> list[Path]:
+    try:
+        return list((folder / _FOLDER).iterdir())  # glob would take a folder that it cannot read for an empty one
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise read_error(folder / _FOLDER, error) from None
+
+
+def _step_files(folder: Path) -> list[Path]:
+    """Oldest first."""
+    files = [path for path in _files(folder) if path.match("step_*.pt") and path.stem[5:].isdigit()]
+    return sorted(files, key=lambda path: int(path.stem[5:]))
+
+
+def _check_archive(path: Path, verify: bool) -> bool:
+    """Returns whether the file is a zip archive, whose checksums torch writes but does not look at."""
+    try:
+        with path.open("rb") as file:
+            if _BEFORE_ZIP in file.read(32):
+                return False
+            with zipfile.ZipFile(file) as archive:
+                has_checksums = any(entry.CRC for entry in archive.infolist())  # a script can switch them off
+                if verify and has_checksums and archive.testzip() is not None:
+                    raise zipfile.BadZipFile("a checksum is wrong")
+    except MemoryError:
+        raise
+    except Exception as error:
+        for cause in (error, error.__context__):  # zipfile reports some read errors as bad files
+            if isinstance(cause, OSError) and cause.errno != errno.EINVAL:  # that is a seek to a damaged offset
+                raise read_error(path, cause) from None
+        raise Damaged(f"{path} is damaged or is no checkpoint ({error}).") from None
+    return True
 
 
 class Writer:
@@ -108,7 +156,7 @@ class Writer:
     def save(self, state: dict[str, Any], regular: bool, best: bool) -> None:
         """Starts writing `state`, which nothing may change any more, as its step's checkpoint, the best, or both."""
         self.wait()
-        names = [name for name, wanted in (("best.pt", best), (f"step_{state['step']:08d}.pt", regular)) if wanted]
+        names = [name for name, wanted in ((_BEST, best), (f"step_{state['step']:08d}.pt", regular)) if wanted]
         self._writing = self._thread.submit(self._write, {"format_version": FORMAT_VERSION, **state}, names)
 
     def wait(self) -> None:
@@ -124,16 +172,14 @@ class Writer:
         import torch
 
         for name in names:
-            path = self._folder / "checkpoints" / name
+            path = self._folder / _FOLDER / name
             try:
                 path.parent.mkdir(exist_ok=True)
                 with write_atomically(path) as file:
                     torch.save(state, file)
             except (OSError, RuntimeError) as error:
-                cause = error if isinstance(error, OSError) else error.__context__ or error
-                raise RunError(
-                    f"Cannot write {path}: {cause}. The earlier checkpoints are whole: free some disk space and resume."
-                ) from None
+                cause = error if isinstance(error, OSError) else error.__context__  # torch wraps a failed write
+                raise write_error(path, cause if isinstance(cause, OSError) else OSError(error)) from None
         if self._keep is not None:
             for old in _step_files(self._folder)[: -self._keep]:
                 old.unlink()

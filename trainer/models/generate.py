@@ -1,0 +1,39 @@
+"""Samples from a language model, one token at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from trainer.tasks.supervised import predict
+
+
+@torch.no_grad()
+def generate(
+    model: nn.Module,
+    prompt: Sequence[int],
+    length: int,
+    *,
+    block_size: int,
+    vocab_size: int,
+    temperature: float = 0.7,
+    top_k: int | None = None,
+    seed: int = 0,
+) -> list[int]:
+    """Returns `prompt` and `length` more tokens, each drawn from what the model makes of the last `block_size`.
+
+    A `temperature` of 0 takes the likeliest token. torch's global generator is not used.
+    """
+    tokens, device = list(prompt), next(model.parameters()).device
+    generator = torch.Generator().manual_seed(seed)
+    for _ in range(length):
+        inputs = torch.tensor([tokens[-block_size:]], device=device)  # (1, T)
+        logits = predict(model, (inputs,))[0, -1, :vocab_size].float().cpu()  # (V,), less a padded vocabulary's rows
+        if top_k is not None and top_k < len(logits):
+            logits[logits < logits.topk(top_k).values[-1]] = -torch.inf
+        if temperature == 0:
+            tokens.append(int(logits.argmax()))
+        else:
+            probabilities = ((logits - logits.max()) / temperature).softmax(0)
+            tokens.append(int(torch.multinomial(probabilities, 1, generator=generator)))
+    return tokens
