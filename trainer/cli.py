@@ -62,7 +62,7 @@ def _train(arguments: argparse.Namespace) -> int:
         folder = f" --config-dir {shlex.quote(arguments.config_dir)}" if arguments.config_dir else ""
         return run_sweep(composer, config, lines, program + folder)
 
-    from trainer.launch.execute import show_error
+    from trainer.launch.ranks import show_error
     from trainer.launch.single import run_one
 
     composer.refuse_sweeps(lines)

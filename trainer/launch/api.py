@@ -9,7 +9,7 @@ from trainer.checkpoint.store import has_checkpoint
 from trainer.cli import parse_arguments
 from trainer.config.compose import Composer
 from trainer.errors import RunError, UsageError
-from trainer.launch.execute import show_error
+from trainer.launch.ranks import show_error
 from trainer.launch.single import run_one
 from trainer.stop import QUIET
 

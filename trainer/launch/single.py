@@ -11,8 +11,8 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, read_write
 
 from trainer.config.compose import Composer, hydra_folder
-from trainer.launch.execute import execute, is_first_rank
 from trainer.launch.job import Outcome, prepare
+from trainer.launch.ranks import is_first_rank, run_ranks
 from trainer.tracking.console import say
 
 
@@ -32,7 +32,7 @@ def run_one(
         try:
             job = prepare(composer, lines, folder, is_named, command, given=given)
             if not isinstance(job, Outcome):
-                return execute(job)
+                return run_ranks(job)
         except Exception as error:  # raised past Hydra, which would add a line of its own
             return error
         if is_first_rank():

@@ -30,8 +30,8 @@ from trainer.errors import UsageError
 from trainer.files import make_unique
 from trainer.hardware.launcher import submitit_job, usable_cores
 from trainer.hardware.share import claim_gpus
-from trainer.launch.execute import execute, is_first_rank, record_failure, show_error
 from trainer.launch.job import InSweep, Outcome, prepare
+from trainer.launch.ranks import is_first_rank, record_failure, run_ranks, show_error
 from trainer.launch.sweep_table import Row, closing_table
 from trainer.stop import QUIET, Stop, catch_signals, read_marker
 from trainer.tracking.console import say
@@ -81,7 +81,7 @@ class _Task:
                 return job
             if self.slots > 1:
                 claim_gpus(self.slots, self.marker.name)
-            outcome = execute(job)
+            outcome = run_ranks(job)
         except UsageError as error:
             outcome = Outcome("refused", error=str(error), report=f"Error: {error}" * is_first_rank())
         except KeyboardInterrupt:

@@ -17,7 +17,7 @@ from trainer.tracking.console import say
 from trainer.tracking.folder import RunFolder
 
 
-def execute(job: Job) -> Outcome:
+def run_ranks(job: Job) -> Outcome:
     if os.fspath(Path.cwd()) not in sys.path:  # the user's own code, also under the installed command
         sys.path.append(os.fspath(Path.cwd()))
     place, hardware = given_place(), job.config.hardware
