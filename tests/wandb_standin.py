@@ -1,16 +1,24 @@
 """A small W&B server on loopback, and a reader of the files that the real client writes."""
 
+import atexit
 import gzip
 import json
+import multiprocessing
 import os
 import re
+import runpy
 import struct
+import subprocess
+import sys
 import threading
 import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
+
+from trainer.tracking.tracker import RunInfo
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 
@@ -238,6 +246,60 @@ def server(monkeypatch, tmp_path):
         standin.isolate(monkeypatch, tmp_path / "home")
         monkeypatch.chdir(tmp_path)
         yield standin
+
+
+class Forked:
+    """Popen for a Python command, forked from this process so that all commands share one import of wandb."""
+
+    impatient_with = None  # the id of a process whose time runs out at once
+
+    def __init__(self, command, **options):
+        import wandb  # noqa: F401
+
+        words = [str(word) for word in command[1:] if word != "-P"]
+        self._process = multiprocessing.get_context("fork").Process(target=self._run, args=(words,), kwargs=options)
+        self._process.start()
+        self.kill = self._process.kill
+
+    @staticmethod
+    def _run(words, env, stdin=None, stdout=None, stderr=None, start_new_session=False):
+        if start_new_session:
+            os.setsid()
+        for number, (name, file) in enumerate({"stdin": stdin, "stdout": stdout, "stderr": stderr}.items()):
+            os.dup2(file.fileno() if file else number, number)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", closefd=False))
+        os.environ.clear()
+        os.environ.update(env)
+        atexit._clear()
+        try:
+            sys.argv = words[1:] if words[0] == "-m" else words
+            (runpy.run_module if words[0] == "-m" else runpy.run_path)(sys.argv[0], run_name="__main__")
+        finally:
+            atexit._run_exitfuncs()
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        deadline = time.monotonic() + (0 if timeout and self._process.pid == self.impatient_with else timeout or 0)
+        while self.poll() is None:  # not join(), which would wait for the process's children too
+            if timeout is not None and time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired("forked", timeout)
+            time.sleep(0.01)
+        return self.poll()
+
+
+@pytest.fixture
+def forked_clients(monkeypatch):
+    """The tracker's side processes are forked. The tests that start a trainer start them as users do."""
+    module = SimpleNamespace(Popen=Forked, TimeoutExpired=subprocess.TimeoutExpired)
+    monkeypatch.setattr("trainer.tracking.wandb.subprocess", module)
+
+
+def run_info(folder, **changes):
+    headline = {"effective_batch_size": 512, "lr": 0.02, "world_size": 1, "parameters": 10}
+    facts = {"name": "run", "group": None, "config": {}, "headline": headline, "resumed": False, "say": print}
+    return RunInfo(folder=folder, **facts | {"step": 0, "evaluated_step": -1, "max_steps": 10} | changes)
 
 
 def wait_until(condition, seconds=60):

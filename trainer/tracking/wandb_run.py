@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.tracking.secrets import redact
+from trainer.secrets import redact
 
 _CONNECT_SECONDS = 15.0
 _UPLOAD_SECONDS = 30.0
