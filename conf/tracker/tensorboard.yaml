@@ -1,0 +1,2 @@
+# Event files in the run's tensorboard/ folder; needs the `tensorboard` extra
+_target_: trainer.tracking.tensorboard.TensorBoard

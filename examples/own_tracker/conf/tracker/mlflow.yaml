@@ -1,0 +1,3 @@
+_target_: mlflow_tracker.MLflow
+uri: sqlite:///mlflow.db  # or a server's address
+experiment: hydra-trainer
