@@ -3,6 +3,7 @@
 import csv
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import yaml
 
@@ -14,10 +15,15 @@ OPTIMIZERS = {
 }
 
 
+def to_yaml(value):
+    return yaml.dump(value, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False)
+
+
 def write_run(folder, loss, *, seed=0, optimizer="adamw", lr=1e-3, status="finished", steps=100, **more):
     """A run whose val/loss falls in a straight line from `loss` + 1 to `loss`, at two updates a second.
 
-    `config` holds typed overrides by dotted key; `summary` goes over the summary.
+    `config` holds typed overrides by dotted key, and `stored` keys that came from a file. `summary` goes over the
+    summary, and `lines` follow the log.
     """
     typed = more.get("config", {})
     config = {
@@ -32,8 +38,8 @@ def write_run(folder, loss, *, seed=0, optimizer="adamw", lr=1e-3, status="finis
         "log": {"every": 10},
         "wandb": {"name": ascii(folder.name)},
     }
-    for key, value in typed.items():
-        section, name = key.split(".")
+    for key, value in (more.get("stored", {}) | typed).items():
+        section, name = key.split(".", 1)
         config.setdefault(section, {})[name] = value
     lines = []
     for step in range(10, steps + 1, 10):
@@ -44,9 +50,9 @@ def write_run(folder, loss, *, seed=0, optimizer="adamw", lr=1e-3, status="finis
     summary = {"status": status, "lr": lr, "effective_batch_size": 32, "data_fingerprint": "abc", **lines[-1]}
     overrides = {"optimizer": optimizer, "optimizer.lr": lr, "seed": seed, **typed}
     folder.mkdir(parents=True)
-    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-    (folder / "overrides.yaml").write_text(yaml.safe_dump([f"{k}={v}" for k, v in overrides.items()]))
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (folder / "config.yaml").write_text(to_yaml(config))
+    (folder / "overrides.yaml").write_text(to_yaml([f"{k}={v}" for k, v in overrides.items()]))
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines + more.get("lines", [])))
     (folder / "summary.json").write_text(json.dumps(summary | more.get("summary", {})))
     return folder
 
@@ -59,7 +65,8 @@ def write_seeds(root, losses, **options):
 
 def run_report(root, capsys, *options):
     """The terminal's text on one line, and the CSV's rows."""
-    assert main([str(root), "--out", str(root / "report.html"), *options]) == 0
+    with mock.patch("trainer.report.page.get_plotlyjs", return_value=""):  # 5 MB that only a browser needs
+        assert main([str(root), "--out", str(root / "report.html"), *options]) == 0
     with (root / "report.csv").open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     raw = capsys.readouterr().out

@@ -1,6 +1,7 @@
 """What trainer-report concludes from run folders whose results are known."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -238,6 +239,16 @@ def test_enormous_values(tmp_path, capsys):
     assert column(run_report(tmp_path, capsys), "setting") == ["lr=0.1", "lr=0.001"]
 
 
+@pytest.mark.parametrize("huge", [1.2345e130, 12345 * 10**126])
+def test_a_huge_perplexity_gets_an_exponent(tmp_path, capsys, huge):
+    for n, lr in enumerate([0.1, 0.1, 0.2, 0.2]):
+        values = {"val/perplexity": huge * (n + 1), "test/perplexity": huge}
+        write_run(tmp_path / str(n), 1.0, seed=n, lr=lr, summary=values, lines=[{"step": 100, **values}])
+    report = run_report(tmp_path, capsys, "--metric", "val/perplexity")
+    for text in (report.raw, (tmp_path / "report.csv").read_text(), (tmp_path / "report.html").read_text()):
+        assert "e+130" in text and not re.search(r"\d{25}|(,\d{3}){8}", text)
+
+
 def test_odd_names_stay_text_in_the_terminal_and_csv(tmp_path, capsys):
     write_run(tmp_path / "=cmd()", 1.0, config={"model.name": "[bold]x[/red]"})
     error = "@SUM(1)\x1b[2J\r\nsecond line"
@@ -268,6 +279,7 @@ def test_the_table_fits_and_cuts_no_number(tmp_path, capsys, monkeypatch, width)
         (["conf"], "No run in conf"),
         (["run", "--metric", "val/los"], "Did you mean val/loss?"),
         (["run", "--metric", "lr"], "--mode min or --mode max"),
+        (["run", "--metric", "test/loss"], "Give --metric val/loss"),
         (["run", "--mode", "best"], "--mode"),
         (["run", "--target", "nan"], "--target nan"),
         (["run", "--top", "0"], "--top 0"),
@@ -302,6 +314,20 @@ def test_the_module_runs_again_in_place_without_torch_or_hydra(tmp_path, monkeyp
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported and not imported & {"torch", "hydra", "omegaconf", "wandb", "scipy"}
     assert "Wrote report.html and report.csv" in done.stdout
+
+
+@pytest.mark.parametrize("argument", [".", "--help"])
+def test_a_reader_that_has_gone_is_no_error(tmp_path, monkeypatch, argument):
+    write_seeds(tmp_path, [1.0, 1.1])
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "trainer.report", argument]
+    done = subprocess.run(command, cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (tmp_path / "report.csv").exists() == (argument == ".")
 
 
 def test_only_the_exception_names_a_mostly_shared_key(tmp_path, capsys):

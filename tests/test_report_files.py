@@ -17,11 +17,18 @@ from trainer.report.verdict import judge
 
 
 def test_the_walk(tmp_path):
-    for name in ("day/2", "day/10", "day/2/branch", "day/2/wandb/x", "day/2/checkpoints/x", ".trash/x"):
+    for name in ("day/2", "day/10", "day/2/branch", "day/2/wandb/x", ".trash/x"):
         write_run(tmp_path / name, 1.0)
+    (tmp_path / "day/2/checkpoints/step_00000100").mkdir(parents=True)
+    (tmp_path / "day/2/checkpoints/step_00000100/shard").touch()
     (tmp_path / "day/circle").symlink_to(tmp_path)
     (tmp_path / "latest").symlink_to(tmp_path / "day/10")
     assert [run.name for run in find_runs([tmp_path, tmp_path / "day/2"])] == ["2", "2/branch", "10"]
+
+
+def test_runs_that_a_user_keeps_under_checkpoints_are_found(tmp_path):
+    write_run(tmp_path / "checkpoints" / "mine", 1.0)
+    assert [run.name for run in find_runs([tmp_path])] == ["mine"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -59,6 +66,7 @@ def test_a_finished_run_is_not_ranked_by_an_early_value(tmp_path, capsys):
 @pytest.mark.parametrize("junk", [None, True, "x", [1], {"a": 1}, 10**400, float("nan"), -1.5])
 def test_values_of_any_type(tmp_path, capsys, junk):
     keys = "status step lr train_seconds effective_batch_size world_size data_fingerprint error val/loss"
+    keys += " given parameters folder ended_by max_steps test/loss"
     config = dict.fromkeys(["optimizer.lr", "log.every", "eval.mode", "choices.optimizer", "data.path"], junk)
     write_seeds(tmp_path, [1.0, 1.1])
     write_run(tmp_path / "summary", 3.0, lr=0.1, summary=dict.fromkeys(keys.split(), junk))

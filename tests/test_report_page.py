@@ -1,4 +1,4 @@
-"""The HTML page, opened from disk in headless Chromium."""
+"""The HTML page, opened from disk in headless Chromium. One browser opens all the pages, each in a frame."""
 
 import html
 import json
@@ -8,7 +8,9 @@ import shutil
 import subprocess
 
 import pytest
-from report_runs import run_report, write_run, write_seeds
+from report_runs import write_run, write_seeds
+
+from trainer.report.command import main
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
@@ -21,36 +23,53 @@ addEventListener("securitypolicyviolation", (event) => faults.push(event.blocked
 const all = (selector) => [...document.querySelectorAll(selector)];
 const texts = (selector) => all(selector).map((node) => node.textContent);
 </script>"""
+COLLECT = """<!doctype html><script>
+const seen = {};
+addEventListener("message", ({ data }) => {
+  document.documentElement.dataset.probe = JSON.stringify(Object.assign(seen, JSON.parse(data)));
+});
+</script>"""
+ODD = '</script><!--<a href="x">a</a><b>%{x}&lt;{{7*7}}'
 
 
-def in_browser(root, script):
-    """What the body of an async function returns on the page, which must raise and fetch nothing."""
+def probed(root, script):
+    """The page of the runs in `root`, which sends its parent what the body of an async function returns."""
+    assert main([str(root), "--out", str(root / "report.html")]) == 0
     probe = f"""<script>addEventListener("load", async () => {{
         const result = await (async () => {{ {script} }})().catch((error) => faults.push(String(error)));
-        document.documentElement.dataset.probe = JSON.stringify({{ result, faults }});
+        parent.postMessage(JSON.stringify({{ {root.name}: {{ result, faults }} }}), "*");
     }});</script>"""
     page = (root / "report.html").read_text("utf-8").replace("</head>", WATCH + "</head>", 1)
     (root / "probed.html").write_text(page + probe, "utf-8")
+    return f'<iframe src="{root.name}/probed.html" width="1280" height="290"></iframe>'
+
+
+@pytest.fixture(scope="module")
+def pages(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pages")
+    frames = [probed(root / make.__name__, make(root / make.__name__)) for make in (sweep, odd_names, nothing)]
+    (root / "frames.html").write_text(COLLECT + "".join(frames))
     command = [CHROMIUM, "--headless", "--disable-gpu", "--no-first-run", "--window-size=1280,900"]
     command += [f"--disable-{name}" for name in ("quic", "background-networking", "component-update", "sync")]
     command += [f"--user-data-dir={root / '.profile'}", "--virtual-time-budget=5000", "--dump-dom"]
     command += ["--no-sandbox"] if os.geteuid() == 0 else []
-    done = subprocess.run([*command, (root / "probed.html").as_uri()], capture_output=True, timeout=180)
-    probed = re.search(r'<html[^>]* data-probe="([^"]*)"', done.stdout.decode())
-    assert probed, done.stderr.decode()
-    seen = json.loads(html.unescape(probed[1]))
-    assert seen["faults"] == []
-    return seen["result"]
+    done = subprocess.run([*command, (root / "frames.html").as_uri()], capture_output=True, timeout=180)
+    found = re.search(r'<html[^>]* data-probe="([^"]*)"', done.stdout.decode())
+    assert found, done.stderr.decode()
+    return json.loads(html.unescape(found[1]))
 
 
-def test_charts_show_the_runs_and_follow_the_controls(tmp_path, capsys):
+def result(page):
+    """No page may raise or fetch anything."""
+    assert page["faults"] == []
+    return page["result"]
+
+
+def sweep(root):
     for lr, loss in [(0.001, 2.0), (0.01, 1.0), (0.1, 3.0)]:
-        write_seeds(tmp_path, [loss, loss + 0.02], lr=lr, optimizer="gmuon")
-        write_seeds(tmp_path, [loss + 0.5, loss + 0.52 if lr < 0.1 else None], lr=lr)
-    run_report(tmp_path, capsys)
-    seen = in_browser(
-        tmp_path,
-        """
+        write_seeds(root, [loss, loss + 0.02], lr=lr, optimizer="gmuon")
+        write_seeds(root, [loss + 0.5, loss + 0.52 if lr < 0.1 else None], lr=lr)
+    return """
         const chart = (id) => document.getElementById(id);
         const lines = () => all("#metric-steps .js-line").length;
         const seen = {
@@ -71,9 +90,11 @@ def test_charts_show_the_runs_and_follow_the_controls(tmp_path, capsys):
         all("#ranking th button").find((button) => button.textContent === "optimizer.lr").click();
         seen.sorted = texts("#ranking td:nth-child(4)");
         return seen;
-        """,
-    )
-    assert seen == {
+        """
+
+
+def test_charts_show_the_runs_and_follow_the_controls(pages):
+    assert result(pages["sweep"]) == {
         "headline": "gmuon lr=0.01 wins, by more than seed noise.",
         "drawn": [
             "ranking-chart",
@@ -95,15 +116,11 @@ def test_charts_show_the_runs_and_follow_the_controls(tmp_path, capsys):
     }
 
 
-def test_odd_names_stay_text(tmp_path, capsys):
-    odd = '</script><!--<a href="x">a</a><b>%{x}&lt;{{7*7}}'
-    write_run(tmp_path / "<img src=x>", 1.0, config={"choices.optimizer": odd, "model.<i>": "<u>"})
-    write_run(tmp_path / "b", 2.0, config={"choices.optimizer": odd}, lr=0.1)
-    write_run(tmp_path / "c", 2.0, lr=0.5, status="failed", summary={"error": odd})
-    run_report(tmp_path, capsys)
-    seen = in_browser(
-        tmp_path,
-        """
+def odd_names(root):
+    write_run(root / "<img src=x>", 1.0, config={"choices.optimizer": ODD, "model.<i>": "<u>"})
+    write_run(root / "b", 2.0, config={"choices.optimizer": ODD}, lr=0.1)
+    write_run(root / "c", 2.0, lr=0.5, status="failed", summary={"error": ODD})
+    return """
         const curveNumber = all("#metric-steps")[0].data.length - 1;
         Plotly.Fx.hover("metric-steps", [{ curveNumber, pointNumber: 3 }]);
         const places = ["h1", ".cautions", "#ranking", "#runs", "#key", ".legendtext", ".hovertext"];
@@ -113,15 +130,22 @@ def test_odd_names_stay_text(tmp_path, capsys):
             verbatim: places.map((place) => texts(place)[0]),
             tick: texts("#ranking-chart .ytick")[0],
         };
-        """,
-    )
-    assert seen["markup"] == 0 and seen["tick"].startswith(odd[:30])
-    assert [text for text in seen["verbatim"] if odd[:39] not in text] == []
-    assert odd in seen["verbatim"][-2] and "run <img src=x>" in seen["verbatim"][-1]
+        """
 
 
-def test_a_page_with_nothing_to_draw(tmp_path, capsys):
-    (tmp_path / "summary.json").write_text('{"status": "failed", "error": "No such data"}')
-    run_report(tmp_path, capsys)
-    headline, runs = in_browser(tmp_path, 'return texts("h1, #runs");')
+def test_odd_names_stay_text(pages):
+    seen = result(pages["odd_names"])
+    assert seen["markup"] == 0 and seen["tick"].startswith(ODD[:30])
+    assert [text for text in seen["verbatim"] if ODD[:39] not in text] == []
+    assert ODD in seen["verbatim"][-2] and "run <img src=x>" in seen["verbatim"][-1]
+
+
+def nothing(root):
+    root.mkdir()
+    (root / "summary.json").write_text('{"status": "failed", "error": "No such data"}')
+    return 'return texts("h1, #runs");'
+
+
+def test_a_page_with_nothing_to_draw(pages):
+    headline, runs = result(pages["nothing"])
     assert headline == "No winner: every run failed." and "No such data" in runs

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.report.files import number
+from trainer.report.identity import under
 from trainer.report.ranking import Comparison, Row, Standing
 from trainer.report.runs import Run
-from trainer.report.settings import RATE_KEYS, Setting, display_key, group_by, under
+from trainer.report.settings import RATE_KEYS, Setting, display_key, group_by
 from trainer.report.text import config_value, counted, listed, measured, shorten
 
 # More or less of these is a budget or a way to run, with no optimum to bracket.
@@ -17,6 +18,8 @@ _UNTUNED = ("hardware", "eval", "train.max_steps", "train.max_epochs", "train.ba
 
 @dataclass(frozen=True)
 class Caution:
+    """One reason to doubt the ranking, as the terminal and the page show it."""
+
     title: str
     text: str
 
@@ -54,24 +57,23 @@ def _failed(comparison: Comparison) -> Iterator[Caution]:
     if rows := comparison.standing(Standing.FAILED):
         text = f"No rank for {_labels(rows)}. {text}"
     yield Caution(f"{counted(len(failed), 'run')} failed", text)
-    sign = comparison.objective.sign
-    for winner in comparison.ranked[:1]:
-        for row in rows[:1]:
-            if not row.apart and sign * row.setting.mean < sign * winner.setting.mean:
-                yield Caution(
-                    "Better but unreliable",
-                    f"{row.setting.label} reached {measured(row.setting.mean)} on its surviving seeds, "
-                    f"and lost {counted(len(row.setting.lost_seeds), 'seed')}.",
-                )
+    if rows and comparison.ranked and not rows[0].apart:
+        lost, winner = rows[0].setting, comparison.ranked[0].setting
+        if comparison.objective.sign * (lost.mean - winner.mean) < 0:
+            text = f"{lost.label} reached {measured(lost.mean)} on its surviving seeds"
+            yield Caution("Better but unreliable", f"{text}, and lost {counted(len(lost.lost_seeds), 'seed')}.")
 
 
 def _unfinished(comparison: Comparison) -> Iterator[Caution]:
-    runs = [run for run in comparison.runs if run.status != "finished" and not run.failed]
-    if runs:
+    if runs := [run for run in comparison.runs if run.unfinished]:
         words = {"running": "Running, or killed", "stopped": "Stopped early", "unknown": "State unknown"}
         states = group_by(runs, lambda run: run.status)
         text = " ".join(f"{words[status]}: {_names(alike)}." for status, alike in states.items())
         yield Caution(f"{counted(len(runs), 'run')} unfinished", f"{text} Only finished runs are ranked.")
+    finished = [run for row in comparison.ranked for run in row.setting.finished]
+    for cause, runs in group_by(finished, lambda run: run.summary.get("ended_by")).items():
+        if cause:
+            yield Caution("Ended early", f"{config_value(cause)} ended {_names(runs)}, ranked by the last value.")
 
 
 def _grid_edges(comparison: Comparison) -> Iterator[Caution]:
@@ -93,7 +95,7 @@ def _grid_edges(comparison: Comparison) -> Iterator[Caution]:
 
 
 def _grid(best: Setting, key: str, tried: list[Setting]) -> set[float]:
-    """The values of `key` tried with all else equal or, in a random search, with the same optimizer."""
+    """Returns the values of `key` tried with all else equal or, in a random search, with the same optimizer."""
 
     def values(fixed: Callable[[str], bool]) -> set[float]:
         held = [other for other in best.shown if other != key and fixed(other)]
@@ -105,7 +107,7 @@ def _grid(best: Setting, key: str, tried: list[Setting]) -> set[float]:
 
 
 def _spread(comparison: Comparison, describe: Callable[[Run], Any]) -> str:
-    """What `describe` says of the ranked runs, with the best rank of each, or nothing if they agree."""
+    """Lists what `describe` says of the ranked runs, with the best rank of each, or nothing if they agree."""
     examples: dict[Any, str] = {}
     for row in comparison.ranked:
         for run in row.setting.finished:
@@ -118,11 +120,11 @@ def _spread(comparison: Comparison, describe: Callable[[Run], Any]) -> str:
 
 def _unequal(comparison: Comparison) -> Iterator[Caution]:
     def budget(run: Run) -> str | None:
-        return None if math.isnan(run.updates) else f"{run.updates:,.0f} updates"
+        return None if math.isnan(run.budget) else f"{run.budget:,.0f} updates"
 
     def batch(run: Run) -> str | None:
         size = number(run.summary.get("effective_batch_size", run.config.get("train.effective_batch_size")))
-        return None if math.isnan(size * run.updates) else f"{run.updates:,.0f} updates of {size:,.0f} samples"
+        return None if math.isnan(size * run.budget) else f"{budget(run)} of {size:,.0f} samples"
 
     def scaling(run: Run) -> str | None:
         rule, reference = (run.config.get(f"lr_scaling.{key}") for key in ("rule", "reference_batch_size"))
@@ -156,7 +158,7 @@ def _measurement(comparison: Comparison) -> Iterator[Caution]:
         key
         for key in comparison.keys
         if under(key, "choices.data", "data", "task", "eval.max_samples")
-        and not under(key, "data.train")
+        and not under(key, "data.train", "data.test")
         and len({row.setting.config.get(key) for row in comparison.ranked if row.setting.config}) > 1
     ]
     if keys:
@@ -170,6 +172,10 @@ def _measurement(comparison: Comparison) -> Iterator[Caution]:
 def _records(comparison: Comparison) -> Iterator[Caution]:
     if copied := [row for row in comparison.rows if len(row.setting.counted) > len(row.setting.seeds)]:
         yield Caution("Repeated seeds", f"Copies with one seed count once, averaged, in {_labels(copied)}.")
+    pooled = [row for row in comparison.rows if len(row.setting.runs) > 1 and "model.given" in row.setting.config]
+    if vague := [row for row in pooled if not row.setting.fact("given.model")]:
+        text = f"The runs of {_labels(vague)} recorded only the class and size of their models, which may differ."
+        yield Caution("Given models", text)
     if branches := [run for run in comparison.runs if run.is_branch]:
         text = f"The log of {_names(branches)} starts late, so the target may have been reached earlier."
         yield Caution("Branches", text)

@@ -1,8 +1,8 @@
 """The `trainer-report` command."""
 
 import argparse
-import io
 import math
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from rich.console import Console
-from rich.text import Text
 
 from trainer.errors import UsageError
 from trainer.report.cautions import find_cautions
@@ -39,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See --help.")
+
+    def print_help(self, file: object = None) -> None:
+        _print(self.format_help())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -73,11 +75,18 @@ def _report(options: argparse.Namespace) -> None:
     verdict, cautions = judge(comparison), find_cautions(comparison)
     _write("--out", page, render_page(comparison, verdict, cautions))
     _write("--csv", table, render_csv(comparison))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # Not every terminal can show ± or a run's name.
     console = Console()
-    show(console, comparison, verdict, cautions, options.top)
-    console.print(Text(printable(f"Wrote {page} and {table}")), soft_wrap=True)
+    with console.capture() as shown:
+        show(console, comparison, verdict, cautions, options.top)
+    _print(shown.get() + printable(f"Wrote {page} and {table}") + "\n")
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # Not every terminal can show ± or a run's name.
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    except BrokenPipeError:  # The reader, such as head, has seen enough. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _destinations(page: Path, table: Path | None) -> tuple[Path, Path]:

@@ -1,8 +1,9 @@
 """Reads metrics.jsonl into curves, and thins them for drawing."""
 
+import io
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from trainer.report.files import number, read_utf8
+from trainer.report.files import number, read_text
 from trainer.report.text import counted
 
 # JSON cannot hold an infinity, so it can stand for a key that a line lacks. NaN stands for null.
@@ -20,12 +21,14 @@ _ABSENT = -math.inf
 
 @dataclass(frozen=True)
 class Curve:
+    """One logged value of one run, against its updates and its seconds of training."""
+
     steps: np.ndarray  # (N,), increasing, N >= 1
     seconds: np.ndarray  # (N,), NaN where not logged
     values: np.ndarray  # (N,), NaN where not finite
 
     def thinned(self, points: int) -> "Curve":
-        """About `points` points: both ends, and the lowest, highest and any NaN of each stretch."""
+        """Returns about `points` points: both ends, and the lowest, highest and any NaN of each stretch."""
         length = len(self.values)
         if length <= points:
             return self
@@ -42,14 +45,9 @@ class Curve:
         return Curve(self.steps[keep], self.seconds[keep], self.values[keep])
 
 
-def read_curves(path: Path, keys: Iterable[str], problems: list[str]) -> dict[str, Curve]:
-    """The curve of each of `keys` that the file holds."""
-    content = read_utf8(path, problems)
-    if not content:
-        return {}
-    keys = list(keys)
-    names = list(dict.fromkeys(["step", "train_seconds", *keys]))
-    columns = _columns(content, names, problems)
+def read_curves(path: Path, keys: Collection[str], problems: list[str]) -> dict[str, Curve]:
+    """Returns the curve of each of `keys` that the file holds."""
+    columns = _columns(read_text(path, problems) or "", list(dict.fromkeys(["step", "train_seconds", *keys])), problems)
     steps, seconds = columns["step"], columns["train_seconds"]
     seconds = np.where(np.isfinite(seconds), seconds, np.nan)
     curves = {}
@@ -63,37 +61,35 @@ def read_curves(path: Path, keys: Iterable[str], problems: list[str]) -> dict[st
 
 
 def logged_keys(path: Path) -> set[str]:
-    """The keys in a metrics file, to offer in place of a mistyped one."""
-    return {key for line in (read_utf8(path, []) or b"").splitlines() for key in _record(line)}
+    """Returns the keys in a metrics file, to offer in place of a mistyped one."""
+    return {key for line in (read_text(path, []) or "").split("\n") for key in _record(line)}
 
 
-def _columns(content: bytes, names: list[str], problems: list[str]) -> dict[str, np.ndarray]:
+def _columns(text: str, names: list[str], problems: list[str]) -> dict[str, np.ndarray]:
     # A sweep has millions of lines: this decoder skips the unwanted keys without building them.
     fields = {f"column{index}": name for index, name in enumerate(names)}
     kind: Any = float | None
     row = msgspec.defstruct("Row", [(field, kind, _ABSENT) for field in fields], rename=fields, gc=False)
-    decoder = msgspec.json.Decoder(row)
-    end = content.rfind(b"\n") + 1
     try:
-        rows, rest = decoder.decode_lines(memoryview(content)[:end]), content[end:]
-    except ValueError:
-        rows, rest = [], content
-    damaged = sum(item.column0 in (None, _ABSENT) for item in rows)  # type: ignore[attr-defined]
-    for line in rest.splitlines(keepends=True):
-        record = _record(line)
-        if not math.isnan(number(record.get("step"))):
-            rows.append(row(*(number(record[name]) if name in record else _ABSENT for name in names)))
-        elif line.strip() and line.endswith((b"\n", b"\r")):  # A live run's last line may be cut.
-            damaged += 1
+        rows = msgspec.json.Decoder(row).decode_lines(text)
+        damaged = sum(item.column0 in (None, _ABSENT) for item in rows)  # type: ignore[attr-defined]
+    except ValueError:  # Some line is cut or edited, so read them one by one.
+        rows, damaged = [], 0
+        for line in io.StringIO(text, newline=None):
+            record = _record(line)
+            if not math.isnan(number(record.get("step"))):
+                rows.append(row(*(number(record[name]) if name in record else _ABSENT for name in names)))
+            elif line.strip() and line.endswith("\n"):  # A live run's last line may be cut.
+                damaged += 1
     if damaged:
         problems.append(f"metrics.jsonl has {counted(damaged, 'unreadable line')}")
     return {name: np.array(list(map(attrgetter(field), rows)), float) for field, name in fields.items()}
 
 
-def _record(line: bytes) -> dict[str, Any]:
+def _record(line: str) -> dict[str, Any]:
     try:
         # A crash can leave zero bytes in front of the next line.
-        record = json.loads(line.decode(errors="replace").strip("\0\ufeff"))
+        record = json.loads(line.strip("\0\ufeff"))
     except ValueError:
         return {}
     return record if isinstance(record, dict) else {}

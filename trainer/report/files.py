@@ -1,6 +1,5 @@
 """Reads a run's config, overrides and summary, any of which may be missing, half-written or edited."""
 
-import codecs
 import json
 import math
 import re
@@ -11,17 +10,16 @@ import yaml
 
 
 class _Loader(yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):  # type: ignore[misc]
-    """Reads scalars as Hydra does: `1e-3` is a number and `2024-01-01` is text."""
+    """Reads `1e-3` as a number, as Hydra does."""
 
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
-def read_utf8(path: Path, problems: list[str]) -> bytes | None:
-    """The file's text as UTF-8, however an editor or a shell saved it; None if it cannot be had."""
+def read_text(path: Path, problems: list[str]) -> str | None:
+    """Returns the file's text, or None if it is missing or cannot be read."""
     try:
         content = path.read_bytes()
     except FileNotFoundError:
@@ -29,13 +27,11 @@ def read_utf8(path: Path, problems: list[str]) -> bytes | None:
     except OSError as error:
         problems.append(f"{path.name} cannot be read ({error.strerror})")
         return None
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace").encode()
-    return content.removeprefix(codecs.BOM_UTF8)
+    return content.decode(json.detect_encoding(content), "replace")
 
 
 def read_mapping(path: Path, problems: list[str]) -> dict[str, Any]:
-    """A JSON or YAML mapping, flattened to dotted keys and hashable values."""
+    """Returns a JSON or YAML mapping, flattened to dotted keys and hashable values."""
     try:
         return _flatten(_parse(path, dict, problems), "")
     except RecursionError:
@@ -44,13 +40,13 @@ def read_mapping(path: Path, problems: list[str]) -> dict[str, Any]:
 
 
 def read_overrides(path: Path, problems: list[str]) -> dict[str, str]:
-    """The typed `key=value` strings, by key."""
+    """Returns the `key=value` strings of the command line, by key."""
     pairs = (str(override).partition("=") for override in _parse(path, list, problems))
     return {key.lstrip("+~"): value for key, _, value in pairs}
 
 
 def number(value: Any) -> float:
-    """A finite number, or NaN."""
+    """Returns `value` as a finite number, or NaN."""
     try:
         return float(value) if math.isfinite(float(value)) else math.nan
     except (TypeError, ValueError, OverflowError):
@@ -58,10 +54,8 @@ def number(value: Any) -> float:
 
 
 def _parse(path: Path, kind: type, problems: list[str]) -> Any:
-    content = read_utf8(path, problems)
-    if content is None:
+    if (text := read_text(path, problems)) is None:
         return kind()
-    text = content.decode(errors="replace")
     try:
         parsed = json.loads(text) if path.suffix == ".json" else yaml.load(text, _Loader)
     except (ValueError, yaml.YAMLError) as error:
@@ -78,12 +72,12 @@ def _parse(path: Path, kind: type, problems: list[str]) -> Any:
 def _flatten(node: Any, key: str) -> dict[str, Any]:
     if isinstance(node, list) and any(isinstance(item, dict) for item in node):
         node = dict(enumerate(node))
-    if isinstance(node, dict):
-        flat = {}
-        for name, child in node.items():
-            flat.update(_flatten(child, f"{key}.{name}" if key else str(name)))
-        return flat
-    return {key: _hashable(node)}
+    if not isinstance(node, dict):
+        return {key: _hashable(node)}
+    flat = {}
+    for name, child in node.items():
+        flat |= _flatten(child, f"{key}.{name}" if key else str(name))
+    return flat
 
 
 def _hashable(value: Any) -> Any:

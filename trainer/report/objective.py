@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from trainer.config.objective import direction
 from trainer.errors import UsageError, suggest
 from trainer.report.curves import logged_keys, read_curves
 from trainer.report.runs import Run
@@ -12,17 +13,24 @@ from trainer.report.text import listed, printable
 
 @dataclass(frozen=True)
 class Objective:
+    """A metric, and the way that it should go."""
+
     metric: str
     mode: str  # min or max
 
     @property
     def sign(self) -> int:
-        """Multiplied by this, lower is better."""
+        """Returns the factor, 1 or -1, after which a lower value is the better one."""
         return 1 if self.mode == "min" else -1
 
     @property
     def name(self) -> str:
         return printable(self.metric)
+
+    @property
+    def test_metric(self) -> str:
+        """Returns the name of the same metric on the test set, such as test/loss for val/loss."""
+        return "test/" + re.sub("^(val|train)/", "", self.metric)
 
     def __str__(self) -> str:
         return f"{self.name} ({'lower' if self.mode == 'min' else 'higher'} is better)"
@@ -35,7 +43,12 @@ def own_objective(run: Run) -> Objective | None:
 
 
 def choose_objective(runs: list[Run], metric: str | None, mode: str | None) -> Objective:
-    """What was asked for, else what most finished runs were configured with."""
+    """Returns what was asked for, else what most finished runs were configured with."""
+    if metric and metric.startswith("test/"):
+        raise UsageError(
+            f"--metric {metric}: a test score no longer tests the setting that it has picked. "
+            f"Give --metric val/{metric.removeprefix('test/')}, and {metric} is shown beside it."
+        )
     votes: Counter[Objective] = Counter()
     for run in runs:
         if (own := own_objective(run)) and metric in (None, own.metric):
@@ -49,18 +62,12 @@ def choose_objective(runs: list[Run], metric: str | None, mode: str | None) -> O
         known = sorted(set().union(*(logged_keys(run.folder / "metrics.jsonl") for run in runs[:20])))
         offer = f" They logged {listed(known, 20)}." if known else ""
         raise UsageError(f"--metric {metric}: no run logged it.{suggest(metric, known)}{offer}")
-    return Objective(metric, mode or _mode_by_name(metric))
+    if (mode := mode or direction(metric, {})) is None:
+        raise UsageError(f"--metric {metric}: say which way is better, with --mode min or --mode max.")
+    return Objective(metric, mode)
 
 
 def _is_logged(metric: str, runs: list[Run]) -> bool:
     return any(metric in run.summary for run in runs) or any(
         read_curves(run.folder / "metrics.jsonl", [metric], []) for run in runs
     )
-
-
-def _mode_by_name(metric: str) -> str:
-    if re.search(r"(loss|perplexity|mse|mae|seconds)$", metric):
-        return "min"
-    if re.search(r"(accuracy|top\d+)$", metric):
-        return "max"
-    raise UsageError(f"--metric {metric}: say which way is better, with --mode min or --mode max.")

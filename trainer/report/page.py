@@ -1,43 +1,45 @@
 """The self-contained HTML page."""
 
 import math
-from importlib import resources
 from typing import Any
 
 import jinja2
 import numpy as np
 from plotly.offline import get_plotlyjs
 
+from trainer.report import intervals
 from trainer.report.cautions import Caution
 from trainer.report.cells import cells, legend
 from trainer.report.curves import Curve
 from trainer.report.files import number
 from trainer.report.ranking import Comparison, Row, Standing
 from trainer.report.settings import RATE_KEYS, display_key
-from trainer.report.text import config_value, duration, measured
+from trainer.report.text import config_value, duration, measured, whole
 from trainer.report.verdict import Verdict, census
 
 # Points of one chart, over all runs. This is what bounds the page's size.
 _POINTS = 100_000
 
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("trainer.report", "assets"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+_TEMPLATES.globals.update(cells=cells, isfinite=math.isfinite, mean=intervals.mean)
+_TEMPLATES.filters.update(key=display_key, value=config_value, measured=measured, duration=duration, whole=whole)
+
 
 def render_page(comparison: Comparison, verdict: Verdict, cautions: list[Caution]) -> str:
-    assets = resources.files("trainer.report") / "assets"
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.globals.update(cells=cells, isfinite=math.isfinite)
-    environment.filters.update(key=display_key, value=config_value, measured=measured, duration=duration)
-    return environment.from_string((assets / "page.html").read_text("utf-8")).render(
+    return _TEMPLATES.get_template("page.html").render(
         comparison=comparison,
         verdict=verdict,
         cautions=cautions,
         census=census(comparison),
         legend=legend(comparison),
         data=_chart_data(comparison),
-        style=(assets / "page.css").read_text("utf-8"),
-        script=(assets / "page.js").read_text("utf-8"),
         plotly=get_plotlyjs(),
     )
 
@@ -81,7 +83,7 @@ def _chart_data(comparison: Comparison) -> dict[str, Any]:
 
 
 def _opening_rows(comparison: Comparison) -> list[Row]:
-    """The settings drawn when the page opens: few enough to tell apart."""
+    """Returns the settings drawn when the page opens: few enough to tell apart."""
     rows = [row for row in comparison.rows if not row.apart]
     return rows if len(rows) <= 8 else rows[:5] + comparison.best_of_each_optimizer[:5]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -29,25 +30,30 @@ class Standing(StrEnum):
 
 @dataclass(eq=False)
 class Row:
+    """A setting's line in the ranked table."""
+
     setting: Setting
     standing: Standing
     apart: str = ""  # why it is not comparable
     rank: int | None = None
     gap: float = math.nan  # how far it is behind the winner
     gap_margin: float = math.nan
+    test: Sequence[float] = ()  # each seed's value on the test set: shown, never ranked by
     seeds_at_target: int = 0
     updates_to_target: float = math.nan  # the mean, if every seed got there
     seconds_to_target: float = math.nan
 
     @property
     def trouble(self) -> str:
-        """Such as '1 failed, 2 running'."""
+        """Counts the runs that did not finish, as in '1 failed, 2 running'."""
         states = Counter(run.status for run in self.setting.runs if run.status != "finished")
         return ", ".join(f"{count} {status}" for status, count in states.items())
 
 
 @dataclass
 class Comparison:
+    """All settings in the order of the table. The verdict, the cautions and every output are made from this."""
+
     objective: Objective
     runs: list[Run]
     keys: list[str]  # the config keys that differ
@@ -62,8 +68,12 @@ class Comparison:
     def best_of_each_optimizer(self) -> list[Row]:
         return [rows[0] for rows in group_by(self.ranked, lambda row: row.setting.optimizer).values()]
 
-    def standing(self, *standings: Standing) -> list[Row]:
-        return [row for row in self.rows if row.standing in standings]
+    @property
+    def has_test(self) -> bool:
+        return any(row.test for row in self.rows)
+
+    def standing(self, standing: Standing) -> list[Row]:
+        return [row for row in self.rows if row.standing is standing]
 
 
 def compare(
@@ -81,6 +91,7 @@ def compare(
     _rank(comparison.standing(Standing.BEHIND))
     comparison.target = _common_target(comparison) if target is None else target
     for row in rows:
+        row.test = row.setting.final(objective.test_metric)
         if not row.apart:
             _time_to_target(row, objective, comparison.target)
     return comparison
@@ -101,7 +112,7 @@ def _standing(setting: Setting, apart: dict[Setting, str]) -> Standing:
 
 
 def _not_comparable(settings: list[Setting], objective: Objective, check_objective: bool) -> dict[Setting, str]:
-    """The settings with another objective, data or task than most finished runs, and which it is."""
+    """Returns the settings with another objective, data or task than most finished runs, and which it is."""
     apart = {}
     for setting in settings:
         own = own_objective(setting.runs[0])
@@ -148,7 +159,7 @@ def _rank(rows: list[Row]) -> None:
 
 
 def _common_target(comparison: Comparison) -> float:
-    """The hardest value that the better half of the settings, and each optimizer's best, all ended at."""
+    """Returns the hardest value that the better half of the settings, and each optimizer's best, all ended at."""
     rows = comparison.ranked or [row for row in comparison.standing(Standing.UNFINISHED) if row.setting.seeds]
     rows = rows[: len(rows) // 2 + 1] + comparison.best_of_each_optimizer
     sign = comparison.objective.sign
@@ -159,8 +170,9 @@ def _time_to_target(row: Row, objective: Objective, target: float) -> None:
     firsts: dict[str, tuple[float, float]] = {}
     for run in row.setting.counted:
         if curve := run.curves.get(objective.metric):
-            for index in np.flatnonzero(objective.sign * curve.values <= objective.sign * target)[:1]:
-                reached = float(curve.steps[index]), float(curve.seconds[index])
+            hits = np.flatnonzero(objective.sign * curve.values <= objective.sign * target)
+            if len(hits):
+                reached = float(curve.steps[hits[0]]), float(curve.seconds[hits[0]])
                 # Of copies the earliest, since a branch lacks the start of its curve.
                 firsts[run.seed] = min(reached, firsts.get(run.seed, reached))
     row.seeds_at_target = len(firsts)

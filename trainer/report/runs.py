@@ -14,11 +14,12 @@ from trainer.report.text import config_value, printable
 
 RUN_FILES = ("config.yaml", "overrides.yaml", "summary.json", "metrics.jsonl")
 _STATES = ("finished", "running", "stopped", "failed")
-_SKIPPED_FOLDERS = ("wandb", "checkpoints")
 
 
 @dataclass(eq=False)
 class Run:
+    """What one run folder holds. Its curves, value and status are known after `measure`."""
+
     folder: Path
     config: dict[str, Any]  # dotted keys, as is the summary
     overrides: dict[str, str]
@@ -30,7 +31,7 @@ class Run:
     status: str = "unknown"  # finished, running, stopped, failed, diverged or unknown
 
     def measure(self, metric: str) -> None:
-        """Read the curves, and settle `value` and `status`."""
+        """Reads the curves, and settles `value` and `status`."""
         self.curves = read_curves(self.folder / "metrics.jsonl", {metric, "train/loss", "lr"}, self.problems)
         status = config_value(self.summary.get("status")).strip().lower()
         if status in _STATES:
@@ -56,6 +57,10 @@ class Run:
         return self.status in ("failed", "diverged")
 
     @property
+    def unfinished(self) -> bool:
+        return self.status != "finished" and not self.failed
+
+    @property
     def error(self) -> str:
         if self.status == "diverged":
             return "its last value is not finite"
@@ -70,12 +75,17 @@ class Run:
         return self._latest("step", [curve.steps[-1] for curve in self.curves.values()])
 
     @property
+    def budget(self) -> float:
+        """Returns the updates that the run was allowed, of which one that ended early used only some."""
+        return number(self.summary.get("max_steps")) if self.summary.get("ended_by") else self.updates
+
+    @property
     def seconds(self) -> float:
         return self._latest("train_seconds", [curve.seconds[-1] for curve in self.curves.values()])
 
     @property
     def is_branch(self) -> bool:
-        """Whether the log starts later than that of a run from step 0 would."""
+        """Says whether the log starts later than that of a run from step 0 would."""
         curve = self.curves.get("train/loss")
         return curve is not None and bool(curve.steps[0] > number(self.config.get("log.every")))
 
@@ -85,7 +95,7 @@ class Run:
 
 
 def find_runs(folders: Sequence[Path]) -> list[Run]:
-    """Every run in or under `folders`, once, named by its path below what they all share."""
+    """Returns every run in or under `folders`, once, named by its path below what they all share."""
     found: dict[Path, Run] = {}
     for folder in folders:
         if not folder.is_dir():
@@ -122,7 +132,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Run]:
         if present != {"config.yaml"} or "choices.optimizer" in run.config:
             yield run
     for child in children:
-        if child.name not in _SKIPPED_FOLDERS and not child.name.startswith("."):
+        if child.name != "wandb" and not child.name.startswith("."):
             yield from _walk(child, seen)
 
 

@@ -9,34 +9,25 @@ from typing import Any, TypeVar
 
 from trainer.report import intervals
 from trainer.report.files import number
+from trainer.report.identity import BOOKKEEPING, GROUPS, deciding_configs, under
 from trainer.report.runs import Run
 from trainer.report.text import config_value, shorten
 
 _Item = TypeVar("_Item")
 
-_BOOKKEEPING = (
-    "seed",
-    "resume",
-    "dry_run",
-    "wandb",
-    "log",
-    "checkpoint",
-    "sweep",
-    "hydra",
-    "train.time_limit",
-)
-# Equal configs can still be other experiments: the file changed, or `fit` was handed another model.
+# Equal configs can still be other experiments: the data's file changed, or the model's code.
 _SUMMARY_FACTS = ("data_fingerprint", "parameters", "effective_batch_size")
 # Null here only says that the other key of the pair is in use.
 _ALTERNATIVES = ("optimizer.lr", "optimizer.blr", "train.max_steps", "train.max_epochs")
-_NAMED_BY_OPTION = ("choices.optimizer", "choices.scheduler", "choices.model")
+_NAMED_BY_OPTION = ("choices.optimizer", "choices.scheduler", "choices.model", "model.given")
 RATE_KEYS = ("optimizer.lr", "optimizer.blr")
 _ALWAYS_NAMED = (*_NAMED_BY_OPTION, *RATE_KEYS)
-_GROUPS = ("optimizer", "scheduler", "model", "data", "task", "hardware", "recipe", "experiment")
 
 
 @dataclass(eq=False)
 class Setting:
+    """The runs that differ only by seed, with their mean result."""
+
     config: dict[str, Any]  # empty when its runs left no config
     runs: list[Run]
     label: str = ""
@@ -48,18 +39,18 @@ class Setting:
 
     @cached_property
     def counted(self) -> list[Run]:
-        """The runs behind the mean: the finished ones, else those under way."""
+        """Returns the runs behind the mean: the finished ones, else those under way."""
         return self.finished or [run for run in self.runs if not run.failed and not math.isnan(run.value)]
 
     @cached_property
     def seeds(self) -> dict[str, float]:
-        """One value a seed: copies are averaged, since they are no independent evidence."""
+        """Returns one value for each seed. Copies are averaged, since they are no independent evidence."""
         copies = group_by(self.counted, lambda run: run.seed)
         return {seed: intervals.mean([run.value for run in runs]) for seed, runs in copies.items()}
 
     @cached_property
     def lost_seeds(self) -> set[str]:
-        """Seeds that failed, unless a second try finished."""
+        """Returns the seeds that failed, unless a second try finished."""
         return {run.seed for run in self.runs if run.failed} - {run.seed for run in self.finished}
 
     @cached_property
@@ -83,8 +74,14 @@ class Setting:
         return config_value(self.config.get("choices.optimizer") or "optimizer")
 
     def fact(self, key: str) -> Any:
-        """What the first run that knows says in its summary."""
+        """Returns `key` from the summary of the first run that has it."""
         return next((run.summary[key] for run in self.runs if run.summary.get(key) is not None), None)
+
+    def final(self, key: str) -> list[float]:
+        """Returns each seed's value of `key` in its summary, or nothing unless every finished run has one."""
+        copies = group_by(self.finished, lambda run: run.seed).values()
+        values = [intervals.mean([number(run.summary.get(key)) for run in runs]) for runs in copies]
+        return [] if any(map(math.isnan, values)) else values
 
     def section(self, name: str) -> frozenset[tuple[str, Any]]:
         return _identity({key: value for key, value in self.config.items() if under(key, name)})
@@ -97,17 +94,13 @@ def group_by(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[A
     return dict(groups)
 
 
-def under(key: str, *sections: str) -> bool:
-    return any(key == section or key.startswith(section + ".") for section in sections)
-
-
 def display_key(key: str) -> str:
     return config_value(key.removeprefix("choices."))
 
 
 def group_runs(runs: list[Run]) -> tuple[list[Setting], list[str]]:
-    """The settings, and the config keys that differ between them."""
-    configs = _deciding_configs([run for run in runs if run.config])
+    """Returns the settings, and the config keys that differ between them."""
+    configs = deciding_configs([run for run in runs if run.config])
     settings = [
         setting
         for alike in group_by(configs, lambda run: _identity(configs[run])).values()
@@ -130,22 +123,6 @@ def _identity(config: dict[str, Any]) -> frozenset[tuple[str, Any]]:
     return frozenset((key, value) for key, value in config.items() if value is not None)
 
 
-def _deciding_configs(runs: list[Run]) -> dict[Run, dict[str, Any]]:
-    """Each run's config without what cannot change its result, and without the seed."""
-    ignored = set()
-    for key in {key for run in runs for key in run.config}:
-        holders = (run.config for run in runs if key in run.config)
-        follows_seed = key.endswith("seed") and all(config[key] == config.get("seed") for config in holders)
-        if follows_seed or under(key, *_BOOKKEEPING):
-            ignored.add(key)
-    configs = {run: {key: run.config[key] for key in run.config if key not in ignored} for run in runs}
-    paths: dict[str, Any] = {}
-    for run, config in configs.items():  # A copy of the data in another place is the same data.
-        if "data.path" in config and (fingerprint := run.summary.get("data_fingerprint")):
-            config["data.path"] = paths.setdefault(fingerprint, config["data.path"])
-    return configs
-
-
 def _split_by_facts(config: dict[str, Any], runs: list[Run]) -> list[Setting]:
     settings = [Setting(config, runs)]
     for key in _SUMMARY_FACTS:
@@ -161,7 +138,7 @@ def _split_by_facts(config: dict[str, Any], runs: list[Run]) -> list[Setting]:
 
 
 def _differing_keys(settings: list[Setting]) -> list[str]:
-    """The keys that differ, but for those that merely follow from the choice of another option."""
+    """Returns the keys that differ, but for those that merely follow from the choice of another option."""
     typed = {key for setting in settings for run in setting.runs for key in run.overrides}
     differing = []
     for key in dict.fromkeys(key for setting in settings for key in setting.config):
@@ -178,10 +155,11 @@ def _differing_keys(settings: list[Setting]) -> list[str]:
 
 
 def _typed(run: Run) -> dict[str, Any]:
+    """Returns the run's command-line overrides, under the keys that its config would have."""
     return {
-        f"choices.{key}" if key in _GROUPS else key: value if math.isnan(number(value)) else number(value)
+        f"choices.{key}" if key in GROUPS else key: value if math.isnan(number(value)) else number(value)
         for key, value in run.overrides.items()
-        if not under(key, *_BOOKKEEPING)
+        if not under(key, *BOOKKEEPING)
     }
 
 

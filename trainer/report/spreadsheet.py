@@ -5,6 +5,7 @@ import io
 import math
 from typing import Any
 
+from trainer.report import intervals
 from trainer.report.ranking import Comparison, Row
 from trainer.report.settings import display_key
 from trainer.report.text import config_value
@@ -24,6 +25,7 @@ def render_csv(comparison: Comparison) -> str:
 
 def _record(row: Row, comparison: Comparison) -> dict[str, Any]:
     setting = row.setting
+    test = {"test_mean": intervals.mean(row.test), "test_ci95": intervals.margin(row.test)}
     return {
         "rank": row.rank,
         "setting": setting.label,
@@ -37,7 +39,7 @@ def _record(row: Row, comparison: Comparison) -> dict[str, Any]:
         "gap_ci95": row.gap_margin,
         "finished_runs": sum(run.status == "finished" for run in setting.runs),
         "failed_runs": sum(run.failed for run in setting.runs),
-        "unfinished_runs": sum(run.status != "finished" and not run.failed for run in setting.runs),
+        "unfinished_runs": sum(run.unfinished for run in setting.runs),
         "updates": setting.updates,
         "seconds": setting.seconds,
         "peak_lr": setting.fact("lr"),
@@ -47,6 +49,7 @@ def _record(row: Row, comparison: Comparison) -> dict[str, Any]:
         "seconds_to_target": row.seconds_to_target,
         "runs": " | ".join(run.name for run in setting.runs),
         "errors": " | ".join(dict.fromkeys(run.error for run in setting.runs if run.error)),
+        **(test if comparison.has_test else {}),
     }
 
 

@@ -8,7 +8,7 @@ from rich.text import Text
 from trainer.report.cautions import Caution
 from trainer.report.cells import cells, legend
 from trainer.report.ranking import Comparison, Standing
-from trainer.report.text import counted
+from trainer.report.text import counted, printable
 from trainer.report.verdict import Verdict, census
 
 _TONES = {"clear": "bold green", "unsure": "bold yellow", "none": "bold red"}
@@ -43,13 +43,16 @@ def _table(comparison: Comparison, top: int, wide: bool) -> Table:
     texts = [cells(row) | {"label": row.setting.label} for row in rows]
     for text in texts:
         text["mean"] = f"{text['mean']} {text['margin']}".strip()
-    headers = {"rank": "#", "label": "setting", "mean": comparison.objective.name, "seeds": "seeds"}
+    headers = {"rank": "#", "label": "setting", "mean": comparison.objective.name}
+    if comparison.has_test:
+        headers["test"] = printable(comparison.objective.test_metric)
+    headers["seeds"] = "seeds"
     if wide:
         headers |= {"updates": "updates", "seconds": "time"}
     headers |= {"updates_to_target": "updates\nto target", "seconds_to_target": "time to\ntarget", "note": ""}
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1 if wide else 0, 0, 0))
     for key, header in headers.items():
-        wraps = key in ("label", "note")
+        wraps = key in ("label", "test", "note")
         justify = "left" if wraps or key == "mean" else "right"
         table.add_column(Text(header), justify=justify, no_wrap=not wraps, overflow="fold")  # type: ignore[arg-type]
     for row, text in zip(rows, texts, strict=True):

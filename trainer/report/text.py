@@ -1,8 +1,10 @@
 """Numbers and users' strings as the report writes them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from trainer.report import intervals
 
 
 def printable(text: str) -> str:
@@ -34,8 +36,18 @@ def measured(value: float, beside: float | None = None) -> str:
     return f"{value:.{4 if beside is None else 2}g}"
 
 
+def with_interval(seeds: Sequence[float]) -> str:
+    mean = intervals.mean(seeds)
+    return measured(mean) + (f" ± {measured(intervals.margin(seeds), mean)}" if len(seeds) > 1 else "")
+
+
+def whole(count: float) -> str:
+    return "" if math.isnan(count) else f"{count:,.0f}"
+
+
 def duration(seconds: float) -> str:
-    return f"{seconds:,.{0 if seconds >= 100 else 1 if seconds >= 1 else 2}f} s"
+    decimals = 0 if seconds >= 100 else 1 if seconds >= 1 else 2
+    return "" if math.isnan(seconds) else f"{seconds:,.{decimals}f} s"
 
 
 def counted(count: int, noun: str) -> str:
@@ -43,7 +55,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(items: Iterable[str], limit: int = 3) -> str:
-    """'a, b and c', or 'a, b, c and 7 more'."""
+    """Returns 'a, b and c', or 'a, b, c and 7 more'."""
     names = list(items)
     if len(names) > limit + 1:
         names = [*names[:limit], f"{len(names) - limit} more"]

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trainer.report.ranking import Comparison, Row, Standing
-from trainer.report.text import counted, listed, measured
+from trainer.report.text import counted, listed, measured, printable, with_interval
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The answer that the report opens with. Its tone sets the colour."""
+
     tone: Literal["clear", "unsure", "none"]
     headline: str
     details: str
@@ -24,6 +26,8 @@ def judge(comparison: Comparison) -> Verdict:
     spread = f"± {measured(best.margin, best.mean)} over {len(best.seeds)} seeds"
     spread = spread if len(best.seeds) > 1 else "with one seed"
     score = f"It ends at {comparison.objective.name} {measured(best.mean)} {spread}."
+    if winner.test:
+        score += f" Its {printable(comparison.objective.test_metric)} is {with_interval(winner.test)}."
     if not rivals:
         only = "the only setting" + (" that can be ranked" if len(comparison.rows) > 1 else "")
         return Verdict("unsure", f"Nothing to compare: {best.label} is {only}.", score)
@@ -46,7 +50,7 @@ def judge(comparison: Comparison) -> Verdict:
 
 
 def census(comparison: Comparison) -> str:
-    """Such as '18 runs in 6 settings: 17 finished, 1 failed'."""
+    """Counts the runs, as in '18 runs in 6 settings: 17 finished, 1 failed'."""
     states = Counter(run.status for run in comparison.runs).most_common()
     total = f"{counted(len(comparison.runs), 'run')} in {counted(len(comparison.rows), 'setting')}"
     return f"{total}: {', '.join(f'{count:,} {status}' for status, count in states)}"
@@ -88,9 +92,9 @@ def _pairing(winner: Row, rival: Row, comparison: Comparison) -> str:
 
 
 def _other_optimizer(comparison: Comparison, mentioned: Row) -> str:
-    for row in comparison.best_of_each_optimizer[1:2]:
-        if row is not mentioned:
-            noise = {Standing.BEHIND: ", more than seed noise", Standing.TIED: ", within seed noise"}
-            gap = f"{measured(row.gap, row.setting.mean)} behind{noise.get(row.standing, '')}"
-            return f" The best with another optimizer, {row.setting.label}, is {gap}."
-    return ""
+    leaders = comparison.best_of_each_optimizer
+    if len(leaders) < 2 or (row := leaders[1]) is mentioned:
+        return ""
+    noise = {Standing.BEHIND: ", more than seed noise", Standing.TIED: ", within seed noise"}.get(row.standing, "")
+    gap = measured(row.gap, row.setting.mean)
+    return f" The best with another optimizer, {row.setting.label}, is {gap} behind{noise}."
