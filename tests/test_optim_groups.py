@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from trainer.optim import GMuon
-from trainer.optim.groups import param_groups
+from trainer.optim.groups import as_saved, param_groups
 
 
 class Net(nn.Module):
@@ -131,6 +131,26 @@ def test_a_parametrized_matrix_tied_to_an_embedding_avoids_muon():
     model.encoder[1].weight = model.words.weight
     parametrizations.spectral_norm(model.words)
     assert names_of(model, matrices="hidden")["muon"] == ["encoder.0.weight"]
+
+
+def test_state_that_was_saved_with_other_groups_loads_and_keeps_them():
+    model = nn.Sequential(parametrizations.weight_norm(nn.Linear(4, 4)), nn.Linear(4, 2))
+    groups = param_groups(model, lr=1.0, weight_decay=0.1, matrices="hidden")
+    muon, adam, exempt = ({**group} for group in groups)
+    for key in ("params", "param_names"):
+        adam[key] = [*muon[key], *adam[key]]
+    before = GMuon([adam, exempt])
+    model(torch.ones(4)).sum().backward()
+    before.step()
+    saved = before.state_dict()
+    resumed = GMuon(as_saved(groups, saved["param_groups"]))
+    resumed.load_state_dict(saved)
+    assert [(g["name"], g["params"]) for g in resumed.param_groups] == [
+        (g["name"], g["params"]) for g in (adam, exempt)
+    ]
+    for p in model.parameters():
+        torch.testing.assert_close(resumed.state[p], before.state[p], atol=0, rtol=0)
+    assert as_saved(groups, GMuon(model).state_dict()["param_groups"]) is groups
 
 
 def test_rules_combine_with_the_split_and_the_exemptions():

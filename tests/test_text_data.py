@@ -1,22 +1,35 @@
+import bz2
 import codecs
+import errno
+import fcntl
+import gzip
+import io
 import json
+import lzma
 import os
 import pickle
 import random
 import shutil
 import subprocess
 import sys
+import tarfile
+import threading
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
+import safetensors.numpy
 import torch
+from helpers import fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.data import json_lines, text_files, windows
-from trainer.data.text import python_source, text
+from trainer.data.cache import cached
+from trainer.data.text import files, python_source, text, windows
+from trainer.data.text.token_formats import locate_ids
 from trainer.data.tokens import tokens
 from trainer.errors import UsageError
 
@@ -81,7 +94,7 @@ def test_characters_are_numbered_in_sorted_order(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them_give_the_clean_text(tmp_path, monkeypatch, encoding, newline):
-    monkeypatch.setattr(text_files, "_READ_BYTES", 3)  # splits characters and CRLF
+    monkeypatch.setattr(files, "_READ_CHARACTERS", 3)  # splits characters and CRLF
     mark = "\ufeff" if "16" in encoding else ""
     lines = f"\n{json.dumps({'id': 1, 'text': PROSE}, ensure_ascii=False)}\n \n" + '{"text": "a\u2028b"}'
     for name, content, clean in [("a.txt", PROSE, PROSE), ("a.JSONL", lines, f"{PROSE}\n\na\u2028b")]:
@@ -106,8 +119,9 @@ def test_folders_and_globs_are_sorted_and_skip_junk(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "one\r\ntwo\r\ncafé au lait".encode("cp1252"), r"line 3: byte 0xe9 at offset 13 .*UTF-8"),
+        ("a.txt", "one\r\ntwo\r\ncafé au lait".encode("cp1252"), r"line 3: byte 0xe9 in column 4 .*UTF-8"),
         ("a.txt", "one\n世".encode()[:-1], "line 2: byte 0xe4"),
+        ("a.txt", "one".encode("utf-16")[:-1], "not valid UTF-16"),
         ("a.txt", "one".encode("utf-32"), "UTF-32"),
         ("a.txt", "one".encode("utf-16-le"), "line 1: .*without a byte-order mark"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0", "binary"),
@@ -124,7 +138,7 @@ def test_folders_and_globs_are_sorted_and_skip_junk(tmp_path, caplog):
 @pytest.mark.parametrize("tiny_reads", [False, True])
 def test_a_bad_file_is_named_with_the_place(tmp_path, monkeypatch, name, content, message, tiny_reads):
     if tiny_reads:
-        monkeypatch.setattr(text_files, "_READ_BYTES", 11)
+        monkeypatch.setattr(files, "_READ_CHARACTERS", 11)
     with pytest.raises(UsageError, match=f"{name}.*{message}"):
         text(write(tmp_path / name, content))
 
@@ -151,21 +165,71 @@ def test_a_bad_key_is_named(tmp_path, monkeypatch, keys, message):
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.text('ab"\\/u{[:\n\t😀é', max_size=300), st.integers(1, 9), st.booleans())
-def test_a_streamed_json_line_gives_what_json_does(content, step, ascii_only):
+def test_a_json_line_longer_than_one_read_gives_its_field(tmp_path_factory, content, step, ascii_only):
     record = {"meta": [{"text": "no"}], "a": "text", "text": content, "z": content}
-    lines = (json.dumps(record, ensure_ascii=ascii_only) + "\n") * 2
-    pieces = (lines[start : start + step] for start in range(0, len(lines), step))
+    file = write(tmp_path_factory.getbasetemp() / "a.jsonl", (json.dumps(record, ensure_ascii=ascii_only) + "\n") * 2)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_lines, "_LONG_LINE", 20)
-        assert ["".join(found) for found in json_lines.json_documents(pieces, "f", "text")] == [content] * 2
+        patch.setattr(files, "_READ_CHARACTERS", step)
+        assert ["".join(found) for found in files.read_documents(file, "text", int)] == [content] * 2
 
 
-@pytest.mark.parametrize("end", ["", '"', r'\x"}', r'\ud83d and more"}', '"} 1', '", "text": "c"}'])
-def test_a_bad_streamed_json_line_is_named(tmp_path, monkeypatch, end):
-    monkeypatch.setattr(json_lines, "_LONG_LINE", 20)
-    monkeypatch.setattr(text_files, "_READ_BYTES", 7)
+@pytest.mark.parametrize("end", ["", '"', r'\x"}', r'\ud83d and more"}', '"} 1'])
+def test_a_bad_json_line_longer_than_one_read_is_named(tmp_path, monkeypatch, end):
+    monkeypatch.setattr(files, "_READ_CHARACTERS", 7)
     with pytest.raises(UsageError, match="line 2"):
         text(write(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": "' + "b" * 99 + end))
+
+
+def test_a_repeated_field_is_read_as_json_reads_it_at_any_length(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_READ_CHARACTERS", 7)
+    assert read(write(tmp_path / "a.jsonl", '{"text": "' + "b" * 99 + '", "text": "last"}')) == "last"
+
+
+def test_fingerprints_are_those_that_saved_runs_hold(tmp_path, nanogpt):
+    write(tmp_path / "both/a.txt", PROSE)
+    write(tmp_path / "both/b.jsonl", '{"text": "a\\r\\nb"}\n{"text": "c"}')
+    found = [text(tmp_path / "both"), text(tmp_path / "both", "chars"), tokens(nanogpt)]
+    assert [splits.fingerprint for splits in found] == ["5afdc0aa24de5466", "d974e851f893fcc2", "bb20cda2e7fe547f"]
+
+
+@pytest.mark.parametrize("path", [".", "*", "**/*"])
+def test_the_outputs_of_runs_and_sweeps_are_not_data(tmp_path, monkeypatch, path):
+    monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "prepared"))
+    write(tmp_path / "a.txt", "first")
+    write(tmp_path / "notes/config.yaml", "second")  # one such name does not make a run
+    assert read(tmp_path / path) == "first\n\nsecond"
+    for output in ("x/1/overrides.yaml", "x/1/summary.json", "x/1/media/a.txt", "y/multirun.yaml", "y/0/log.txt"):
+        write(tmp_path / output, "output")
+    assert read(tmp_path / path) == "first\n\nsecond"
+
+
+@pytest.mark.parametrize("folder", ["outputs/run", "."])
+def test_a_run_on_the_working_directory_resumes(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(write(tmp_path / "a.txt", PROSE).parent)
+    run = ["data=text", "data.path=.", "data.block_size=4", "model=mlp", "model.width=4", "resume=auto"]
+    assert fit(folder, *run, "train.max_steps=1")["step"] == 1
+    assert fit(folder, *run, "train.max_steps=2")["step"] == 2
+
+
+@pytest.mark.parametrize("fault", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_jobs_share_one_whole_cache_entry_even_without_locks(cache, monkeypatch, fault):
+    def no_locks(*_):
+        raise OSError(fault, os.strerror(fault))
+
+    if fault:
+        monkeypatch.setattr(fcntl, "flock", no_locks)
+    prepared, both = [], threading.Barrier(2 if fault else 1)
+
+    def prepare(folder):
+        prepared.append(write(folder / "file", "whole"))
+        both.wait(timeout=60)
+        time.sleep(0.05)
+
+    with ThreadPoolExecutor(2) as pool:
+        folders = list(pool.map(lambda _: cached("entry", prepare), range(2)))
+    assert [(folder / "file").read_text() for folder in folders] == ["whole"] * 2
+    assert len(prepared) == (2 if fault else 1) and not list(cache.glob("*partial*"))
+    assert read(write(cache.parent / "a.txt", "text")) == "text"
 
 
 def test_the_fingerprint_follows_content_and_settings_but_not_the_path(tmp_path):
@@ -181,7 +245,7 @@ def test_the_cache_is_reused_notices_a_change_and_spares_tokens_in_use(tmp_path,
     file = write(tmp_path / "a.txt", "a" * 100)
     running = text(file)
     with monkeypatch.context() as patch:
-        patch.setattr(text_files, "_decode", None)
+        patch.setattr(files, "_decode", None)
         assert text(file, block_size=8).fingerprint
     before = file.stat()
     for letter in "bcd":
@@ -193,9 +257,9 @@ def test_the_cache_is_reused_notices_a_change_and_spares_tokens_in_use(tmp_path,
     assert capfd.readouterr() == ("", "")  # no progress bar off a terminal
 
 
-@pytest.mark.parametrize(("name", "tokenizer"), [("a.txt", "chars"), ("a.jsonl", "bytes")])
-def test_one_giant_line_is_never_held_in_memory(tmp_path, name, tokenizer):
-    file = write(tmp_path / name, b'{"text": "' + b"some words " * 6_000_000 + b'"}')
+@pytest.mark.parametrize(("name", "tokenizer", "lines"), [("a.txt", "chars", 1), ("a.jsonl", "bytes", 60)])
+def test_a_giant_file_or_plain_line_is_never_held_in_memory(tmp_path, name, tokenizer, lines):
+    file = write(tmp_path / name, (b'{"text": "' + b"some words " * (6_000_000 // lines) + b'"}\n') * lines)
     tracemalloc.start()
     splits = text(file, tokenizer)
     peak = tracemalloc.get_traced_memory()[1]
@@ -244,10 +308,67 @@ def test_tokens_reads_a_nanogpt_folder(nanogpt, tmp_path):
     assert splits.sizes["vocab_size"] == 8 and splits.decode([0, 1, 6]) == "abg"
 
 
-def test_tokens_skips_the_header_of_llm_c(tmp_path):
-    header = np.array([20240520, 1, 3] + [0] * 253, np.int32)
-    file = write(tmp_path / "a.bin", header.tobytes() + np.array([7, 8, 9], np.uint16).tobytes())
-    assert ids_of(tokens(file, block_size=1, val_fraction=0).train) == [7, 8, 9]
+def llm_c(magic, ids, count=None):
+    return np.array([magic, 1, count or len(ids)] + [0] * 253, np.int32).tobytes() + ids.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("magic", "ids", "count"),
+    [
+        (20240520, np.uint16([7, 8, 9]), 3),
+        (20240520, np.uint16([7, 8, 9]), 1000),  # shortened with head -c
+        (20240801, np.uint32([7, 128_000, 9]), 3),
+        (20250211, np.uint32([7, 128_000, 9]), 3),  # another project's own magic number
+    ],
+)
+def test_tokens_follows_the_header_of_llm_c(tmp_path, magic, ids, count):
+    file = write(tmp_path / "a.bin", llm_c(magic, ids, count))
+    assert ids_of(tokens(file, block_size=1, val_fraction=0).train) == ids.tolist()
+
+
+def saved(save):
+    save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def as_tar(file):
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("train.bin"))
+
+
+IDS = np.random.default_rng(0).integers(0, 50_000, 500, np.uint16)
+NOT_IDS = {
+    r"\.npy": [saved(lambda file: np.save(file, IDS))],
+    r"\.npz": [saved(lambda file: np.savez(file, IDS)), saved(lambda file: np.savez_compressed(file, IDS))],
+    r"torch\.save": [saved(lambda file: torch.save(torch.tensor(IDS), file))],
+    "pickle": [pickle.dumps(ids, protocol) for ids in (IDS, IDS.tolist(), {"a": IDS}) for protocol in (2, 3, 4, 5)],
+    "safetensors": [safetensors.numpy.save({"ids": IDS})],
+    "compressed": [module.compress(IDS.tobytes()) for module in (gzip, bz2, lzma)],
+    "tar archive": [saved(as_tar)],
+    "floating-point": [IDS.astype(dtype).tobytes() for dtype in (np.float32, np.float64)],
+    "text, not token ids": [PROSE.encode(), PROSE.encode("utf-16"), " ".join(map(str, IDS)).encode()],
+    "header like llm.c's": [llm_c(20240326, np.zeros(100, np.float32), count=7)],
+}
+
+
+@pytest.mark.parametrize("name", NOT_IDS)
+def test_a_file_that_is_not_raw_ids_is_refused_by_name(tmp_path, name):
+    for content in NOT_IDS[name]:
+        with pytest.raises(UsageError, match=rf"train\.bin .*{name}"):
+            tokens(write(tmp_path / "train.bin", content + b" " * (len(content) % 2)))
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "int64"])
+def test_no_first_id_makes_raw_ids_look_like_another_format(tmp_path, dtype):
+    starts = [0, 640, 896, 1152, 1408, 19280, 20115, 23106, 35615, 65279, 65534, 65535]  # as signatures begin
+    for first in starts:
+        ids = np.array([first, *IDS], dtype)
+        assert locate_ids(write(tmp_path / "a.bin", ids.tobytes()), dtype) == (dtype, range(len(ids)))
+
+
+def test_bytes_of_text_are_ids_of_one_byte(tmp_path):
+    splits = tokens(write(tmp_path / "a.bin", PROSE), "uint8", block_size=1, val_fraction=0)
+    assert bytes(ids_of(splits.train)) == PROSE.encode()
 
 
 def test_meta_pkl_cannot_run_code(nanogpt, tmp_path):
@@ -268,12 +389,14 @@ def test_meta_pkl_cannot_run_code(nanogpt, tmp_path):
         (None, {"val_fraction": 0.2}, "no effect"),
         (None, {"dtype": "float32"}, "data.dtype='float32'"),
         (None, {"tokenizer": "chars"}, "meta.pkl"),
+        (llm_c(20240801, np.uint32([7, 8, 9])), {}, "train.bin holds uint32 ids and .*val.bin holds uint16"),
         (b"", {}, "train.bin is empty"),
         (b"abc", {}, "train.bin has 3 bytes"),
         (np.arange(999, dtype=np.uint16), {"tokenizer": "bytes"}, "token id 998"),
         (np.arange(0, 128_000, 100, dtype=np.uint32), {}, "wider type"),
         (np.arange(1000, dtype=np.uint16), {"dtype": "uint32", "val_fraction": 0}, "written in"),
     ],
+    ids=lambda value: "file" if isinstance(value, bytes) else None,
 )
 def test_bad_tokens_are_named(nanogpt, content, keys, message):
     if content is not None:

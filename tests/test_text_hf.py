@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from trainer.data.hf_tokenizer import HuggingFaceTokenizer
 from trainer.data.text import text
+from trainer.data.text.hf_tokenizer import HuggingFaceTokenizer
 from trainer.errors import UsageError
 from trainer.models.hf import hf_causal_lm
 

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import struct
 import unicodedata
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from PIL import Image, ImageOps
 from torchvision import datasets
 from torchvision.transforms import v2
 
-from trainer.data import image_files
-from trainer.data.image_files import load_image
+from trainer.data.images import files as image_files
+from trainer.data.images.files import load_image
 from trainer.errors import RunError, UsageError
 
 CONF = Path(__file__).parents[1] / "conf/data/image_folder.yaml"
@@ -157,6 +158,13 @@ def test_exif_rotation_agrees_with_pillow(tmp_path, suffix):
         assert load_image(str(file), 100).size == ((5, 7) if orientation > 4 else (7, 5))
 
 
+def test_a_photo_with_unsound_metadata_is_still_turned_upright(tmp_path):
+    # The orientation, and a resolution that is text where Pillow would write a fraction.
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 4, b"abc", 0)
+    Image.fromarray(noise(5, 7, 3)).save(tmp_path / "a.png", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    np.testing.assert_array_equal(load_image(str(tmp_path / "a.png"), 100), np.rot90(noise(5, 7, 3), -1))
+
+
 def test_the_split_is_stratified_and_leaves_every_class_in_training(tmp_path):
     write(tmp_path, {"a": 20, "b": 10, "c": 2, "d": 1})
     splits = read(tmp_path, val_fraction=0.2)
@@ -182,6 +190,8 @@ def test_validation_uses_the_training_classes(tmp_path):
         ({"bus": 2, "train": 2, "train/old": 1}, ["bus", "train"], "2 held out"),
         ({"train/a": 2, "train/b": 2, "test": 3}, ["a", "b"], "2 held out"),
         ({"train": 1, "train/a/2020": 2, "train/b": 2}, ["a", "b"], "1 outside any class"),
+        ({"a/images": 2, "b/images": 2}, ["a", "b"], "2 classes (a, b)"),
+        ({"cat/persian": 1, "cat/siamese": 1, "dog/pug": 1, "dog/collie": 1}, ["cat", "dog"], "2 held out"),
     ],
 )
 def test_layouts(tmp_path, counts, classes, note):
@@ -198,11 +208,48 @@ def test_layouts(tmp_path, counts, classes, note):
         ({"pets/a": 2, "pets/b": 2}, "one folder only, pets/"),
         ({"learn/a": 2, "val/a": 2}, "no train/"),
         ({"train/a": 2, "val/a": 2, "valid/a": 2}, "both val/ and valid/"),
+        ({"all/a": 2, "all/b": 2, "few/a": 1}, "all/ and few/ look like splits"),
+        ({"x/x/a": 2, "x/x/b": 2, "y/y/a": 1, "y/y/b": 1, "z/z": 1}, "x/ and y/ look like splits"),
+        ({f"fold{n}/{name}": 1 for n in range(5) for name in "ab"}, "look like splits"),
     ],
 )
 def test_a_layout_that_cannot_work_is_explained(tmp_path, counts, message):
     with pytest.raises(UsageError, match=message):
         read(write(tmp_path, counts))
+
+
+def test_splits_with_other_names_are_not_taken_for_classes(tmp_path):
+    write(tmp_path, {"training_set/cat": 2, "training_set/dog": 2, "test_set/cat": 1, "test_set/dog": 1})
+    with pytest.raises(UsageError, match=r"data\.train_folder=training_set data\.val_folder=test_set"):
+        read(tmp_path)
+    splits = read(tmp_path, train_folder="training_set", val_folder="test_set")
+    assert (splits.class_names, len(splits.train), len(splits.val)) == (["cat", "dog"], 4, 2)
+    assert read(tmp_path, train_folder=".").class_names == ["test_set", "training_set"]
+
+
+def test_files_with_unknown_suffixes_are_counted(tmp_path):
+    for name in ("a/1.tga", "a/2.TGA", "c/3.dcm"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    with pytest.raises(UsageError, match=r"no class folders with images; 3 with an unknown suffix"):
+        read(tmp_path)
+    assert "3 with an unknown suffix not read (.tga, .dcm)" in read(write(tmp_path, {"b": 2, "d": 2})).description
+
+
+def test_the_images_in_a_run_folder_are_no_class(tmp_path):
+    before = read(write(tmp_path, {"a": 2, "b": 2}))
+    write(tmp_path, {"outputs/run/media": 2})
+    for name in ("overrides.yaml", "summary.json"):
+        (tmp_path / "outputs/run" / name).touch()
+    after = read(tmp_path)
+    assert (after.fingerprint, after.description) == (before.fingerprint, before.description)
+
+
+def test_the_fingerprint_is_the_one_that_saved_runs_hold(tmp_path):
+    for name in ("é/2.png", "é/deep/1.png", "é/10.JPG", "b/1.png", "b/2.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name, "utf-8")
+    assert read(tmp_path, check_images=False).fingerprint == "fed4292dad955651ee8423d625c1c32b"
 
 
 def test_a_broken_link_to_a_class_is_not_passed_over(tmp_path):
@@ -262,6 +309,8 @@ def test_own_transforms_decide_the_channels_and_are_not_normalised_twice(tmp_pat
         ({"val_transform": [v2.ToImage(), v2.ToDtype(torch.float32)]}, "val_transform converts to floats"),
         ({"skip_damaged": True, "check_images": False}, "needs data.check_images=true"),
         ({"val_fraction": 1}, "data.val_fraction=1 "),
+        ({"train_folder": "aa"}, "data.train_folder=aa is not a folder.*Did you mean a"),
+        ({"train_folder": ".", "val_folder": "a"}, "would be trained on too"),
         ({"path": None}, "data.path=null"),
     ],
 )

@@ -15,7 +15,7 @@ from torch import nn
 from torchvision import models
 
 from trainer.errors import UsageError
-from trainer.models import vision
+from trainer.models.vision import architectures
 
 CONF = Path(__file__).parents[1] / "conf/model"
 IMAGENET = {"num_classes": 1000, "in_channels": 3, "image_size": 224}
@@ -53,10 +53,34 @@ def test_other_image_sizes(option, size):
     assert model(torch.zeros(2, 3, size, size)).shape == (2, 10)
 
 
-def test_convnet_stays_channels_last():
+def test_convnet_stays_channels_last(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     model = build("convnet", channels=[16, 32, 64])
     assert [layer.out_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)] == [16, 32, 64]
     assert model.blocks(torch.zeros(2, 1, 28, 28)).is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("option", ["convnet", "resnet18", "timm"])
+def test_no_model_is_channels_last_on_a_machine_with_an_apple_gpu(monkeypatch, option):
+    if option == "timm":
+        pytest.importorskip("timm")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    with torch.device("meta"):
+        model = build(option)
+    assert all(p.stride() == torch.empty(p.shape, device="meta").stride() for p in model.parameters())
+
+
+def test_convnet_averages_what_is_under_each_window():
+    features = torch.randn(2, 3, 7, 7)
+    pooled = build("convnet", channels=[32, 64]).pool(features)
+    assert torch.equal(pooled, F.avg_pool2d(features, 2, ceil_mode=True))
+
+
+def test_timms_average_pools_avoid_the_fault_of_compiled_gradients(monkeypatch):
+    pools = nn.Sequential(nn.AvgPool2d(2, ceil_mode=True), nn.AvgPool2d(3, padding=(0, 1), ceil_mode=True))
+    monkeypatch.setattr(pytest.importorskip("timm"), "create_model", lambda *_, **__: pools)
+    # With padding, the flag is part of the function.
+    assert [pool.count_include_pad for pool in build("timm")] == [False, True]
 
 
 def test_stems_keep_the_detail_of_small_images():
@@ -130,12 +154,12 @@ def test_pretrained_resnet(publish):
 def test_a_pretrained_transformer_sees_a_small_grey_image_as_its_enlargement(publish, monkeypatch, option):
     torch.manual_seed(0)
     if option == "vit":
-        monkeypatch.setitem(vision._VITS, "b_16", (16, {"width": 16, "depth": 2, "heads": 2}))
+        monkeypatch.setitem(architectures._VITS, "b_16", (16, {"width": 16, "depth": 2, "heads": 2}))
         theirs, patch, zoom = models.VisionTransformer(224, 16, 2, 2, 16, 64), {"patch_size": 2}, 8
         nn.init.normal_(theirs.heads.head.weight)
     else:
         shape = {"width": 8, "depths": [2, 2], "heads": [1, 2], "window_size": 7}
-        monkeypatch.setitem(vision._SWINS, "t", (0.2, shape))
+        monkeypatch.setitem(architectures._SWINS, "t", (0.2, shape))
         theirs, patch, zoom = models.SwinTransformer([4, 4], 8, [2, 2], [1, 2], [7, 7]), {}, 2
     publish(theirs.eval())
     grey = torch.randn(2, 1, 28, 28)

@@ -20,9 +20,9 @@ import torch
 from torchvision import datasets
 from torchvision.transforms.v2 import functional as TF
 
-from trainer.data import image_sets
-from trainer.data.image_batches import InMemoryImages
 from trainer.data.image_sets import cifar10, fashion_mnist
+from trainer.data.images import sets as image_sets
+from trainer.data.images.batches import InMemoryImages
 from trainer.errors import UsageError
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
@@ -88,7 +88,8 @@ def md5(file):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-def test_augmentation_is_every_crop_and_flip_of_torchvision_equally_often(channels):
+def test_augmentation_is_every_crop_and_flip_of_torchvision_equally_often(monkeypatch, channels):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     images = np.random.default_rng(0).integers(1, 256, (3, 6, 5, channels), dtype=np.uint8)
     mean, std = [0.4, 0.5, 0.6][:channels], [0.2, 0.3, 0.4][:channels]
     data = InMemoryImages(images, np.array([7, 8, 9]), mean, std, crop_padding=2, flip=True)
@@ -103,6 +104,17 @@ def test_augmentation_is_every_crop_and_flip_of_torchvision_equally_often(channe
     matches = (expected[:, indices] - inputs).abs().amax((2, 3, 4)) < 1e-5  # (variants, B)
     assert (matches.sum(0) == 1).all()
     assert matches.sum(1).min() > 75 and matches.sum(1).max() < 165  # 120 ± 4 standard deviations
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_batches_are_not_channels_last_on_a_machine_with_an_apple_gpu(monkeypatch, channels):
+    def batch():
+        images = np.random.default_rng(0).integers(0, 256, (2, 6, 5, channels), dtype=np.uint8)
+        return InMemoryImages(images, np.arange(2), [0.5], [0.5], 1, True).batch(np.arange(2), random_seeds(2))[0]
+
+    usual = batch()
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert batch().stride() == (30 * channels, 30, 5, 1) and torch.equal(batch(), usual)
 
 
 def test_a_sample_does_not_depend_on_its_batch(tmp_path):

@@ -4,6 +4,8 @@ defaults:
 
 _target_: trainer.data.image_folder.image_folder
 path: null  # holds the class folders, or train/ and val/ that do
+train_folder: null  # in path, if it has another name than train; . for path itself
+val_folder: null
 image_size: 224
 val_fraction: null  # the share held out where there is no val/; null is 0.1
 split_seed: 0

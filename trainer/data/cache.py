@@ -1,10 +1,13 @@
 """The folder of downloads and prepared data, which ranks and parallel jobs share."""
 
-import fcntl
+import contextlib
 import os
 import shutil
+import uuid
 from collections.abc import Callable
 from pathlib import Path
+
+from filelock import FileLock
 
 from trainer.errors import UsageError
 
@@ -15,31 +18,40 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hydra-trainer"
 
 
+def file_lock(path: Path, wait: bool = True) -> FileLock:
+    """A lock that dies with its process. Acquiring it raises OSError on a file system without locks."""
+    return FileLock(path, blocking=wait, thread_local=False, fallback_to_soft=False)
+
+
 def cached(name: str, prepare: Callable[[Path], None]) -> Path:
     """The cache's folder `name`, which `prepare(empty_folder)` fills once, however many processes ask."""
     folder = cache_root() / name
     if folder.is_dir():
         return folder
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = folder.with_name(f"{folder.name}.lock").open("w")
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write to the cache folder {cache_root()} ({error.strerror}). "
-            "Set TRAINER_CACHE to a writable folder."
-        ) from None
-    with lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
-        if not folder.is_dir():
-            partial = folder.with_name(f"{folder.name}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
-                prepare(partial)
-                for file in filter(Path.is_file, partial.rglob("*")):
-                    with file.open("rb") as written:
-                        os.fsync(written.fileno())
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+    with contextlib.ExitStack() as cleanup:
+        # Without locks each process prepares a copy, and the first to finish wins.
+        with contextlib.suppress(OSError):
+            cleanup.enter_context(file_lock(folder.with_suffix(".lock")))
+            for abandoned in folder.parent.glob(f"{folder.name}.partial*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        if folder.is_dir():
+            return folder
+        partial = folder.with_suffix(f".partial-{uuid.uuid4().hex}")
+        try:
+            partial.mkdir(parents=True)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to the cache folder {cache_root()} ({error.strerror}). "
+                "Set TRAINER_CACHE to a writable folder."
+            ) from None
+        cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
+        prepare(partial)
+        for file in filter(Path.is_file, partial.rglob("*")):
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not folder.is_dir():
+                raise
     return folder

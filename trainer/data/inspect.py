@@ -1,19 +1,34 @@
-"""What can be told of a user's data set by looking at it: a fingerprint, and the sizes of a model for it."""
+"""What can be told of a user's data set by looking at it: a fingerprint, a model's sizes, its generators."""
 
+import contextlib
+import functools
 import hashlib
+import itertools
+import random
+import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from trainer.data.loader import Reader
-
 _FINGERPRINT_SAMPLES = 4
 _SCAN_BATCH = 256
+_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
+# The search for generators stops at these limits, so that a list of a million samples costs nothing.
+_ITEMS_SEARCHED = 100
+_OBJECTS_SEARCHED = 20_000
+
+
+class _Reader(Protocol):
+    dataset: Any
+
+    def fixed(self, indices: np.ndarray) -> Any:
+        """The batch of these samples, the same at every call."""
 
 
 def digest(value: Any) -> str:
@@ -44,7 +59,7 @@ def _parts(value: Any, depth: int = 3) -> Iterator[bytes]:
         yield repr(value if isinstance(value, str | bytes | int) else type(value).__name__).encode()
 
 
-def fingerprint(reader: Reader) -> str:
+def fingerprint(reader: _Reader) -> str:
     size = len(reader.dataset)
     if type(reader.dataset) is TensorDataset:
         return f"{size} samples, {digest(reader.dataset.tensors)}"
@@ -63,7 +78,7 @@ def pair(batch: Any) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-def infer_size(name: str, stated: Mapping[str, int], batch: Any, dataset: Any, readers: list[Reader]) -> Any:
+def infer_size(name: str, stated: Mapping[str, int], batch: Any, dataset: Any, readers: list[_Reader]) -> Any:
     """The model argument `name` as the data implies it, or None."""
     if name in stated:
         return stated[name]
@@ -95,10 +110,67 @@ def infer_size(name: str, stated: Mapping[str, int], batch: Any, dataset: Any, r
     return inferred[name]() if name in inferred else None
 
 
-def _largest(reader: Reader, inputs_too: bool) -> int:
+def _largest(reader: _Reader, inputs_too: bool) -> int:
     largest, size = 0, len(reader.dataset)
     for start in range(0, size, _SCAN_BATCH):
         tensors = pair(reader.fixed(np.arange(start, min(start + _SCAN_BATCH, size))))
         assert tensors is not None
         largest = max(largest, *(int(tensor.max()) for tensor in tensors[0 if inputs_too else 1 :]))
     return largest
+
+
+def own_generators(dataset: Any) -> list[str]:
+    """Where a data set keeps random generators, as paths such as `dataset.transform.rng`.
+
+    Unlike the global ones, these are not seeded for each sample: every worker repeats the others' draws.
+    """
+    global_ones: list[Any] = [random.random, np.random.rand]
+    seen = {id(value): value for value in (dataset, torch.default_generator, *(f.__self__ for f in global_ones))}
+    found, queue = [], deque([("", dataset)])
+    while queue and len(seen) < _OBJECTS_SEARCHED:
+        path, value = queue.popleft()
+        for step, member in _members(value):
+            if id(member) not in seen and not isinstance(member, str | bytes | int | float | types.ModuleType | type):
+                seen[id(member)] = member
+                if isinstance(member, _GENERATORS):
+                    found.append(f"{path}{step}".lstrip("."))
+                else:
+                    queue.append((path + step, member))
+    return found
+
+
+def _members(value: Any) -> Iterator[tuple[str, Any]]:
+    """What `value` holds, each with the step that leads to it. No property is run."""
+    if isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in itertools.islice(value.items(), _ITEMS_SEARCHED))
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value[:_ITEMS_SEARCHED]))
+    elif isinstance(value, functools.partial):
+        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+    elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+        yield "", value.__self__
+    elif isinstance(value, types.FunctionType):
+        yield from _variables(value)
+    else:
+        if isinstance(value, torch.nn.Module):
+            yield from ((f".{name}", child) for name, child in value.named_children())
+        yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())
+        yield from _class_members(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache
+def _class_members(kind: type) -> list[tuple[str, Any]]:
+    """The generators that a class shares among its objects, and its methods that may make a sample."""
+    methods = ("__getitem__", "__iter__", "__call__", "forward")
+    named = [item for base in kind.__mro__ for item in vars(base).items()]
+    return [(f".{name}", item) for name, item in named if name in methods or isinstance(item, _GENERATORS)]
+
+
+def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """The generators that a function takes from its module, and all that it takes from the function around it."""
+    for name in function.__code__.co_names:
+        if isinstance(used := function.__globals__.get(name), _GENERATORS):
+            yield f".{name}", used
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            yield f".{name}", cell.cell_contents

@@ -1,9 +1,21 @@
-from typing import Any
+"""Checks of the models' keys."""
 
 from trainer.errors import UsageError
+from trainer.optim.checks import Checks
+
+check = Checks("model.{key}={value!r}", UsageError)
 
 
-def require_counts(minimum: int = 1, **sizes: Any) -> None:
-    for key, size in sizes.items():
-        if not isinstance(size, int) or isinstance(size, bool) or size < minimum:
-            raise UsageError(f"model.{key}={size} must be a whole number, {minimum} or more.")
+def check_image_model(num_classes: int, in_channels: int, image_size: int, pretrained: bool = False) -> None:
+    for key, value in {"num_classes": num_classes, "in_channels": in_channels, "image_size": image_size}.items():
+        if value is None:
+            raise UsageError(
+                f"model.{key} is null, and the data does not give it. Choose image data, such as "
+                f"data=fashion_mnist, or with a data set of your own, set model.{key}."
+            )
+        check.whole(key, value)
+    check_pretrained(pretrained)
+
+
+def check_pretrained(pretrained: bool) -> None:
+    check.flag("pretrained", pretrained, " For weights in a file, use train.init_from.")

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from trainer.models.vision_options import check_count_lists, check_counts, check_probabilities, check_sizes
+from trainer.hardware.workarounds import image_memory_format, mend_average_pools
+from trainer.models._checks import check, check_image_model
 
 _HEAD_GRID = 4
 
@@ -24,10 +24,10 @@ class ConvNet(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        check_sizes(num_classes=num_classes, in_channels=in_channels, image_size=image_size)
-        check_count_lists(channels=channels)
-        check_counts(convs_per_block=convs_per_block)
-        check_probabilities(dropout=dropout)
+        check_image_model(num_classes, in_channels, image_size)
+        check.count_list("channels", channels)
+        check.whole("convs_per_block", convs_per_block)
+        check.fraction("dropout", dropout)
         widths = zip([in_channels, *channels], channels, strict=False)
         self.blocks = nn.Sequential(*(_block(before, after, convs_per_block) for before, after in widths))
         side = math.ceil(image_size / 2 ** len(channels))
@@ -35,7 +35,8 @@ class ConvNet(nn.Module):
         self.pool = nn.AvgPool2d(cell, ceil_mode=True) if cell > 1 else nn.Identity()
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(channels[-1] * math.ceil(side / cell) ** 2, num_classes)
-        self.to(memory_format=torch.channels_last)
+        mend_average_pools(self)
+        self.to(memory_format=image_memory_format())
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.pool(self.blocks(images))  # (B, C, G, G)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import UsageError
-from trainer.models._checks import require_counts
+from trainer.models._checks import check
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
@@ -70,8 +70,8 @@ class GPT(nn.Module):
         lookback: int = 0,
     ) -> None:
         super().__init__()
-        require_counts(vocab_size=vocab_size, n_layer=n_layer, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio)
-        require_counts(0, lookback=lookback)
+        check.counts(vocab_size=vocab_size, n_layer=n_layer, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio)
+        check.whole("lookback", lookback, low=0)
         if n_embd % (2 * n_head):
             raise UsageError(f"model.n_embd={n_embd} must be a multiple of 2 × model.n_head={n_head}.")
         self.head_size = n_embd // n_head

@@ -5,6 +5,7 @@ from torch import nn
 
 from trainer.errors import UsageError
 from trainer.hugging_face import from_pretrained
+from trainer.models._checks import check_pretrained
 
 
 def hf_causal_lm(
@@ -14,8 +15,7 @@ def hf_causal_lm(
     block_size: int | None = None,
 ) -> nn.Module:
     """The transformers model itself. Without `pretrained`, its shape alone, with the data's vocabulary."""
-    if not isinstance(pretrained, bool):
-        raise UsageError(f"model.pretrained={pretrained!r} must be true or false.")
+    check_pretrained(pretrained)
     name = str(name)
     config = from_pretrained("AutoConfig", "model.name", name)
     import transformers

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from trainer.models._checks import require_counts
+from trainer.models._checks import check
 
 
 class MLP(nn.Module):
@@ -18,8 +18,8 @@ class MLP(nn.Module):
         vocab_size: int | None = None,
     ) -> None:
         super().__init__()
-        require_counts(in_features=in_features, out_features=out_features, width=width)
-        require_counts(0, depth=depth)
+        check.counts(in_features=in_features, out_features=out_features, width=width)
+        check.whole("depth", depth, low=0)
         self.embedding = nn.Embedding(vocab_size, width) if vocab_size else None
         self.hidden = nn.Sequential()
         features = width if vocab_size else in_features

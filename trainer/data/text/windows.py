@@ -1,7 +1,5 @@
 """Files of token ids, served as non-overlapping windows."""
 
-import contextlib
-import fcntl
 import hashlib
 import os
 import weakref
@@ -13,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.data._checks import check
 from trainer.data.base import BatchedDataset, Splits
 from trainer.errors import RunError, UsageError
 
@@ -32,8 +31,6 @@ class Windows(BatchedDataset):
         self._path, self._dtype, self._span, self._block_size, self._pad = path, dtype, span, block_size, pad
         self._file = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # tells the cache that the file is in use
         small = path.stat().st_size <= _MAX_MAPPED_BYTES
         self._map = np.asarray(np.memmap(path, dtype, mode="r")) if small else None
 
@@ -64,12 +61,8 @@ class Windows(BatchedDataset):
 
 
 def check_window_keys(block_size: int, val_fraction: float) -> None:
-    if type(block_size) is not int or block_size < 1:
-        raise UsageError(f"data.block_size={block_size!r} must be a whole number of tokens, 1 or more.")
-    if type(val_fraction) not in (int, float) or not 0 <= val_fraction < 1:
-        raise UsageError(
-            f"data.val_fraction={val_fraction!r} must be at least 0 and below 1; 0.1 holds out the last 10%."
-        )
+    check.whole("block_size", block_size)
+    check.fraction("val_fraction", val_fraction)
 
 
 def hold_out(span: range, val_fraction: float) -> tuple[range, range | None]:

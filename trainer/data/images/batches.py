@@ -8,11 +8,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from trainer.data.base import BatchedDataset
-from trainer.data.image_options import channel_statistics
+from trainer.data.images.options import channel_statistics
+from trainer.hardware.workarounds import image_memory_format
 
 
 class InMemoryImages(BatchedDataset):
-    """uint8 `images` of shape (N, H, W, C) and their labels. Batches are float32 and channels_last."""
+    """uint8 `images` of shape (N, H, W, C) and their labels. Batches are float32, channels_last where safe."""
 
     def __init__(
         self,
@@ -27,6 +28,7 @@ class InMemoryImages(BatchedDataset):
         self.labels = labels.astype(np.int64)
         self.crop_padding = crop_padding
         self.flip = flip
+        self._channels_last = image_memory_format() == torch.channels_last
         _, height, width, channels = images.shape
         means, stds = channel_statistics(mean, std, channels)
         # As long as a whole image: numpy is slow to broadcast along an axis of length 3.
@@ -46,7 +48,10 @@ class InMemoryImages(BatchedDataset):
         inputs = images.astype(np.float32)
         inputs *= self._scale
         inputs -= self._shift
-        return torch.from_numpy(inputs).permute(0, 3, 1, 2), torch.from_numpy(self.labels[indices])
+        pixels = torch.from_numpy(inputs).permute(0, 3, 1, 2)  # (B, C, H, W)
+        if not self._channels_last:  # with one channel, contiguous() would leave the strides as they are
+            pixels = pixels.clone(memory_format=torch.contiguous_format)
+        return pixels, torch.from_numpy(self.labels[indices])
 
 
 def _mirror(images: np.ndarray) -> np.ndarray:

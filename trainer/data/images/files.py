@@ -11,7 +11,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 from rich.console import Console
 from rich.progress import track
 
@@ -21,15 +21,6 @@ from trainer.data.cache import cached
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 # Resizing the short side of a thinner strip than this takes gigabytes.
 _MAX_ASPECT_RATIO = 1000
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class ImageError(Exception):
@@ -48,12 +39,10 @@ def load_image(path: str, max_pixels: int, *, draft: bool = False) -> Image.Imag
             if draft:
                 image.draft(None, (1, 1))
             image.load()
-            turn = None
-            # Not ImageOps.exif_transpose, which fails on sound pictures with unsound metadata.
+            # In place, a sound picture is upright before its unsound metadata can fail to be rewritten.
             with contextlib.suppress(Exception):
-                turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-            rgb = _to_rgb(image)
-            return rgb if turn is None else rgb.transpose(turn)
+                ImageOps.exif_transpose(image, in_place=True)
+            return _to_rgb(image)
     except UnidentifiedImageError:
         raise ImageError("not an image in a supported format, such as JPEG or PNG") from None
     except Exception as error:  # Pillow's decoders raise many kinds

@@ -4,24 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainer.data._checks import check
 from trainer.errors import UsageError
-
-
-def check_flag(key: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise UsageError(f"data.{key}={value!r} must be true or false.")
-
-
-def check_whole(key: str, value: object, low: int, high: int = 2**32 - 1) -> None:
-    if type(value) is not int or not low <= value <= high:
-        raise UsageError(f"data.{key}={value!r} must be a whole number from {low} to {high}.")
 
 
 def held_out(labels: np.ndarray, val_fraction: float, split_seed: int) -> np.ndarray:
     """A mask of the validation samples. A class of two or more samples has some on each side."""
-    if type(val_fraction) not in (int, float) or not 0 <= val_fraction < 1:
-        raise UsageError(f"data.val_fraction={val_fraction!r} must be at least 0 and below 1, such as 0.1.")
-    check_whole("split_seed", split_seed, 0)
+    check.fraction("val_fraction", val_fraction)
+    check.whole("split_seed", split_seed, 0, 2**32 - 1)
     mask = np.zeros(len(labels), bool)
     if val_fraction:
         for label in np.unique(labels):

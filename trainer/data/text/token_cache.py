@@ -1,18 +1,20 @@
 """Cache entries that are made from files, and made again when those files change."""
 
 import contextlib
-import fcntl
 import hashlib
+import itertools
 import json
 import shutil
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from filelock import Timeout
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from trainer.data.cache import cache_root, cached
+from trainer.data.cache import cache_root, cached, file_lock
 from trainer.errors import UsageError
 
 TOKENS_FILE = "tokens.bin"
@@ -58,6 +60,17 @@ def prepared(
         ) from None
 
 
+def keep_for(user: object, folder: Path) -> None:
+    """Keeps an entry from being replaced while `user` lives, since loader workers may open its files again."""
+    with contextlib.suppress(OSError):  # the cache is read-only, or has no locks
+        for number in itertools.count():
+            lock = file_lock(folder / f"user{number}.lock", wait=False)
+            with contextlib.suppress(Timeout):
+                lock.acquire()
+                weakref.finalize(user, lock.release)
+                return
+
+
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
@@ -66,8 +79,9 @@ def _remove_outdated(family: Path) -> None:
     for entry in family.iterdir():
         if entry.suffix:  # a lock, or an entry that is being prepared
             continue
-        # A live run holds a shared lock on its tokens: its loader workers open them again by name.
-        with contextlib.suppress(OSError), (entry / TOKENS_FILE).open("ab") as tokens:
-            fcntl.flock(tokens, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with contextlib.suppress(OSError):  # Timeout is one: the entry is in use
+            for user in entry.glob("user*.lock"):
+                with file_lock(user, wait=False):
+                    pass
             shutil.rmtree(entry)
             entry.with_suffix(".lock").unlink()

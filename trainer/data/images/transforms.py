@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
-from trainer.data.image_options import channel_statistics
+from trainer.data.images.options import channel_statistics
 from trainer.errors import UsageError
 
 Transforms = Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None

@@ -4,25 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torchvision import models
 from torchvision.models.vision_transformer import interpolate_embeddings
 
 from trainer.errors import UsageError
-from trainer.models.vision_options import (
-    check_count_lists,
-    check_counts,
-    check_pretrained,
-    check_probabilities,
-    check_sizes,
-    choose,
-)
-from trainer.models.vision_weights import imagenet_weights, load_fitted
+from trainer.hardware.workarounds import image_memory_format
+from trainer.models._checks import check, check_image_model
+from trainer.models.vision.weights import imagenet_weights, load_fitted
 
 # Up to this side, a stem made for ImageNet leaves too few positions for the layers after it.
 _SMALL_IMAGE = 64
-_RESNETS = {str(depth): f"resnet{depth}" for depth in (18, 34, 50, 101, 152)}
+_RESNET_DEPTHS = ("18", "34", "50", "101", "152")
 # Variant: (patch size, shape). All but mini are torchvision's, and have weights.
 _VITS = {
     "mini": (16, {"width": 192, "depth": 6, "heads": 3}),
@@ -58,10 +51,10 @@ def resnet(
     stem: str = "auto",
     pretrained: bool = False,
 ) -> nn.Module:
-    check_sizes(num_classes=num_classes, in_channels=in_channels, image_size=image_size)
-    check_pretrained(pretrained)
-    architecture = choose("depth", depth, _RESNETS)
-    small = choose("stem", stem, {"auto": image_size <= _SMALL_IMAGE, "small": True, "imagenet": False})
+    check_image_model(num_classes, in_channels, image_size, pretrained)
+    architecture = "resnet" + check.choice("depth", str(depth), _RESNET_DEPTHS)
+    check.choice("stem", stem, ["auto", "small", "imagenet"])
+    small = image_size <= _SMALL_IMAGE if stem == "auto" else stem == "small"
     model = models.get_model(architecture, num_classes=num_classes)
     kernel, stride = (3, 1) if small else (7, 2)
     model.conv1 = nn.Conv2d(in_channels, 64, kernel, stride, padding=kernel // 2, bias=False)
@@ -70,7 +63,7 @@ def resnet(
         model.maxpool = nn.Identity()
     if pretrained:
         load_fitted(model, imagenet_weights(architecture), stem="conv1", head="fc")
-    return model.to(memory_format=torch.channels_last)
+    return model.to(memory_format=image_memory_format())
 
 
 def vit(
@@ -85,14 +78,14 @@ def vit(
     heads: int | None = None,
     dropout: float = 0.0,
 ) -> nn.Module:
-    check_sizes(num_classes=num_classes, in_channels=in_channels, image_size=image_size)
+    check_image_model(num_classes, in_channels, image_size, pretrained)
     variant = _variant(variant, "b_16", image_size, pretrained)
-    usual_patch, shape = choose("variant", variant, _VITS)
+    usual_patch, shape = _VITS[check.choice("variant", variant, _VITS)]
     shape = _reshaped(shape, pretrained, width=width, depth=depth, heads=heads)
     if patch_size is None:
         patch_size = usual_patch if image_size > _SMALL_IMAGE else _small_patch(image_size)
-    check_counts(patch_size=patch_size, **shape)
-    check_probabilities(dropout=dropout)
+    check.counts(patch_size=patch_size, **shape)
+    check.fraction("dropout", dropout)
     _check_patches(image_size, patch_size)
     width, heads = shape["width"], shape["heads"]
     if width % heads:
@@ -124,9 +117,9 @@ def swin(
     stochastic_depth: float | None = None,
     dropout: float = 0.0,
 ) -> nn.Module:
-    check_sizes(num_classes=num_classes, in_channels=in_channels, image_size=image_size)
+    check_image_model(num_classes, in_channels, image_size, pretrained)
     variant = _variant(variant, "t", image_size, pretrained)
-    usual_stochastic_depth, shape = choose("variant", variant, _SWINS)
+    usual_stochastic_depth, shape = _SWINS[check.choice("variant", variant, _SWINS)]
     if variant == "mini" and image_size % 7 == 0:  # windows then tile the image without padding
         shape = shape | {"window_size": 7}
     shape = _reshaped(shape, pretrained, width=width, depths=depths, heads=heads, window_size=window_size)
@@ -134,8 +127,9 @@ def swin(
         patch_size = 4 if image_size > _SMALL_IMAGE else 2
     if stochastic_depth is None:
         stochastic_depth = usual_stochastic_depth
-    check_counts(patch_size=patch_size, width=shape["width"], window_size=shape["window_size"])
-    check_probabilities(stochastic_depth=stochastic_depth, dropout=dropout)
+    check.counts(patch_size=patch_size, width=shape["width"], window_size=shape["window_size"])
+    check.fraction("stochastic_depth", stochastic_depth)
+    check.fraction("dropout", dropout)
     _check_patches(image_size, patch_size)
     _check_stages(shape["width"], shape["depths"], shape["heads"])
 
@@ -156,7 +150,6 @@ def swin(
 
 
 def _variant(variant: str, standard: str, image_size: int, pretrained: bool) -> str:
-    check_pretrained(pretrained)
     if variant == "auto":
         return standard if pretrained or image_size > _SMALL_IMAGE else "mini"
     if variant == "mini" and pretrained:
@@ -189,7 +182,8 @@ def _check_patches(image_size: int, patch_size: int) -> None:
 
 
 def _check_stages(width: int, depths: Sequence[int], heads: Sequence[int]) -> None:
-    check_count_lists(depths=depths, heads=heads)
+    check.count_list("depths", depths)
+    check.count_list("heads", heads)
     if len(depths) != len(heads):
         raise UsageError(f"model.depths={depths} and model.heads={heads} must each have one entry a stage.")
     if sum(depths) < 2:

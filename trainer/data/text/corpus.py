@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from trainer.data._checks import check
 from trainer.data.base import Splits
-from trainer.data.text_files import find_files, is_json_lines, read_documents
-from trainer.data.token_cache import TOKENS_FILE, Advance, prepared
-from trainer.data.tokenizers import Bytes, Characters, Tokenizer, named_tokenizer
-from trainer.data.windows import check_window_keys, hold_out, window_splits
+from trainer.data.text.files import find_files, is_json_lines, read_documents
+from trainer.data.text.token_cache import TOKENS_FILE, Advance, keep_for, prepared
+from trainer.data.text.tokenizers import Bytes, Characters, Tokenizer, named_tokenizer
+from trainer.data.text.windows import check_window_keys, hold_out, window_splits
 from trainer.errors import UsageError
 
 _log = logging.getLogger(__name__)
@@ -33,8 +34,7 @@ def text(
     if path is None or path == "" or isinstance(path, list | dict):
         raise UsageError(f"data=text needs data.path=FILE, FOLDER or 'GLOB', but data.path is {path!r}.")
     check_window_keys(block_size, val_fraction)
-    if not tokenizer:
-        raise UsageError(f"data.tokenizer={tokenizer!r} must be bytes, chars or a Hugging Face name.")
+    check.require("tokenizer", tokenizer, bool(tokenizer), "bytes, chars or a Hugging Face name")
     source, field = Path(str(path)).expanduser().absolute(), str(text_field)
     files = find_files(source)
     if field != "text" and not any(map(is_json_lines, files)):
@@ -116,7 +116,7 @@ def _splits(
     if not file.is_file() or file.stat().st_size != facts["count"] * np.dtype(facts["dtype"]).itemsize:
         raise UsageError(f"The prepared tokens in {folder} are damaged. Delete that folder and run again.")
     train, val = hold_out(range(facts["count"]), val_fraction)
-    return window_splits(
+    splits = window_splits(
         (file, train),
         None if val is None else (file, val),
         source=name,
@@ -126,3 +126,5 @@ def _splits(
         digest=facts["digest"],
         decode=tokenizer.decode,
     )
+    keep_for(splits.train, folder)
+    return splits

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.data.tokenizers import SEPARATOR, Documents
+from trainer.data.text.tokenizers import SEPARATOR, Documents
 from trainer.errors import UsageError
 from trainer.hugging_face import from_pretrained
 

@@ -65,7 +65,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     """`bytes` or a Hugging Face tokenizer: those that do not depend on the text."""
     if name == "bytes":
         return Bytes()
-    from trainer.data.hf_tokenizer import HuggingFaceTokenizer
+    from trainer.data.text.hf_tokenizer import HuggingFaceTokenizer
 
     return HuggingFaceTokenizer(name)
 

@@ -1,0 +1,124 @@
+"""`data=fashion_mnist` and `data=cifar10`."""
+
+import socket
+import zlib
+from collections.abc import Sequence
+from http.client import HTTPException
+from pathlib import Path
+
+import numpy as np
+
+from trainer.data._checks import check
+from trainer.data.base import Splits
+from trainer.data.cache import cached
+from trainer.data.images.batches import InMemoryImages
+from trainer.data.images.formats import Labelled, read_cifar10, read_fashion_mnist
+from trainer.data.images.options import held_out
+from trainer.errors import UsageError
+
+_FASHION_MNIST_CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+_CIFAR10_CLASSES = "airplane,automobile,bird,cat,deer,dog,frog,horse,ship,truck"
+_SILENT_SERVER_SECONDS = 30
+
+
+def fashion_mnist(
+    path: str | None = None,
+    crop_padding: int = 2,
+    flip: bool = True,
+    mean: Sequence[float] = (0.286,),
+    std: Sequence[float] = (0.353,),
+    val_fraction: float | None = None,
+    split_seed: int = 0,
+) -> Splits:
+    folder = cached("fashion_mnist", _download_fashion_mnist) if path is None else _existing(path)
+    data = read_fashion_mnist(folder)
+    return _splits(*data, _FASHION_MNIST_CLASSES, crop_padding, flip, mean, std, val_fraction, split_seed)
+
+
+def cifar10(
+    path: str | None = None,
+    crop_padding: int = 4,
+    flip: bool = True,
+    mean: Sequence[float] = (0.4914, 0.4822, 0.4465),
+    std: Sequence[float] = (0.247, 0.2435, 0.2616),
+    val_fraction: float | None = None,
+    split_seed: int = 0,
+) -> Splits:
+    data = read_cifar10(cached("cifar10", _download_cifar10) if path is None else _existing(path))
+    return _splits(*data, _CIFAR10_CLASSES, crop_padding, flip, mean, std, val_fraction, split_seed)
+
+
+def _existing(path: str) -> Path:
+    found = Path(str(path)).expanduser()
+    if not found.exists():
+        raise UsageError(
+            f"data.path={path} does not exist. Name a folder of the data set's original files, "
+            "or leave data.path out to download them."
+        )
+    return found
+
+
+def _splits(
+    train: Labelled,
+    val: Labelled,
+    classes: str,
+    crop_padding: int,
+    flip: bool,
+    mean: Sequence[float],
+    std: Sequence[float],
+    val_fraction: float | None,
+    split_seed: int,
+) -> Splits:
+    _, size, _, channels = train.images.shape
+    check.whole("crop_padding", crop_padding, 0, size // 2)
+    check.flag("flip", flip)
+    if val_fraction is not None:
+        mask = held_out(train.labels, val_fraction, split_seed)
+        train, val = (Labelled(train.images[part], train.labels[part]) for part in (~mask, mask))
+    class_names = classes.split(",")
+    return Splits(
+        train=InMemoryImages(*train, mean, std, crop_padding, flip),
+        val=InMemoryImages(*val, mean, std) if len(val.labels) else None,
+        sizes={"num_classes": len(class_names), "in_channels": channels, "image_size": size},
+        fingerprint="".join(f"{zlib.crc32(np.ascontiguousarray(part).data):08x}" for part in (*train, *val)),
+        description=f"{len(class_names)} classes of {size} × {size} images, in memory",
+        val_is_test=val_fraction is None,
+        class_names=class_names,
+    )
+
+
+def _download_fashion_mnist(folder: Path) -> None:
+    from torchvision.datasets import FashionMNIST
+
+    _download(
+        {FashionMNIST.mirrors[0] + name: md5 for name, md5 in FashionMNIST.resources},
+        folder,
+        " On Debian or Ubuntu: apt install dataset-fashion-mnist, then data.path=/usr/share/datasets/fashion-mnist.",
+    )
+
+
+def _download_cifar10(folder: Path) -> None:
+    from torchvision.datasets import CIFAR10
+    from torchvision.datasets.utils import extract_archive
+
+    _download({CIFAR10.url: CIFAR10.tgz_md5}, folder)
+    extract_archive(folder / CIFAR10.filename, remove_finished=True)
+
+
+def _download(checksums: dict[str, str], folder: Path, advice: str = "") -> None:
+    from torchvision.datasets.utils import download_url
+
+    # torchvision sets no timeout, and would wait for ever behind a firewall that drops packets.
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_SILENT_SERVER_SECONDS)
+    try:
+        for url, md5 in checksums.items():
+            download_url(url, folder, md5=md5)
+    except (OSError, HTTPException, RuntimeError) as error:
+        files = "".join(f"\n  {url}" for url in checksums)
+        raise UsageError(
+            f"Cannot download the data set ({error}). If this machine is offline, fetch the following "
+            f"on another, copy it into a folder here, and set data.path to that folder.{advice}{files}"
+        ) from None
+    finally:
+        socket.setdefaulttimeout(timeout)
