@@ -7,7 +7,7 @@ import itertools
 import random
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any, Protocol
 
@@ -78,7 +78,7 @@ def pair(batch: Any) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-def infer_size(name: str, stated: Mapping[str, int], batch: Any, dataset: Any, readers: list[_Reader]) -> Any:
+def infer_size(name: str, stated: Mapping[str, int], batch: Any, dataset: Any, readers: Sequence[_Reader]) -> Any:
     """The model argument `name` as the data implies it, or None."""
     if name in stated:
         return stated[name]

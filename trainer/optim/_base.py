@@ -149,7 +149,7 @@ def uniform_batches(rows: Sequence[Sequence[Tensor]]) -> Iterator[tuple[list[int
 def _copy(targets: list[list[Tensor]], sources: list[list[Tensor]]) -> None:
     for columns in zip(targets, sources, strict=True):
         if pairs := [(target, source) for target, source in zip(*columns, strict=True) if target is not source]:
-            torch._foreach_copy_(*_columns(pairs))
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def _layout(t: Tensor) -> torch.memory_format:
