@@ -3,20 +3,22 @@
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ENV, ROOT, assert_close_runs, assert_same_run, checkpoint, fit, launch, summary, wait_for
+from forked import Forked, launch
+from helpers import ROOT, assert_close_runs, assert_same_run, checkpoint, fit, lines, summary, wait_for
 
 import trainer
+from trainer.launch import fork_server
 
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+TORCHRUN = ("-m", "torch.distributed.run")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-SLOW = {"TOY_PAUSE": "0.3"}
+SLOW = {"TOY_PAUSE": "0.1"}
+ENDLESS = ["hydra.run.dir=run", "task=scripted", "train.max_steps=10000"]
 
 
 def free_port():
@@ -26,7 +28,7 @@ def free_port():
 
 
 def ended(process, status=0):
-    shown = process.communicate(timeout=120)[0]
+    shown = process.communicate(timeout=300)[0]
     assert process.returncode == status, shown
     return shown
 
@@ -38,6 +40,17 @@ def is_training(folder="run"):
 
 def alive(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def ranks_of(process):
+    """The ranks are the children of the command's fork server."""
+    return [rank for child in psutil.Process(process.pid).children() for rank in child.children()]
+
+
+def launch_as_ranks(*overrides, each=((), ()), env=None):
+    """Two commands with the variables that a launcher sets."""
+    meeting = LOOPBACK | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [launch(*overrides, *own, env=meeting | {"RANK": str(r)} | (env or {})) for r, own in enumerate(each)]
 
 
 def test_two_nodes_under_torchrun_make_one_folder():
@@ -90,32 +103,86 @@ def test_a_preempted_submitit_job_saves_is_requeued_and_ends_like_an_unbroken_on
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_whole_group_saves_once_and_leaves_no_process(number):
-    process = launch("hydra.run.dir=run", "hardware=ddp_cpu", "hardware.workers=1", "task=scripted", env=SLOW)
+    process = launch(*ENDLESS, "hardware=ddp_cpu", "hardware.workers=1", env=SLOW)
     wait_for(is_training())
     family = psutil.Process(process.pid).children(recursive=True)
     os.killpg(process.pid, number)
-    if number == signal.SIGTERM:  # as Slurm sends it
+    if number == signal.SIGTERM:  # as Slurm sends it, and then as a wrapper passes it on
         for member in family:
             member.send_signal(number)
+        time.sleep(0.05)
+        process.send_signal(number)
     shown = ended(process, 128 + number)
     assert shown.count("resume=") == 1 and "Traceback" not in shown
-    assert checkpoint("run")["step"] == summary("run")["step"] < 12
+    assert checkpoint("run")["step"] == summary("run")["step"] < 100
     wait_for(lambda: not alive(family), seconds=3)
 
 
-@pytest.mark.parametrize("how", ["kill", "two interrupts"])
+@pytest.mark.parametrize("how", ["kill", "two interrupts", "two terminations"])
 def test_ranks_do_not_outlive_their_parent(how):
     process = launch("hydra.run.dir=run", "hardware=ddp_cpu", "task=scripted", "task.at=6", "task.action=hang")
     wait_for(lambda: is_training()() and Path("run/metrics.jsonl").read_text().count("train/loss") == 5)
     family = psutil.Process(process.pid).children(recursive=True)
     if how == "kill":
         process.kill()
+        ended(process, -signal.SIGKILL)
     else:
-        for _ in range(2):
-            time.sleep(0.3)
-            process.send_signal(signal.SIGINT)
-    ended(process, -signal.SIGKILL if how == "kill" else 130)
+        number, pause = (signal.SIGINT, 0.3) if how == "two interrupts" else (signal.SIGTERM, 1.3)
+        process.send_signal(number)
+        time.sleep(pause)
+        ranks_of(process)[1].suspend()
+        process.send_signal(number)
+        assert "Quit without saving" in ended(process, 128 + number)
     wait_for(lambda: not alive(family), seconds=10)
+
+
+def test_a_second_sigterm_ends_a_launchers_rank_that_waits_for_a_stopped_one():
+    first, second = launch_as_ranks(*ENDLESS, env=SLOW)
+    wait_for(is_training())
+    second.send_signal(signal.SIGSTOP)
+    time.sleep(0.3)
+    first.send_signal(signal.SIGTERM)
+    time.sleep(1.3)
+    assert first.poll() is None
+    first.send_signal(signal.SIGTERM)
+    assert first.wait(timeout=10) == 143
+
+
+def test_ctrl_z_suspends_all_ranks_fg_continues_them_and_sigterm_wakes_one_to_save():
+    process = launch(*ENDLESS, "hardware=ddp_cpu", "hardware.workers=1", env=SLOW, new_session=False)
+    wait_for(is_training())
+    ranks = ranks_of(process)
+    everyone = [psutil.Process(process.pid), *ranks, *(worker for rank in ranks for worker in rank.children())]
+    assert len(everyone) >= 5
+    for _ in range(2):
+        os.killpg(process.pid, signal.SIGTSTP)
+        wait_for(lambda: all(member.status() == psutil.STATUS_STOPPED for member in everyone), seconds=10)
+        written = len(lines("run"))
+        os.killpg(process.pid, signal.SIGCONT)
+        wait_for(lambda written=written: len(lines("run")) > written, seconds=10)
+    ranks[1].suspend()
+    process.send_signal(signal.SIGTERM)
+    ended(process, 143)
+    assert checkpoint("run")["step"] == summary("run")["step"]
+
+
+def test_suspended_ranks_do_not_outlive_their_parent():
+    process = launch(*ENDLESS, "hardware=ddp_cpu", env=SLOW)
+    wait_for(is_training())
+    family = psutil.Process(process.pid).children(recursive=True)
+    for rank in ranks_of(process):
+        rank.suspend()
+        wait_for(lambda rank=rank: rank.status() == psutil.STATUS_STOPPED)
+    process.kill()
+    wait_for(lambda: not alive(family), seconds=10)
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])  # Linux's and macOS's
+def test_a_started_process_writes_to_our_output(method, monkeypatch, capfd):
+    monkeypatch.setattr(fork_server, "_START_METHOD", method)
+    process = fork_server.start_process(print, "from the child")
+    process.join()
+    assert (process.exitcode, capfd.readouterr().out) == (0, "from the child\n")
 
 
 def test_runs_of_the_same_second_get_different_folders():
@@ -134,6 +201,5 @@ def test_compile_works_with_ranks_accumulation_and_resume():
 
 
 def test_the_fault_drill():
-    drill = [sys.executable, ROOT / "scripts" / "fault_drill.py", "--kills", "3", "--seed", "0"]
-    result = subprocess.run(drill, env=ENV, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0 and result.stdout.count("3 kills") == 2, result.stdout + result.stderr
+    shown = ended(Forked([ROOT / "scripts" / "fault_drill.py", "--kills", "3", "--seed", "0"]))
+    assert shown.count("3 kills") == 2, shown

@@ -1,4 +1,4 @@
-"""Requests to stop. A signal only sets a flag; the loop saves between updates. Imports no torch."""
+"""Requests to stop, and the signals that make them. A signal only sets a flag; the loop saves between updates."""
 
 import contextlib
 import os
@@ -7,22 +7,33 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 # A stop's code is the exit status 128 + n after signal n, or this for a time limit or a sweep that failed.
 QUIET = 1
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# Slurm sends these before it pre-empts a job or ends it at its time limit.
+_WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+SIGNALS = (signal.SIGINT, signal.SIGHUP, *_WARNINGS)
+# Repeating one of these quits without saving. A signal to a process group also comes a second time through a
+# wrapper such as `timeout` or torchrun, so a repeat within this many seconds is taken for an echo.
+_ECHO_SECONDS: dict[int, float] = {signal.SIGINT: 0.02, signal.SIGTERM: 1.0}
 _ERASE_BAR, _SHOW_CURSOR = "\r\x1b[2K", "\x1b[?25h"
 _MARKER_SECONDS = 0.5
-_DOUBLE_DELIVERY_SECONDS = 0.02  # a wrapper such as `timeout` passes on a Ctrl-C that we got as well
+
+# A forked child, such as a loader worker, would otherwise report its own signals as ours.
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 class Stop:
+    """Whether a run has been asked to stop: by a signal, by its deadline, or by its sweep's marker file.
+
+    Calling it returns the stop's code, or 0 to go on.
+    """
+
     def __init__(self, deadline: float | None = None, marker: Path | None = None) -> None:
         self.code = 0
         self.signals: set[int] = set()
         self._deadline, self._marker = deadline, marker
-        self._marker_read = self._interrupted = 0.0
+        self._marker_read = 0.0
 
     def __call__(self) -> int:
         if not self.code and (self._deadline is not None or self._marker is not None):
@@ -31,36 +42,31 @@ class Stop:
                 self.code = QUIET
             elif self._marker is not None and now - self._marker_read > _MARKER_SECONDS:
                 self._marker_read = now
-                self.code = self.code or read_marker(self._marker)
+                code = read_marker(self._marker)
+                self.code = self.code or code  # a signal may have come meanwhile
         return self.code
 
     @property
     def is_urgent(self) -> bool:
         """Whether Slurm is about to kill this process, so that nothing but the checkpoint may be waited for."""
-        warnings = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
         is_scheduled = "SLURM_JOB_ID" in os.environ or "SUBMITIT_FOLDER" in os.environ
-        return is_scheduled and any(number in self.signals or self.code == 128 + number for number in warnings)
+        return is_scheduled and any(number in self.signals or self.code == 128 + number for number in _WARNINGS)
 
     def on_signal(self, number: int) -> None:
-        if number == signal.SIGINT:
-            if self._interrupted and time.monotonic() - self._interrupted > _DOUBLE_DELIVERY_SECONDS:
-                _tell("Quit without saving." + _SHOW_CURSOR * os.isatty(2))
-                os._exit(128 + number)
-            self._interrupted = time.monotonic()
-            if not self.signals:
-                _tell("Stopping after this update. Ctrl-C again quits at once.")
+        """Records a signal in the process that the user sees, and answers a Ctrl-C."""
+        if number == signal.SIGINT and not self.signals:
+            _tell("Stopping after this update. Ctrl-C again quits at once.")
+        self.record(number)
+
+    def record(self, number: int) -> None:
+        """Records a signal. The first one gives the code."""
         self.signals.add(number)
         if self.code <= QUIET:
             self.code = 128 + number
 
 
-def _tell(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"{_ERASE_BAR * os.isatty(2)}{text}\n".encode())  # print is not safe in a signal handler
-
-
 def read_marker(marker: Path) -> int:
-    """The code that a sweep left for its jobs, which may run in other processes or on other machines."""
+    """Returns the code that a sweep left for its jobs, which may run in other processes or on other machines."""
     try:
         return int(marker.read_text())
     except (OSError, ValueError):
@@ -68,20 +74,84 @@ def read_marker(marker: Path) -> int:
 
 
 def ignore_signals() -> None:
-    """For a helper process. A scheduler or a terminal signals the whole group, and helpers must outlast the save."""
+    """Lets a helper process outlast the save, when a scheduler or a terminal signals the whole group."""
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 @contextlib.contextmanager
-def catch_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    previous: dict[int, Any] = {}
-    if threading.current_thread() is threading.main_thread():
+def catch_signals(handler: Callable[[int], None], before_quitting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Passes the stop signals to `handler`, and quits the process at a second Ctrl-C or SIGTERM."""
+    with contextlib.ExitStack() as restore:
+        if _can_handle_signals():
+            restore.enter_context(_quitting_on_repeat(before_quitting))
         for number in SIGNALS:
-            if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
-                previous[number] = signal.signal(number, lambda number, _: handler(number))
+            is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not is_nohup:
+                restore.enter_context(_handling(number, handler))
+        yield
+
+
+@contextlib.contextmanager
+def suspending_too(send: Callable[[int], None]) -> Iterator[None]:
+    """Extends Ctrl-Z and `fg` to the processes that `send` signals, which the terminal does not reach."""
+
+    def suspend(number: int) -> None:
+        send(signal.SIGSTOP)
+        handler = signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)  # returns when we are continued
+        signal.signal(number, handler)
+        send(signal.SIGCONT)
+
+    with _handling(signal.SIGTSTP, suspend):
+        yield
+
+
+def _can_handle_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def _handling(number: int, handler: Callable[[int], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        if _can_handle_signals():
+            previous = signal.signal(number, lambda number, _: handler(number))
+            restore.callback(signal.signal, number, previous or signal.SIG_DFL)
+        yield
+
+
+@contextlib.contextmanager
+def _quitting_on_repeat(before_quitting: Callable[[], None]) -> Iterator[None]:
+    """Listens from a thread, because no handler runs while the main thread waits for a rank that hangs."""
+    echoes = dict(_ECHO_SECONDS)
+    if "SLURM_JOB_ID" in os.environ and not os.isatty(0):
+        del echoes[signal.SIGTERM]  # Slurm repeats it when the grace time ends, and kills us itself a little later
+    reader, writer = os.pipe()
+
+    def listen() -> None:
+        first_heard: dict[int, float] = {}
+        while number := os.read(reader, 1)[0]:
+            now = time.monotonic()
+            if number in echoes and now - first_heard.setdefault(number, now) > echoes[number]:
+                before_quitting()
+                _tell("Quit without saving." + (_SHOW_CURSOR if os.isatty(2) else ""))
+                os._exit(128 + number)
+
+    os.set_blocking(writer, False)
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    previous = signal.set_wakeup_fd(writer)
     try:
         yield
     finally:
-        for taken, old in previous.items():
-            signal.signal(taken, signal.SIG_DFL if old is None else old)
+        signal.set_wakeup_fd(previous)
+        os.write(writer, b"\0")
+        listener.join()
+        os.close(reader)
+        os.close(writer)
+
+
+def _tell(text: str) -> None:
+    with contextlib.suppress(OSError):
+        erase = _ERASE_BAR if os.isatty(2) else ""
+        os.write(2, f"{erase}{text}\n".encode())  # print is not safe in a signal handler

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
@@ -12,10 +13,9 @@ from torch import Tensor
 
 from trainer.config.schema import Hardware
 from trainer.errors import UsageError
-from trainer.hardware.launcher import Place, usable_cores
-from trainer.optim.newton_schulz import native_bf16
+from trainer.hardware.launcher import Place, slurm_gave_gpus, usable_cores
+from trainer.optim.dtypes import DTYPES, native_bf16
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches wins.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -30,6 +30,8 @@ _PEAK_TFLOPS = {
 
 @dataclass(frozen=True)
 class Device:
+    """What one rank computes on: a torch device, the precision of its autocast, and its number of CPU threads."""
+
     torch: torch.device
     precision: str
     threads: int
@@ -45,24 +47,35 @@ class Device:
         return torch.autocast(self.torch.type, DTYPES[self.precision])
 
     def put(self, batch: Any) -> Any:
+        """Returns the batch on this device. A copy to a CUDA GPU does not make the host wait."""
         return batch if self.torch.type == "cpu" else move(batch, self.torch)
 
     def describe(self) -> str:
         if self.torch.type == "cuda":
             return f"{torch.cuda.get_device_name(self.torch)}, {self.precision}"
-        return f"{self.torch.type}, {self.threads} thread{'s' * (self.threads > 1)}, {self.precision}"
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"{self.torch.type}, {threads}, {self.precision}"
 
     def peak_flops(self) -> float | None:
+        """Returns the most 16-bit operations that this GPU can do in a second, if that is known."""
         if self.torch.type != "cuda" or self.precision == "fp32":
             return None
         name = torch.cuda.get_device_name(self.torch)
-        return next((tflops * 1e12 for known, tflops in _PEAK_TFLOPS.items() if known in name), None)
+        return next((tflops * 1e12 for known, tflops in _PEAK_TFLOPS.items() if re.search(rf"{known}\b", name)), None)
+
+
+def pinned(tensor: Tensor) -> Tensor:
+    """Returns the tensor in page-locked memory. Unlike `Tensor.pin_memory`, it accepts an expanded tensor."""
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_pinned():
+        return tensor
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
 def move(batch: Any, device: torch.device) -> Any:
+    """Returns a batch of any structure with its tensors on `device`."""
     if isinstance(batch, Tensor):
-        if device.type == "cuda" and batch.device.type == "cpu" and batch.layout == torch.strided:
-            return batch.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda":
+            return pinned(batch).to(device, non_blocking=True)
         return (batch.float() if device.type == "mps" and batch.dtype == torch.float64 else batch).to(device)
     if hasattr(batch, "to"):  # it knows best, as a PackedSequence or a BatchEncoding does
         return copy.copy(batch).to(device)
@@ -81,6 +94,11 @@ def _choose(hardware: Hardware, place: Place) -> torch.device:
     has_mps = torch.backends.mps.is_available()
     kind: str = hardware.device
     if kind == "auto":
+        if not has_cuda and slurm_gave_gpus():
+            raise UsageError(
+                f"This Slurm job asked for GPUs, but torch finds none on {os.uname().nodename}. "
+                "Check the driver and torch's CUDA build, or set hardware.device=cpu."
+            )
         kind = "cuda" if has_cuda else "mps" if has_mps and place.size == 1 else "cpu"
     if not {"cuda": has_cuda, "mps": has_mps, "cpu": True}[kind]:
         raise UsageError(f"hardware.device={kind}, but torch finds no such GPU here. Use hardware=cpu or ddp_cpu.")
@@ -89,8 +107,8 @@ def _choose(hardware: Hardware, place: Place) -> torch.device:
     if kind != "cuda":
         return torch.device(kind)
     gpus = torch.cuda.device_count()
-    if gpus == 1 and "SLURM_PROCID" in os.environ and place.store_file is None:
-        return torch.device("cuda", 0)  # Slurm has bound this task to its own GPU
+    if gpus == 1 and place.store_file is None:
+        return torch.device("cuda", 0)  # a launcher may show each rank only its own; `Ranks.join` checks that it does
     if place.local_rank >= gpus:
         raise UsageError(f"{place.local_size} ranks need a GPU each, and there are {gpus}. Lower hardware.processes.")
     return torch.device("cuda", place.local_rank)
@@ -104,8 +122,40 @@ def _threads(place: Place) -> int:
 
 
 @contextlib.contextmanager
+def _using_tf32(allowed: bool) -> Iterator[None]:
+    """Lets a GPU's fp32 products use TF32, or not, whichever way the user had set torch's switches.
+
+    torch has an old switch for matrix products, one for cuDNN, and a new one for each operation. Reading an old one
+    raises while the new ones contradict it, and torch.compile reads both kinds, so both are set and put back.
+    """
+    backends: Any = torch.backends
+    on_gpus = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    operations = [*on_gpus, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    precisions = [operation.fp32_precision for operation in operations]
+    for operation in operations:
+        operation.fp32_precision = "ieee"
+    old_matmul = torch.get_float32_matmul_precision()
+    try:
+        old_cudnn = backends.cudnn.allow_tf32
+    except RuntimeError:  # it contradicts "ieee"
+        old_cudnn = True
+    try:
+        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = allowed
+        for operation in on_gpus:
+            operation.fp32_precision = "tf32" if allowed else "ieee"
+        yield
+    finally:
+        torch.set_float32_matmul_precision(old_matmul)
+        backends.cudnn.allow_tf32 = old_cudnn
+        for operation, precision in zip(operations, precisions, strict=True):
+            operation.fp32_precision = "none"  # follow `torch.backends.fp32_precision` again, if that gives the same
+            if operation.fp32_precision != precision:
+                operation.fp32_precision = precision
+
+
+@contextlib.contextmanager
 def use_device(hardware: Hardware, place: Place) -> Iterator[Device]:
-    """Sets torch's global switches for one run, and puts them back."""
+    """Chooses this rank's device and sets torch's global switches for one run, then puts them back."""
     device = _choose(hardware, place)
     precision: str = hardware.precision
     if precision == "auto":
@@ -118,13 +168,12 @@ def use_device(hardware: Hardware, place: Place) -> Iterator[Device]:
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.reset_peak_memory_stats(device)
-            backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-            for switches in backends:
-                restore.callback(setattr, switches, "allow_tf32", switches.allow_tf32)
-                switches.allow_tf32 = hardware.precision != "fp32"
+        restore.enter_context(_using_tf32(hardware.precision != "fp32"))
         if hardware.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            restore.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            was_on = torch.are_deterministic_algorithms_enabled()
+            only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+            restore.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
             torch.use_deterministic_algorithms(True)
         if hardware.compile:
             restore.callback(torch.compiler.reset)

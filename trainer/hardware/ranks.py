@@ -1,9 +1,11 @@
 """The process group of one run. With one rank, every exchange is free."""
 
 import contextlib
-import functools
 import itertools
+import json
 import os
+import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -12,9 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.errors import RunError, UsageError
+from trainer.hardware.device import Device
 from trainer.hardware.launcher import Place, meeting_point
 
+_MEETING_SECONDS = 1800  # at most; ranks that start at all do so within minutes of each other
+_TIMED_OUT = r"Timed out waiting \d+ms|[wW]ait timeout|collective operation timeout"  # gloo, the store, NCCL
 _runs = itertools.count()
+_stores: dict[tuple[str, int], Any] = {}
 
 
 class Ranks:
@@ -29,31 +36,63 @@ class Ranks:
         self._place = place
         self._store: Any = None
         self._host_group: Any = None
+        self._timeout_seconds = 0.0
 
-    def join(self, device: torch.device, timeout_seconds: float = 7200) -> None:
+    def join(self, device: Device, timeout_seconds: float = 7200) -> None:
         """Meets the other ranks. From then on, an exchange fails if one of them is `timeout_seconds` late."""
         if self.size == 1:
             return
+        if isinstance(device, torch.device):
+            device = Device(device, "fp32", 1)
+        self._timeout_seconds = timeout_seconds
+        _check_agreement(self._meet(_introduce(device)))
+        backend, timeout = "nccl" if device.torch.type == "cuda" else "gloo", timedelta(seconds=timeout_seconds)
+        dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout)
+        self._host_group = dist.new_group(backend="gloo", timeout=timeout)
+
+    def _meet(self, introduction: dict[str, str]) -> list[dict[str, str]]:
+        """Returns every rank's introduction. It needs no process group, which ranks that disagree could not form."""
+        seconds = min(self._timeout_seconds, _MEETING_SECONDS)
+        advice = "Start the same command on every rank, as srun and torchrun do, or raise hardware.timeout."
         if self._place.store_file is not None:
             self._store = dist.FileStore(self._place.store_file, -1)
         else:
             prefix = f"trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
-            self._store = dist.PrefixStore(prefix, _launcher_store(self.rank, self.size))
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        timeout = timedelta(seconds=timeout_seconds)
-        dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout)
-        self._host_group = dist.new_group(backend="gloo", timeout=timeout)
+            self._store = dist.PrefixStore(prefix, _launcher_store(self.rank, self.size, seconds))
+        keys = [f"introduction/{rank}" for rank in range(self.size)]
+        self._store.set(keys[self.rank], json.dumps(introduction))
+        if self._store.add("arrived", 1) == self.size:
+            self._store.set("complete", "")
+        start = time.monotonic()
+        while not self._store.check(["complete"]):  # `wait` would be deaf to Ctrl-C
+            waited = time.monotonic() - start
+            if waited > seconds:
+                arrived = self._store.add("arrived", 0)
+                raise RunError(f"Only {arrived} of {self.size} ranks had started after {seconds:g} s. {advice}")
+            time.sleep(min(0.001 + waited / 20, 0.2))
+        return [json.loads(text) for text in self._store.multi_get(keys)]
 
     def leave(self, failed: bool) -> None:
+        """Ends the process groups, so that the next run in this process can make its own."""
         if self._store is not None and dist.is_initialized():
             self._host_group = None
-            if failed and dist.get_backend() == "nccl":  # destroying would wait for a collective that is stuck
+            if failed and dist.get_backend() == "nccl":
+                # Destroying would wait for a collective that is stuck, and torch has no public way to abort all.
                 dist.distributed_c10d._abort_process_group()
             else:
                 dist.destroy_process_group()
 
+    def explain_timeout(self, error: Exception) -> Exception:
+        """Returns a RunError in place of torch's error for an exchange that timed out, and any other as it is."""
+        if self.size == 1 or not isinstance(error, RuntimeError) or not re.search(_TIMED_OUT, str(error)):
+            return error
+        return RunError(
+            f"Rank {self.rank} waited for the others longer than hardware.timeout={self._timeout_seconds:g} seconds. "
+            "One of them hangs; or, if it only needs longer (to prepare data, say), raise hardware.timeout."
+        )
+
     def first_error(self, message: str) -> tuple[int, str]:
-        """The rank that failed first, and its message. The errors of the others only follow from it."""
+        """Returns the rank that failed first, and its message. The errors of the others only follow from it."""
         claim = f"{self.rank}:{message}"
         if self._store is not None:
             with contextlib.suppress(RuntimeError):  # the store's host may be gone
@@ -117,7 +156,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def first_goes_first(self) -> Iterator[None]:
-        """Rank 0, then one rank of each other machine, then the rest: so that a download happens once."""
+        """Runs the block on rank 0, then on one rank of each other machine, then on the rest, to download once."""
         turn = 0 if self.rank == 0 else 1 if self.local_rank == 0 else 2
         for _ in range(turn):
             self.maximum([0])
@@ -136,9 +175,39 @@ def _start_reduce(tensor: Tensor, operation: Any, group: Any) -> Callable[[], Te
     return result
 
 
-@functools.cache
-def _launcher_store(rank: int, size: int) -> Any:
-    """Kept for the life of the process: the jobs of a sweep all meet in it."""
-    host, port = meeting_point()
-    hosts_it = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    return dist.TCPStore(host, port, size, hosts_it, timeout=timedelta(minutes=30), wait_for_workers=False)
+def _introduce(device: Device) -> dict[str, str]:
+    gpu = str(torch.cuda.get_device_properties(device.torch).uuid) if device.torch.type == "cuda" else ""
+    return {"host": os.uname().nodename, "computes": f"{device.torch.type} in {device.precision}", "gpu": gpu}
+
+
+def _check_agreement(ranks: list[dict[str, str]]) -> None:
+    """With `auto`, each rank chooses its device and precision by itself, and machines may differ."""
+    owners: dict[tuple[str, str], int] = {}
+    for rank, own in enumerate(ranks):
+        if own["computes"] != ranks[0]["computes"]:
+            raise UsageError(
+                f"Rank 0 on {ranks[0]['host']} would train on {ranks[0]['computes']}, but rank {rank} on "
+                f"{own['host']} on {own['computes']}. Give all the same hardware.device and hardware.precision."
+            )
+        if own["gpu"] and (owner := owners.setdefault((own["host"], own["gpu"]), rank)) != rank:
+            raise UsageError(
+                f"Ranks {owner} and {rank} have the same GPU on {own['host']}, and each needs its own. "
+                "Start fewer ranks on that machine, or ask for more GPUs."
+            )
+
+
+def _launcher_store(rank: int, size: int, seconds: float) -> Any:
+    """Returns the store at rank 0's address. It lasts as long as the process: the jobs of a sweep all meet in it."""
+    address = host, port = meeting_point()
+    if address not in _stores:
+        hosts_it = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        try:
+            _stores[address] = dist.TCPStore(
+                host, port, size, hosts_it, timeout=timedelta(seconds=seconds), wait_for_workers=False
+            )
+        except dist.DistError as error:
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise RunError(
+                f"Rank {rank} cannot meet the others at {host}:{port}: {cause}. Check MASTER_ADDR and MASTER_PORT."
+            ) from None
+    return _stores[address]

@@ -1,23 +1,23 @@
-"""Runs one job: in this process, as one of a launcher's ranks, or on ranks of its own."""
+"""The ranks of a run: this process alone, one of a launcher's ranks, or the parent of ranks of its own."""
 
 import contextlib
-import gc
 import os
-import signal
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.config.plan import plan_batch
 from trainer.errors import RunError, UsageError
 from trainer.files import read_file
-from trainer.hardware.launcher import Place, given_place, submitit_job
+from trainer.hardware.allocator import resting_collector
+from trainer.hardware.launcher import Place, given_place
 from trainer.launch.job import Job, Outcome
+from trainer.launch.requeue import requeue_if_preempted
 from trainer.tracking.console import say
 from trainer.tracking.folder import RunFolder
 
 
 def run_ranks(job: Job) -> Outcome:
+    """Runs the job on the ranks that its config and the launcher call for, and returns how it went."""
     if os.fspath(Path.cwd()) not in sys.path:  # the user's own code, also under the installed command
         sys.path.append(os.fspath(Path.cwd()))
     place, hardware = given_place(), job.config.hardware
@@ -31,24 +31,25 @@ def run_ranks(job: Job) -> Outcome:
             job = job.noting(f"the launcher's {place.size} ranks are used, not hardware.processes={hardware.processes}")
         processes = 1
     else:
-        processes = _gpus() if hardware.processes == "auto" else hardware.processes
+        processes = _count_gpus() if hardware.processes == "auto" else hardware.processes
     place = place or Place()
     if job.start.source is None:
         plan_batch(job.config, max(processes, place.size))  # a mistake here need not wait for torch
 
     if processes > 1:
-        from trainer.launch.spawn import run_on_ranks
+        from trainer.launch.local_ranks import run_local_ranks
 
-        outcome = run_on_ranks(job, processes)
+        outcome = run_local_ranks(job, processes)
     else:
-        with _quick_imports():
+        with resting_collector():
             from trainer.launch.rank import run_rank
 
         outcome = run_rank(job, place, job.new_stop())
         outcome.trained_here = True
     if place.rank == 0 and outcome.status == "failed" and outcome.folder is not None:
         record_failure(outcome.folder, outcome)
-    _requeue_if_preempted(outcome)
+    if place.rank == 0:
+        requeue_if_preempted(job, outcome)
     return outcome
 
 
@@ -76,29 +77,8 @@ def show_error(outcome: Outcome) -> None:
         say(outcome.report + (f"\nRun folder: {outcome.folder}" if outcome.folder else ""), error=True)
 
 
-def _gpus() -> int:
-    import torch
+def _count_gpus() -> int:
+    with resting_collector():
+        import torch
 
     return max(1, torch.cuda.device_count())
-
-
-@contextlib.contextmanager
-def _quick_imports() -> Iterator[None]:
-    """Importing torch makes objects by the hundred thousand and no garbage, so the collector may rest."""
-    if "torch" in sys.modules or not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _requeue_if_preempted(outcome: Outcome) -> None:
-    """Submitit requeues a job from its SIGUSR2 handler, which had to wait for the checkpoint."""
-    preempted = signal.SIGUSR2 in outcome.signals or outcome.stop == 128 + signal.SIGUSR2
-    handler = signal.getsignal(signal.SIGUSR2)
-    if outcome.status == "stopped" and preempted and submitit_job() is not None and callable(handler):
-        handler(signal.SIGUSR2, None)

@@ -1,0 +1,167 @@
+"""Python commands in processes of their own that need not import torch, because they are forks of one that has.
+
+`Forked([...])` takes the words after `python`. It is a fork of the server from which the tests' ranks come too.
+The Python processes that it starts in its turn (its own fork server, torchrun's workers, submitit's tasks) are
+forks of it, so the family tree is the real one. They forget all modules of ours and of Hydra's, as a new process would.
+"""
+
+import atexit
+import gc
+import multiprocessing.util
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from helpers import ENV, ROOT, TOY
+
+from trainer.launch.fork_server import start_process
+from trainer.stop import SIGNALS
+
+FORGOTTEN = {"trainer", "hydra", "hydra_plugins", "omegaconf", "submitit", "toys"}
+
+
+def launch(*overrides, before=(), env=None, **options):
+    """The command line on the toy experiment. `before` are words between `python` and `train.py`."""
+    return Forked([*before, ROOT / "train.py", *TOY, *overrides], env, **options)
+
+
+class Forked:
+    """Behaves like a `subprocess.Popen` in a session of its own, with stdout and stderr together as text.
+
+    `env` adds to the environment. `stdout` is a file descriptor to write to instead. With `new_session=False`
+    it gets only a process group of its own, as a shell's job does, so that Ctrl-Z works.
+    """
+
+    def __init__(self, words, env=None, stdout=None, new_session=True):
+        self._output = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        numbers = [self._output.fileno() if stdout is None else stdout, self._output.fileno()]
+        outputs = [Connection(os.dup(number)) for number in numbers]
+        self._process = start_process(_begin, list(map(str, words)), ENV | (env or {}), outputs, new_session)
+        self.pid = self._process.pid
+        for output in outputs:
+            output.close()
+        RUNNING.append(self)
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired(self.shown(), timeout)
+        return self.returncode
+
+    def shown(self):
+        """What it has written so far."""
+        return os.pread(self._output.fileno(), 2**24, 0).decode()
+
+    def communicate(self, timeout=None):
+        self.wait(timeout)
+        return self.shown(), None
+
+    def send_signal(self, number):
+        if self.returncode is None:
+            os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def close(self):
+        if self.returncode is None:
+            self.kill()
+            self.wait()
+        self._output.close()
+
+
+RUNNING: list[Forked] = []  # conftest.py ends them after each test
+
+
+def _begin(words, env, outputs, new_session):
+    os.setsid() if new_session else os.setpgid(0, 0)
+    for standard, output in enumerate(outputs, 1):
+        os.dup2(output.fileno(), standard)
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    subprocess.Popen = _ForkingPopen
+    multiprocessing.util.spawnv_passfds = _fork_for_multiprocessing
+    del sys.modules["trainer.launch._preload"]  # its own fork server shall run this again
+    _become_python(words, env, forget=False)
+
+
+class _ForkingPopen(subprocess.Popen):
+    def __init__(self, args, **options):
+        words = [args] if isinstance(args, str | Path) else list(map(str, args))
+        if words[0] == sys.executable:
+            env, keep = options.get("env") or dict(os.environ), options.get("pass_fds", ())
+            options["preexec_fn"] = lambda: _become_python(words[1:], env, keep)
+        super().__init__(args, **options)
+
+
+def _fork_for_multiprocessing(path, args, passfds):
+    return os.fork() or _become_python(list(map(os.fsdecode, args[1:])), dict(os.environ), passfds, forget=False)
+
+
+def _become_python(words, env, keep=(), forget=True):
+    """Does in this process what `exec` of `python WORDS` would, and never returns."""
+    status = 1
+    try:
+        _reset_process(env, keep, forget)
+        while words[0].startswith("-") and words[0] not in ("-c", "-m"):
+            words = words[1:]
+        sys.path[:0] = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
+        if words[0] == "-c":
+            sys.argv = ["-c", *words[2:]]
+            exec(words[1], {"__name__": "__main__"})
+        elif words[0] == "-m":
+            sys.argv = words[1:]
+            runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = words
+            sys.path.insert(0, str(Path(words[0]).parent))
+            runpy.run_path(words[0], run_name="__main__")
+        status = 0
+    except SystemExit as ending:
+        if isinstance(ending.code, str):
+            print(ending.code, file=sys.stderr)
+        else:
+            status = ending.code or 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+        finally:
+            os._exit(status)
+
+
+def _reset_process(env, keep, forget):
+    gc.freeze()  # the parent's objects must not be finalised here
+    gc.enable()
+    atexit._clear()
+    with Path(os.devnull).open() as nothing:  # in place of closing, so that no stale object meets a reused number
+        for number in {int(path.name) for path in Path("/dev/fd").iterdir()} - {0, 1, 2, nothing.fileno(), *keep}:
+            os.dup2(nothing.fileno(), number, inheritable=False)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    forkserver._forkserver.__init__()
+    resource_tracker._resource_tracker.__init__()
+    os.environ.clear()
+    os.environ.update(env)
+    for name in [name for name in sys.modules if forget and name.partition(".")[0] in FORGOTTEN]:
+        del sys.modules[name]
+    if fork_server := sys.modules.get("trainer.launch.fork_server"):
+        atexit.register(fork_server._end_server)
