@@ -205,6 +205,7 @@ def test_joins_an_agents_sweep(tmp_path, online, monkeypatch):
 @pytest.mark.parametrize("fault", [401, "hang"])
 def test_a_server_that_fails_at_the_start_leaves_an_offline_run(tmp_path, online, monkeypatch, fault):
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "0.5")
+    monkeypatch.setenv("WANDB_X_DISABLE_VIEWER", "true")  # or the client first waits 5 s for the user's name
     online.fault = fault
     warning, command = record(tmp_path / "run", [1, 2])
     assert "could not start online" in warning and "wandb sync" in command
