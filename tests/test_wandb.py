@@ -129,6 +129,8 @@ def test_offline_resume_syncs_into_one_run_with_the_redone_steps(tmp_path, serve
 def test_online_failure_and_resume(tmp_path, online, monkeypatch):
     folder = tmp_path / "run"
     monkeypatch.setattr(sys, "argv", ["train.py", "seed=17", f"+note={KEY}"])
+    subprocess.run(["git", "init", "-q"], check=True)
+    subprocess.run(["git", "remote", "add", "origin", f"https://{KEY}:x-oauth-basic@example.invalid/a"], check=True)
     said = record(folder, [1, 2, 3], {"status": "failed", "error": f"bad {KEY}"}, config={"note": KEY})
     ((run_id, run),) = online.runs.items()
     assert said == [f"W&B run: {online.url}/team/hydra-trainer/runs/{run_id}"]
@@ -150,6 +152,7 @@ def test_online_failure_and_resume(tmp_path, online, monkeypatch):
     assert run.exit_code == 0 and not run.summary.get("error")
     assert online.uploads["best.pt"] == b"weights" and online.committed == [f"best-{run_id}"]
     assert json.loads(online.uploads["wandb-metadata.json"])["args"] == ["seed=17", "+note=REDACTED"]
+    assert run.fields["repo"] == "https://example.invalid/a"
     written = [file.read_bytes() for file in folder.rglob("*") if file.is_file()]
     assert not any(KEY.encode() in data for data in written + [body for _, body in online.requests])
 

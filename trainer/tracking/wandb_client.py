@@ -10,6 +10,7 @@ import os
 import pickle
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -118,6 +119,10 @@ def _set_variables(job: dict[str, Any], saved_id: str | None) -> None:
     env.setdefault("WANDB_DIR", str(job["folder"]))
     env.setdefault("WANDB_DATA_DIR", str(job["folder"] / "wandb"))  # tables wait here for a sync
     env.setdefault("WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL", "1")  # what a lost machine can take with it
+    with contextlib.suppress(OSError):  # the client drops a remote's password, but a token can be the user name
+        command = ["git", "-C", env["WANDB_DIR"], "config", f"remote.{env.get('WANDB_GIT_REMOTE', 'origin')}.url"]
+        if remote := subprocess.run(command, capture_output=True, text=True).stdout.strip():
+            env.setdefault("WANDB_GIT_REMOTE_URL", re.sub(r"//[^/]*@", "//", remote))
     under_agent = "WANDB_SWEEP_ID" in env
     is_branch = not job["resumed"] and job["config"].get("resume") not in (None, "auto")
     if job["group"] is not None or (is_branch and not under_agent):  # a run of its own
