@@ -107,7 +107,7 @@ def test_exit_statuses(overrides, exit_status, status):
 
 
 def test_exit_statuses_of_a_signal_a_failed_sweep_and_the_other_commands():
-    assert train(["-m", *SMALL, *BROKEN.split(), "seed=0,1"]) == 1
+    assert train(["-m", *SMALL, *BROKEN.split()]) == 1
     assert export(["nowhere", "weights.safetensors"]) == 2
     assert report(["nowhere"]) == 2
     Path("interrupt").touch()

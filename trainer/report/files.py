@@ -74,7 +74,7 @@ def _flatten(node: Any, key: str) -> dict[str, Any]:
         node = dict(enumerate(node))
     if not isinstance(node, dict):
         return {key: _hashable(node)}
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, child in node.items():
         flat |= _flatten(child, f"{key}.{name}" if key else str(name))
     return flat
