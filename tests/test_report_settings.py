@@ -105,7 +105,7 @@ def test_the_test_score_is_shown_and_never_ranked_by(tmp_path, capsys):
         ("lr=0.3", ""),
     ]
     assert float(report.rows[0]["test_ci95"]) == pytest.approx(1.27062, abs=1e-4)
-    assert "Its test/loss is 7.1000 ± 1.2706." in report.text and "Damaged" not in report.text
+    assert "over 2 seeds (test/loss 7.1000 ± 1.2706)." in report.text and "Damaged" not in report.text
     assert "0.6000" in report.text and "0.6000 ± 1.2706" in (tmp_path / "report.html").read_text("utf-8")
 
 

@@ -25,9 +25,8 @@ def judge(comparison: Comparison) -> Verdict:
     best = winner.setting
     spread = f"± {measured(best.margin, best.mean)} over {len(best.seeds)} seeds"
     spread = spread if len(best.seeds) > 1 else "with one seed"
-    score = f"It ends at {comparison.objective.name} {measured(best.mean)} {spread}."
-    if winner.test:
-        score += f" Its {printable(comparison.objective.test_metric)} is {with_interval(winner.test)}."
+    test = f" ({printable(comparison.objective.test_metric)} {with_interval(winner.test)})" if winner.test else ""
+    score = f"It ends at {comparison.objective.name} {measured(best.mean)} {spread}{test}."
     if not rivals:
         only = "the only setting" + (" that can be ranked" if len(comparison.rows) > 1 else "")
         return Verdict("unsure", f"Nothing to compare: {best.label} is {only}.", score)
