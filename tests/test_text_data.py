@@ -30,6 +30,7 @@ from hypothesis import strategies as st
 from trainer.data.cache import cached
 from trainer.data.text import files, python_source, text, windows
 from trainer.data.text.token_formats import locate_ids
+from trainer.data.text.tokenizers import stored_tokenizer
 from trainer.data.tokens import tokens
 from trainer.errors import UsageError
 
@@ -89,6 +90,17 @@ def test_characters_are_numbered_in_sorted_order(tmp_path):
     alphabet = sorted(set(content))
     assert splits.sizes == {"vocab_size": len(alphabet), "block_size": 1}
     assert ids_of(splits.train) == [alphabet.index(character) for character in content]
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "chars"])
+def test_the_stored_tokenizer_gives_a_prompt_the_ids_of_the_training_text(tmp_path, tokenizer):
+    splits = text(write(tmp_path / "a.txt", PROSE), tokenizer, block_size=1, val_fraction=0)
+    stored = stored_tokenizer(json.loads(json.dumps(splits.inference)))
+    assert stored.encode_prompt(PROSE) == ids_of(splits.train)
+    assert splits.sizes.items() <= splits.inference.items()
+    if tokenizer == "chars":
+        with pytest.raises(UsageError, match="The prompt has 'Q'"):
+            stored.encode_prompt("ZoQ")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
@@ -299,13 +311,14 @@ def test_tokens_reads_a_nanogpt_folder(nanogpt, tmp_path):
     splits = tokens(nanogpt, block_size=1)
     assert ids_of(splits.train) == np.fromfile(nanogpt / "train.bin", np.uint16).tolist()
     assert ids_of(splits.val) == [0, 1, 6]
-    assert splits.sizes["vocab_size"] == 7 and splits.decode is None
+    assert splits.sizes["vocab_size"] == 7 and splits.decode is None and "tokenizer" not in splits.inference
     assert tokens(shutil.copytree(nanogpt, tmp_path / "copy"), block_size=1).fingerprint == splits.fingerprint
     assert tokens(nanogpt, vocab_size=64).sizes["vocab_size"] == 64
     assert tokens(nanogpt, val_fraction=0).val is None
     write(nanogpt / "meta.pkl", pickle.dumps({"itos": dict(enumerate("abcdefgh"))}))
     splits = tokens(nanogpt)
     assert splits.sizes["vocab_size"] == 8 and splits.decode([0, 1, 6]) == "abg"
+    assert splits.inference["alphabet"] == "abcdefgh"
 
 
 def llm_c(magic, ids, count=None):
@@ -346,7 +359,12 @@ NOT_IDS = {
     "compressed": [module.compress(IDS.tobytes()) for module in (gzip, bz2, lzma)],
     "tar archive": [saved(as_tar)],
     "floating-point": [IDS.astype(dtype).tobytes() for dtype in (np.float32, np.float64)],
-    "text, not token ids": [PROSE.encode(), PROSE.encode("utf-16"), " ".join(map(str, IDS)).encode()],
+    "text, not token ids": [
+        PROSE.encode(),
+        f"\x1b[32m{PROSE}\0".encode(),
+        PROSE.encode("utf-16"),
+        " ".join(map(str, IDS)).encode(),
+    ],
     "header like llm.c's": [llm_c(20240326, np.zeros(100, np.float32), count=7)],
 }
 

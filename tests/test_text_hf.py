@@ -8,6 +8,7 @@ import torch
 
 from trainer.data.text import text
 from trainer.data.text.hf_tokenizer import HuggingFaceTokenizer
+from trainer.data.text.tokenizers import stored_tokenizer
 from trainer.errors import UsageError
 from trainer.models.hf import hf_causal_lm
 
@@ -70,6 +71,7 @@ def test_the_pretrained_model_computes_what_transformers_does_on_our_windows(gpt
     splits = text(file, NAME, block_size=ids.shape[1] - 1, val_fraction=0)
     inputs, targets = splits.train[0]
     assert splits.decode(inputs.tolist()) == gpt2.decode(ids[0, :-1])
+    assert stored_tokenizer(splits.inference).encode_prompt(documents[0]) == gpt2(documents[0])["input_ids"]
 
     model = hf_causal_lm(NAME, **splits.sizes)
     assert all(module.training for module in model.modules())

@@ -66,6 +66,7 @@ def assert_same(first, second):
 def test_a_clean_folder_agrees_with_torchvision(tmp_path):
     splits = read(write(tmp_path, {"train/cat": 3, "train/dog": 2, "val/cat": 1, "val/dog": 2}))
     assert splits.sizes == {"num_classes": 2, "in_channels": 3, "image_size": 8}
+    assert (splits.inference["class_names"], splits.inference["std"]) == (["cat", "dog"], [0.229, 0.224, 0.225])
     finish = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
     finish.append(v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
     for name, steps in {
@@ -296,7 +297,7 @@ def test_own_transforms_decide_the_channels_and_are_not_normalised_twice(tmp_pat
     state = torch.get_rng_state()
     splits = read(tmp_path, train_transform=[v2.RandomHorizontalFlip(), own], val_transform=own)
     assert torch.equal(torch.get_rng_state(), state)
-    assert splits.sizes["in_channels"] == 1
+    assert splits.sizes["in_channels"] == 1 and "mean" not in splits.inference
     assert torch.equal(splits.val[0][0], own(load_image(splits.val.paths[0].decode(), 1000)))
 
 

@@ -169,6 +169,7 @@ def test_reading_local_files_does_not_import_torchvision(tmp_path):
 def test_validation_can_come_from_the_training_images(tmp_path):
     folder = write_fashion(tmp_path)
     splits = fashion_mnist(folder, val_fraction=0.2)
+    assert (splits.inference["mean"], splits.inference["std"]) == ([0.286], [0.353])
     assert not splits.val_is_test and np.bincount(splits.val.labels).tolist() == [2] * 10
     assert len({image.tobytes() for image in (*splits.train.images, *splits.val.images)}) == 100
     assert splits.fingerprint == fashion_mnist(folder, val_fraction=0.2).fingerprint

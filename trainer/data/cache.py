@@ -1,10 +1,12 @@
 """The folder of downloads and prepared data, which ranks and parallel jobs share."""
 
 import contextlib
+import hashlib
+import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,6 +18,18 @@ def cache_root() -> Path:
     if named := os.environ.get("TRAINER_CACHE"):
         return Path(named).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hydra-trainer"
+
+
+def entry_name(settings: object, files: Iterable[str | Path] = ()) -> str:
+    """A name that changes with `settings`, and whenever one of `files` does."""
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for file in files:
+        digest.update(os.fsencode(file))
+        with contextlib.suppress(OSError):  # it is reported when it is read
+            stat = Path(file).stat()
+            # ctime also moves when a tool puts the old mtime back, as `cp -p` and `rsync -t` do.
+            digest.update(f" {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} ".encode())
+    return digest.hexdigest()[:24]
 
 
 def file_lock(path: Path, wait: bool = True) -> FileLock:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import warnings
@@ -15,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from rich.console import Console
 from rich.progress import track
 
-from trainer.data.cache import cached
+from trainer.data.cache import cached, entry_name
 
 # Not all that Pillow opens: for EPS, whatever the file's name, it would start Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
@@ -97,14 +96,4 @@ def _suspects(paths: list[str], max_pixels: int, pool: Executor) -> list[str]:
         suspects = [path for path, fault in zip(paths, faults, strict=True) if fault]
         (folder / "suspects.json").write_text(json.dumps(suspects))
 
-    state = json.dumps([max_pixels, [(path, _version(path)) for path in paths]])
-    folder = cached(f"image_checks/{hashlib.sha256(state.encode()).hexdigest()[:32]}", check)
-    return json.loads((folder / "suspects.json").read_text())
-
-
-def _version(path: str) -> tuple[int, int, int] | None:
-    try:
-        status = Path(path).stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return json.loads((cached(f"image_checks/{entry_name(max_pixels, paths)}", check) / "suspects.json").read_text())

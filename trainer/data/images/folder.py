@@ -17,7 +17,7 @@ from trainer.data._checks import check
 from trainer.data.base import Splits
 from trainer.data.images.files import ImageError, find_damaged, load_image
 from trainer.data.images.listing import ImageFile, Listing, list_splits
-from trainer.data.images.options import held_out
+from trainer.data.images.options import facts, held_out
 from trainer.data.images.transforms import Pipeline, Transforms, build_pipelines
 from trainer.errors import RunError, UsageError, suggest
 
@@ -72,10 +72,9 @@ def image_folder(
     return Splits(
         train=_ImageFiles(train, pipelines[0], max_pixels),
         val=_ImageFiles(val, pipelines[1], max_pixels) if val else None,
-        sizes={"num_classes": len(class_names), "in_channels": pipelines[0].channels, "image_size": image_size},
         fingerprint=_fingerprint(class_names, train, val),
         description=_describe(listings, len(val), skipped),
-        class_names=class_names,
+        **facts(class_names, pipelines[0].channels, image_size, (mean, std) if pipelines[0].normalises else None),
     )
 
 

@@ -1,17 +1,16 @@
 """Readers for the original files of Fashion-MNIST and CIFAR-10. They write nothing and run no code."""
 
 import gzip
-import io
 import math
-import pickle
 import struct
 import tarfile
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from trainer.data.pickles import load_inert
 from trainer.errors import UsageError
 
 CIFAR_ARCHIVES = ("cifar-10-python.tar.gz", "cifar-10-binary.tar.gz")
@@ -127,31 +126,10 @@ def _parse_cifar(content: bytes, file: Path) -> Labelled:
             records = np.frombuffer(content, np.uint8).reshape(-1, 1 + _CIFAR_BYTES)
             labels, pixels = records[:, 0], records[:, 1:]
         else:
-            loaded = _InertUnpickler(io.BytesIO(content), encoding="bytes").load()
+            loaded = load_inert(content, encoding="bytes")
             batch = {key.decode() if isinstance(key, bytes) else key: value for key, value in loaded.items()}
             labels, pixels = np.array(batch["labels"], np.int64), np.frombuffer(batch["data"].raw, np.uint8)
         planes = pixels.reshape(-1, 3, 32, 32)
     except Exception as error:  # a damaged pickle can raise almost anything
         raise _damaged(file, f"it is not a CIFAR-10 batch ({error})") from None
     return _labelled(np.stack([planes[:, channel] for channel in range(3)], axis=-1), labels, file)
-
-
-class _PickledArray:
-    """Stands in for numpy's arrays and dtypes, and keeps only an array's bytes."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.raw = arguments[0]  # where protocol 5 puts them
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.raw = state[-1]
-
-
-class _InertUnpickler(pickle.Unpickler):
-    """Imports nothing, so a pickle has nothing to call."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
-            return _PickledArray
-        if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes in protocol 2
-            return lambda text, _encoding: text.encode("latin1")
-        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")

@@ -1,6 +1,7 @@
-"""The keys that every image data option has: the validation split and the normalisation."""
+"""What every image data option has: the validation split, the normalisation, and facts for the model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -38,3 +39,12 @@ def channel_statistics(mean: Sequence[float], std: Sequence[float], channels: in
         )
 
     return per_channel("mean", mean), per_channel("std", std)
+
+
+def facts(class_names: list[str], channels: int, image_size: int, statistics: Any) -> dict[str, Any]:
+    """The fields of `Splits` that describe the images. `statistics` is (mean, std), or None if not applied."""
+    shape = {"in_channels": channels, "image_size": image_size}
+    inference: dict[str, Any] = {"class_names": class_names, **shape}
+    if statistics is not None:
+        inference["mean"], inference["std"] = (np.broadcast_to(np.float64(x), channels).tolist() for x in statistics)
+    return {"sizes": {"num_classes": len(class_names), **shape}, "class_names": class_names, "inference": inference}

@@ -13,7 +13,7 @@ from trainer.data.base import Splits
 from trainer.data.cache import cached
 from trainer.data.images.batches import InMemoryImages
 from trainer.data.images.formats import Labelled, read_cifar10, read_fashion_mnist
-from trainer.data.images.options import held_out
+from trainer.data.images.options import facts, held_out
 from trainer.errors import UsageError
 
 _FASHION_MNIST_CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
@@ -79,11 +79,10 @@ def _splits(
     return Splits(
         train=InMemoryImages(*train, mean, std, crop_padding, flip),
         val=InMemoryImages(*val, mean, std) if len(val.labels) else None,
-        sizes={"num_classes": len(class_names), "in_channels": channels, "image_size": size},
         fingerprint="".join(f"{zlib.crc32(np.ascontiguousarray(part).data):08x}" for part in (*train, *val)),
         description=f"{len(class_names)} classes of {size} × {size} images, in memory",
         val_is_test=val_fraction is None,
-        class_names=class_names,
+        **facts(class_names, channels, size, (mean, std)),
     )
 
 

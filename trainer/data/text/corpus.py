@@ -124,7 +124,7 @@ def _splits(
         block_size=block_size,
         vocab_size=tokenizer.vocab_size,
         digest=facts["digest"],
-        decode=tokenizer.decode,
+        tokenizer=tokenizer,
     )
     keep_for(splits.train, folder)
     return splits

@@ -11,6 +11,9 @@ from pathlib import Path
 from trainer.data.folders import entries, walk
 from trainer.errors import UsageError, suggest
 
+Documents = Iterable[Iterable[str]]  # each one is a series of pieces of text
+
+SEPARATOR = "\n\n"  # between documents
 _READ_CHARACTERS = 1 << 20
 _SAVE_AS_UTF8 = "Save it as UTF-8, for example with `iconv -f ITS_ENCODING -t UTF-8`."
 _ONE_PER_LINE = 'JSON Lines has one object on each line, such as {"text": "..."}.'
@@ -48,7 +51,7 @@ def is_json_lines(file: Path) -> bool:
     return file.suffix.lower() in (".jsonl", ".ndjson", ".jsonlines", ".json")
 
 
-def read_documents(file: Path, text_field: str, advance: Callable[[int], None]) -> Iterator[Iterable[str]]:
+def read_documents(file: Path, text_field: str, advance: Callable[[int], None]) -> Documents:
     """Each document of `file` as pieces of text, which must be used up before the next document."""
     pieces = _decode(file, advance)
     if not is_json_lines(file):

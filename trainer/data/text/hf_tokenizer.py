@@ -7,11 +7,12 @@ the one before, and the two are joined in the middle of that overlap, after a ch
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from trainer.data.text.tokenizers import SEPARATOR, Documents
+from trainer.data.text.files import SEPARATOR, Documents
 from trainer.errors import UsageError
 from trainer.hugging_face import from_pretrained
 
@@ -31,7 +32,8 @@ class _Part(NamedTuple):
 class HuggingFaceTokenizer:
     def __init__(self, name: str) -> None:
         hint = " The built-in tokenizers are bytes and chars."
-        self._name = name
+        self._name, folder = name, Path(name).expanduser()
+        self.stored = {"tokenizer": str(folder.absolute()) if folder.is_dir() else name}
         self._tokenizer = tokenizer = from_pretrained("AutoTokenizer", "data.tokenizer", name, hint)
         vocabulary = tokenizer.get_vocab()
         if vocabulary.keys() <= set(tokenizer.all_special_tokens):  # what a model saved alone loads as
@@ -44,6 +46,9 @@ class HuggingFaceTokenizer:
         self._start = [tokenizer.bos_token_id] if added[:1] == [tokenizer.bos_token_id] else []
         self._end = self._ids(SEPARATOR) if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.cache_key = hashlib.sha256(f"{self.identity}{rules}{self._start}{self._end}".encode()).hexdigest()
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self._start + self._ids(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([int(token) for token in ids if token < self.vocab_size])

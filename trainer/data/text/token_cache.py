@@ -1,7 +1,6 @@
 """Cache entries that are made from files, and made again when those files change."""
 
 import contextlib
-import hashlib
 import itertools
 import json
 import shutil
@@ -14,7 +13,7 @@ from filelock import Timeout
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from trainer.data.cache import cache_root, cached, file_lock
+from trainer.data.cache import cache_root, cached, entry_name, file_lock
 from trainer.errors import UsageError
 
 TOKENS_FILE = "tokens.bin"
@@ -33,25 +32,19 @@ def prepared(
 
     A new entry replaces those with the same `settings`. `prepare` reads the files `passes` times.
     """
-    try:
-        stats = [(str(file), file.stat()) for file in files]
-    except OSError as error:
-        raise UsageError(f"Cannot read {error.filename} ({error.strerror}).") from None
-    # ctime also moves when a tool puts the old mtime back, as `cp -p` and `rsync -t` do.
-    state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    family = f"text/{_digest(list(settings))}"
+    family = f"text/{entry_name(settings)}"
 
     def fill(folder: Path) -> None:
         _remove_outdated(folder.parent)
         console = Console(stderr=True)
         columns = TextColumn("Preparing tokens"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
         with Progress(*columns, console=console, transient=True, disable=not console.file.isatty()) as bar:
-            task = bar.add_task("", total=passes * sum(stat.st_size for _, stat in stats))
+            task = bar.add_task("", total=passes * sum(file.stat().st_size for file in files if file.exists()))
             facts = prepare(folder, lambda count: bar.advance(task, count))
         (folder / "facts.json").write_text(json.dumps(facts))
 
     try:
-        folder = cached(f"{family}/{_digest([_FORMAT, state])}", fill)
+        folder = cached(f"{family}/{entry_name(_FORMAT, files)}", fill)
         return folder, json.loads((folder / "facts.json").read_text())
     except OSError as error:
         raise UsageError(
@@ -69,10 +62,6 @@ def keep_for(user: object, folder: Path) -> None:
                 lock.acquire()
                 weakref.finalize(user, lock.release)
                 return
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _remove_outdated(family: Path) -> None:

@@ -1,14 +1,14 @@
 """`data=tokens`: token ids that are already on disk, as nanoGPT's train.bin and val.bin."""
 
 import hashlib
-import pickle
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from trainer.data._checks import check
 from trainer.data.base import Splits
+from trainer.data.pickles import load_inert
 from trainer.data.text.token_cache import Advance, prepared
 from trainer.data.text.token_formats import locate_ids
 from trainer.data.text.tokenizers import Characters, Tokenizer, named_tokenizer
@@ -69,7 +69,7 @@ def tokens(
         block_size=block_size,
         vocab_size=vocab_size or (decoder.vocab_size if decoder else needed),
         digest=" ".join(found["digest"] for found in scans),
-        decode=decoder.decode if decoder else None,
+        tokenizer=decoder,
     )
 
 
@@ -116,19 +116,11 @@ def _scan(file: Path, span: range, dtype: str, advance: Advance) -> dict[str, An
     return {"largest": largest, "digest": digest.hexdigest()}
 
 
-class _PlainDataUnpickler(pickle.Unpickler):
-    """Reads numbers, strings and containers. With no class or function to call, a file can run no code."""
-
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it refers to {module}.{name}")
-
-
 def _decoder(tokenizer: str | None, meta: Path) -> Tokenizer | None:
     if tokenizer not in (None, "chars"):
         return named_tokenizer(str(tokenizer))
     try:
-        with meta.open("rb") as stream:
-            characters = _PlainDataUnpickler(stream).load()["itos"]
+        characters = load_inert(meta.read_bytes())["itos"]
         alphabet = "".join(characters[index] for index in range(len(characters)))
         if len(alphabet) != len(characters):
             raise ValueError("its tokens are not single characters")

@@ -64,7 +64,8 @@ def _refuse_other_formats(file: Path, head: bytes, width: int) -> None:
             f"{file} is {kinds[0]}, not raw token ids. "
             "Load or unpack it, and write the bare ids with NumPy: ids.astype('uint16').tofile('train.bin')."
         )
-    # Ids of one byte may well read as text. Wider ones have control characters among their bytes.
-    reads_as_text = width > 1 and len(head) >= 32 and not re.search(rb"[\0-\x08\x0e-\x1f]", head)
+    # Ids of one byte may well read as text. Of wider ones, half the bytes are control codes or no UTF-8.
+    unprintable = re.findall("[\0-\x08\x0e-\x1f\ufffd]", head.decode(errors="replace"))
+    reads_as_text = width > 1 and len(head) >= 32 and len(unprintable) < len(head) / 10
     if reads_as_text or _UTF16_TEXT.match(head) or file.suffix.lower() in (".txt", ".md", ".json", ".jsonl", ".csv"):
         raise UsageError(f"data.path={file} is text, not token ids. Use data=text.")

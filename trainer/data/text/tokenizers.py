@@ -1,23 +1,29 @@
 """Tokenizers that turn a stream of documents into a stream of token ids."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-Documents = Iterable[Iterable[str]]  # each one is a series of pieces of text
+from trainer.data.text.files import SEPARATOR, Documents
+from trainer.data.text.hf_tokenizer import HuggingFaceTokenizer
+from trainer.errors import UsageError
 
-SEPARATOR = "\n\n"
 _CHUNK_CHARACTERS = 1 << 18
 
 
 class Tokenizer(Protocol):
+    """Turns documents or a prompt into ids, and ids back into text."""
+
     vocab_size: int
     identity: str  # equal for two tokenizers whose ids mean the same
     cache_key: str  # equal for two that also split text in the same way
+    stored: dict[str, str]  # what a checkpoint keeps, for `stored_tokenizer`
 
     def encode(self, documents: Documents) -> Iterator[np.ndarray]: ...
+
+    def encode_prompt(self, text: str) -> list[int]: ...
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
@@ -28,8 +34,14 @@ class Bytes:
     vocab_size = 256
     identity = cache_key = "bytes"
 
+    def __init__(self) -> None:
+        self.stored = {"tokenizer": "bytes"}
+
     def encode(self, documents: Documents) -> Iterator[np.ndarray]:
         return (np.frombuffer(text.encode(), np.uint8) for text in _joined(documents))
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return list(text.encode(errors="surrogateescape"))
 
     def decode(self, ids: Sequence[int]) -> str:
         # A model with a padded vocabulary can sample ids that stand for nothing; 0xff is never valid UTF-8.
@@ -43,6 +55,7 @@ class Characters:
         self.alphabet = alphabet
         self.vocab_size = len(alphabet)
         self.identity = self.cache_key = f"chars {alphabet}"
+        self.stored = {"tokenizer": "chars", "alphabet": alphabet}
 
     @classmethod
     def of(cls, documents: Documents) -> "Characters":
@@ -57,17 +70,24 @@ class Characters:
         ids[_code_points(self.alphabet)] = np.arange(self.vocab_size)
         return (ids.take(_code_points(text)) for text in _joined(documents))
 
+    def encode_prompt(self, text: str) -> list[int]:
+        if unknown := [character for character in text if character not in self.alphabet]:
+            raise UsageError(f"The prompt has {unknown[0]!r}, which the training text did not have. Leave it out.")
+        return [self.alphabet.index(character) for character in text]
+
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self.alphabet[token] if token < self.vocab_size else "\ufffd" for token in ids)
 
 
 def named_tokenizer(name: str) -> Tokenizer:
     """`bytes` or a Hugging Face tokenizer: those that do not depend on the text."""
-    if name == "bytes":
-        return Bytes()
-    from trainer.data.text.hf_tokenizer import HuggingFaceTokenizer
+    return Bytes() if name == "bytes" else HuggingFaceTokenizer(name)
 
-    return HuggingFaceTokenizer(name)
+
+def stored_tokenizer(inference: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer that a checkpoint was trained with."""
+    name = inference["tokenizer"]
+    return Characters(inference["alphabet"]) if name == "chars" else named_tokenizer(name)
 
 
 def _code_points(text: str) -> np.ndarray:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import weakref
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from trainer.data._checks import check
 from trainer.data.base import BatchedDataset, Splits
+from trainer.data.text.tokenizers import Tokenizer
 from trainer.errors import RunError, UsageError
 
 # Every touched page of a map stays in the process's resident memory, with up to 2 MB of its neighbours.
@@ -82,7 +82,7 @@ def window_splits(
     block_size: int,
     vocab_size: int,
     digest: str,
-    decode: Callable[[Sequence[int]], str] | None,
+    tokenizer: Tokenizer | None,
 ) -> Splits:
     """Splits over two (file, token positions). `digest` identifies the tokens and what they stand for."""
     train_count, val_count = len(train[1]), len(val[1]) if val else 0
@@ -97,11 +97,13 @@ def window_splits(
             "Raise data.val_fraction, or set it to 0 to train without validation."
         )
     identity = f"{digest} {block_size} {train_count} {val_count}"
+    sizes = {"vocab_size": vocab_size, "block_size": block_size}
     return Splits(
         train=Windows(train[0], dtype, train[1], block_size, pad=False),
         val=Windows(val[0], dtype, val[1], block_size, pad=True) if val else None,
-        sizes={"vocab_size": vocab_size, "block_size": block_size},
+        sizes=sizes,
         fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
         description=f"{source}: {train_count:,} + {val_count:,} held-out tokens, vocabulary {vocab_size:,}",
-        decode=decode,
+        decode=tokenizer.decode if tokenizer else None,
+        inference={**sizes, **(tokenizer.stored if tokenizer else {})},
     )
