@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 import pytest
 from PIL import Image
-from wandb_standin import KEY, Forked, forked_clients, read_offline, run_info, server, wait_until  # noqa: F401
+from wandb_standin import KEY, ForkedHere, forked_clients, read_offline, run_info, server, wait_until  # noqa: F401
 
 from trainer.errors import UsageError
 from trainer.secrets import redact
@@ -63,7 +63,9 @@ def steps_of(run):
 
 def sync_as_told(said):
     program, *arguments = shlex.split(said[-1].removeprefix("To upload this run to W&B: "))
-    assert Forked([sys.executable, "-m", program, *arguments], env={**os.environ, "WANDB_API_KEY": KEY}).wait(120) == 0
+    assert (
+        ForkedHere([sys.executable, "-m", program, *arguments], env={**os.environ, "WANDB_API_KEY": KEY}).wait(120) == 0
+    )
 
 
 @pytest.fixture
@@ -84,7 +86,7 @@ def test_auto_without_a_login_records_everything_offline(tmp_path, server, capfd
     run.log(1, {"val/loss": 2.0})
     run.log(2, {"val/loss": math.nan})
     run.log_text(2, "samples/text", "<script>é</script>")
-    odd_names = ["../../../up", "/root", "é: a*b?", "step"]
+    odd_names = ["../../../up", "/root", "é: a*b?", "step", "_step"]
     for name in odd_names:
         run.log_image(2, name, pixels)
     run.log_table(2, "samples/predictions", ["image", "label"], [[pixels, "cat"], [pixels[..., :1], 3]])
@@ -107,6 +109,7 @@ def test_auto_without_a_login_records_everything_offline(tmp_path, server, capfd
     assert "&lt;script&gt;é&lt;/script&gt;" in page.read_text()
     drawn = list(folder.glob("wandb/offline-run-*/files/media/images/**/*.png"))
     assert [np.asarray(Image.open(file)).tolist() for file in drawn] == [pixels.tolist()] * len(odd_names)
+    assert all(len(saved.series(name)) == 1 for name in [*odd_names[:3], "media/step", "media/_step"])
     assert saved.series("memory_mb")[0][1] > 10 and len(saved.series("memory_mb")) == 1
     table, model = ({entry.path: entry.local_path for entry in a.manifest.contents} for a in saved.artifacts)
     images = [np.asarray(Image.open(path)).tolist() for name, path in table.items() if name.endswith(".png")]
@@ -281,7 +284,7 @@ def test_a_client_that_hangs_neither_blocks_training_nor_loses_the_run(tmp_path,
     client.suspend()
     run.log_text(1, "more than a pipe holds", "text " * 50_000)
     train(run, [2])
-    monkeypatch.setattr(Forked, "impatient_with", client.pid)
+    monkeypatch.setattr(ForkedHere, "impatient_with", client.pid)
     run.finish(FINISHED, None, hurry=False)
     assert [steps_of(saved) for saved in read_offline(tmp_path / "run")] == [[1, 2]]
     assert "stopped early" in said[0] and "wandb sync" in said[-1]
@@ -404,7 +407,7 @@ def test_redact(tmp_path, monkeypatch):
 def create_dashboard(*arguments):
     command = [sys.executable, ROOT / "scripts/create_dashboard.py", *arguments]
     with Path("out").open("w") as out, Path("err").open("w") as err, Path(os.devnull).open() as nothing:
-        status = Forked(command, stdin=nothing, stdout=out, stderr=err, env=dict(os.environ)).wait(120)
+        status = ForkedHere(command, stdin=nothing, stdout=out, stderr=err, env=dict(os.environ)).wait(120)
     return subprocess.CompletedProcess(command, status, Path("out").read_text(), Path("err").read_text())
 
 

@@ -248,7 +248,7 @@ def server(monkeypatch, tmp_path):
         yield standin
 
 
-class Forked:
+class ForkedHere:
     """Popen for a Python command, forked from this process so that all commands share one import of wandb."""
 
     impatient_with = None  # the id of a process whose time runs out at once
@@ -292,7 +292,7 @@ class Forked:
 @pytest.fixture
 def forked_clients(monkeypatch):
     """The tracker's side processes are forked. The tests that start a trainer start them as users do."""
-    module = SimpleNamespace(Popen=Forked, TimeoutExpired=subprocess.TimeoutExpired)
+    module = SimpleNamespace(Popen=ForkedHere, TimeoutExpired=subprocess.TimeoutExpired)
     monkeypatch.setattr("trainer.tracking.wandb.subprocess", module)
 
 

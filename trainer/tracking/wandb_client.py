@@ -44,7 +44,8 @@ def _main() -> None:
                 run.summary.update(values)
             case "media", (step, name, content):
                 with _optional(name):
-                    run.log({"step": step, f"media/{name}" if name == "step" else name: _media(content)})
+                    is_reserved = name == "step" or name.startswith("_")
+                    run.log({"step": step, f"media/{name}" if is_reserved else name: _media(content)})
             case "finish", (failed, checkpoint, best):
                 if checkpoint:
                     with _optional("the best checkpoint"):
