@@ -1,9 +1,13 @@
 import errno
 import fcntl
+import functools
+import itertools
 import json
 import os
+import re
 import shutil
 import signal
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -41,22 +45,51 @@ def interrupt(folder, *overrides, at=6, action="SIGTERM"):
     return command(f"hydra.run.dir={folder}", *script, *overrides)
 
 
-def assert_resumes_exactly(*overrides, at=7):
-    fit("unbroken", "task=scripted", *overrides)
-    assert interrupt("broken", *overrides, at=at) == 128 + signal.SIGTERM
-    assert summary("broken")["status"] == "stopped"
-    assert resume("broken")["status"] == "finished"
-    assert_same_run("unbroken", "broken")
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """`unbroken(*overrides)` is the folder of a finished run, which is trained once and must not be changed."""
+
+    @functools.cache
+    def trained(*overrides):
+        folder = tmp_path_factory.mktemp("unbroken") / "run"
+        fit(folder, "task=scripted", *overrides)
+        return folder
+
+    return trained
+
+
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    """`stopped(*overrides)` makes the folder "run" a copy of a run that a signal stopped, which is trained once."""
+
+    @functools.cache
+    def trained(*overrides, at):
+        folder = tmp_path_factory.mktemp("stopped") / "run"
+        assert interrupt(folder, *overrides, at=at) == 128 + signal.SIGTERM
+        assert summary(folder)["status"] == "stopped"
+        return folder
+
+    return lambda *overrides, at=6: shutil.copytree(trained(*overrides, at=at), "run")
+
+
+@pytest.fixture
+def assert_resumes_exactly(unbroken, stopped):
+    def check(*overrides, at=7):
+        stopped(*overrides, at=at)
+        assert resume("run")["status"] == "finished"
+        assert_same_run(unbroken(*overrides), "run")
+
+    return check
 
 
 @pytest.mark.parametrize("optimizer", [*options("optimizer"), "rmsprop"])
 @pytest.mark.parametrize("at", [5, 7])  # an epoch's end, and mid-epoch
-def test_every_optimizer_resumes_bit_for_bit(optimizer, at):
+def test_every_optimizer_resumes_bit_for_bit(optimizer, at, assert_resumes_exactly):
     assert_resumes_exactly(f"optimizer={optimizer}", *HARD, at=at)
 
 
 @pytest.mark.parametrize("scheduler", [*options("scheduler"), "exponential", "sequential"])
-def test_every_scheduler_resumes_bit_for_bit(scheduler):
+def test_every_scheduler_resumes_bit_for_bit(scheduler, assert_resumes_exactly):
     more = ["scheduler.patience=0", "scheduler.threshold=0.9"] if scheduler == "plateau" else []
     assert_resumes_exactly(f"scheduler={scheduler}", *more, at=8)  # where an evaluation is due
 
@@ -75,12 +108,12 @@ def test_every_scheduler_resumes_bit_for_bit(scheduler):
     ],
     ids=" ".join,
 )
-def test_resume_is_exact_with(overrides):
+def test_resume_is_exact_with(overrides, assert_resumes_exactly):
     assert_resumes_exactly(*(key for key in HARD if "noisy" not in key or "data=stream" not in overrides), *overrides)
 
 
 @pytest.mark.parametrize("at", [-2, 12])
-def test_a_stop_during_an_evaluation_or_the_last_update_leaves_the_evaluation_to_the_resume(at):
+def test_a_stop_during_an_evaluation_or_the_last_update_leaves_the_evaluation_to_the_resume(at, assert_resumes_exactly):
     assert_resumes_exactly(at=at)
 
 
@@ -126,8 +159,8 @@ def test_a_changed_rate_and_length_take_effect_and_are_shown(capsys):
     assert "optimizer.lr: 0.01 → 0.02" in capsys.readouterr().out
 
 
-def test_keys_of_the_saved_optimizer_can_be_typed_without_naming_it():
-    interrupt("run", "optimizer=sgd")
+def test_keys_of_the_saved_optimizer_can_be_typed_without_naming_it(stopped):
+    stopped("optimizer=sgd")
     resume("run", "optimizer.momentum=0.5")
     assert checkpoint("run")["optimizer"]["param_groups"][0]["momentum"] == 0.5
 
@@ -152,8 +185,8 @@ def snapshot(folder):
         (["scheduler=onecycle"], ["train.max_steps=30"], "train.max_steps"),
     ],
 )
-def test_other_changes_are_refused_by_name_and_touch_nothing(first, then, named):
-    interrupt("run", *first)
+def test_other_changes_are_refused_by_name_and_touch_nothing(first, then, named, stopped):
+    stopped(*first)
     before = snapshot(".")
     with pytest.raises(UsageError, match=named):
         resume("run", *then)
@@ -177,8 +210,8 @@ def test_a_changed_dataset_object_is_refused():
     assert trainer.fit(["resume=run"], train_data=toys.Tokens())["step"] == 12
 
 
-def test_a_branch_cools_down_from_its_checkpoint_and_leaves_the_old_run_alone():
-    fit("base", "scheduler=constant", "optimizer.lr=0.01")
+def test_a_branch_cools_down_from_its_checkpoint_and_leaves_the_old_run_alone(unbroken):
+    shutil.copytree(unbroken("scheduler=constant", "optimizer.lr=0.01"), "base")
     before = snapshot("base")
     resume("base/checkpoints/step_00000008.pt", "scheduler=linear", "train.max_steps=18", "hydra.run.dir=cool")
     assert snapshot("base") == before
@@ -189,8 +222,8 @@ def test_a_branch_cools_down_from_its_checkpoint_and_leaves_the_old_run_alone():
     torch.testing.assert_close(checkpoint("same")["model"], checkpoint("base")["model"], rtol=0, atol=0)
 
 
-def test_a_branch_that_died_before_its_first_checkpoint_branches_again(monkeypatch):
-    fit("base", "scheduler=constant")
+def test_a_branch_that_died_before_its_first_checkpoint_branches_again(unbroken, monkeypatch):
+    shutil.copytree(unbroken("scheduler=constant", "optimizer.lr=0.01"), "base")
     branch = ["base/checkpoints/step_00000008.pt", "scheduler=linear"]
     resume(*branch, "hydra.run.dir=unbroken")
     with monkeypatch.context() as patch, pytest.raises(TypeError):
@@ -220,8 +253,8 @@ def test_auto_starts_continues_and_then_does_nothing():
     assert summary("run")["step"] == 14
 
 
-def test_a_folder_that_holds_a_run_is_never_overwritten():
-    fit("run")
+def test_a_folder_that_holds_a_run_is_never_overwritten(unbroken):
+    shutil.copytree(unbroken(), "run")
     before = snapshot("run")
     with pytest.raises(UsageError, match="already holds a run"):
         fit("run", "seed=1")
@@ -229,9 +262,8 @@ def test_a_folder_that_holds_a_run_is_never_overwritten():
 
 
 @pytest.mark.parametrize("damage", ["truncated", "empty", "flipped"])
-def test_a_damaged_checkpoint_and_a_broken_line_are_passed_over(damage, capsys):
-    fit("unbroken", "task=scripted", *HARD)
-    interrupt("run", *HARD, at=10)
+def test_a_damaged_checkpoint_and_a_broken_line_are_passed_over(damage, unbroken, stopped, capsys):
+    stopped("optimizer=adamw", *HARD, at=10)
     newest = Path("run/checkpoints/step_00000010.pt")
     content = newest.read_bytes()
     at = content.index(checkpoint("run")["model"]["up.weight"].numpy().tobytes())
@@ -240,21 +272,19 @@ def test_a_damaged_checkpoint_and_a_broken_line_are_passed_over(damage, capsys):
     with Path("run/metrics.jsonl").open("a") as file:
         file.write('{"step": 11, "train/lo')
     resume("run")
-    assert_same_run("unbroken", "run")
+    assert_same_run(unbroken("optimizer=adamw", *HARD), "run")
     shown = capsys.readouterr().out
     assert "step_00000010.pt, which is damaged" in shown and "step_00000008.pt at step 8" in shown
 
 
-def test_a_run_that_died_before_its_first_checkpoint_starts_again():
-    fit("unbroken", "task=scripted")
+def test_a_run_that_died_before_its_first_checkpoint_starts_again(unbroken):
     assert interrupt("run", at=3, action="raise") == 1
     resume("run")
-    assert_same_run("unbroken", "run")
+    assert_same_run(unbroken(), "run")
     assert "error" not in summary("run") and not Path("run/error.txt").exists()
 
 
-def test_a_full_disk_keeps_the_last_whole_checkpoint(monkeypatch):
-    fit("unbroken", "checkpoint.keep=1")
+def test_a_full_disk_keeps_the_last_whole_checkpoint(unbroken, monkeypatch):
     save = torch.save
 
     def until_full(state, file):
@@ -263,16 +293,19 @@ def test_a_full_disk_keeps_the_last_whole_checkpoint(monkeypatch):
         file.write(b"PK")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(RunError, match=r"No space left on device\. Free some disk space"),
+    ):
         patch.setattr(torch, "save", until_full)
-        fit("run", "checkpoint.keep=1")
+        fit("run", "task=scripted", "checkpoint.keep=1")
     assert sorted(os.listdir("run/checkpoints")) == ["best.pt", "step_00000004.pt"]  # noqa: PTH208
     resume("run")
-    assert_same_run("unbroken", "run")
+    assert_same_run(unbroken(), "run")
 
 
-def test_a_folder_that_another_process_holds_is_refused():
-    interrupt("run")
+def test_a_folder_that_another_process_holds_is_refused(stopped):
+    stopped()
     locked, release = os.pipe(), os.pipe()
     if (child := os.fork()) == 0:
         fcntl.lockf(os.open("run/.lock", os.O_WRONLY), fcntl.LOCK_EX)
@@ -294,8 +327,8 @@ class MakesAFile:
         return os.mkdir, ("ran",)
 
 
-def test_newer_and_unsafe_checkpoints_are_refused():
-    interrupt("run")
+def test_newer_and_unsafe_checkpoints_are_refused(stopped):
+    stopped()
     state = checkpoint("run")
     torch.save(state | {"format_version": 2}, "run/checkpoints/step_00000006.pt")
     with pytest.raises(UsageError, match="format_version 2"):
@@ -337,3 +370,125 @@ def test_the_format_1_fixture_resumes():
         assert column("run", key) == pytest.approx(values, rel=1e-4)
     branch = resume("run/checkpoints/step_00000006.pt", "hydra.run.dir=branch")
     assert branch["val_ema/loss"] == pytest.approx(expected["val_ema/loss"][-1], rel=1e-4)
+
+
+def assert_refused(match, *overrides):
+    before = snapshot(".")
+    with pytest.raises(UsageError, match=match):
+        trainer.fit(overrides)
+    assert snapshot(".") == before
+
+
+@pytest.mark.parametrize("status", ["finished", "stopped", "running"])
+def test_a_run_whose_checkpoints_were_deleted_is_not_started_again(status, unbroken):
+    shutil.copytree(unbroken(), "run", ignore=shutil.ignore_patterns("checkpoints"))
+    Path("run/summary.json").write_text(json.dumps(summary("run") | {"status": status}))
+    assert_refused("step 12, but has no checkpoint", "resume=run")
+    assert_refused("has no checkpoint", *TOY, "task=scripted", "resume=auto", "hydra.run.dir=run", "train.max_steps=20")
+    if status == "finished":
+        assert fit("run", "task=scripted", "resume=auto")["step"] == 12
+
+
+@pytest.mark.parametrize("fate", ["damaged", "missing"])
+def test_a_lost_best_checkpoint_resets_the_best_score_aloud(fate, stopped, capsys):
+    stopped()
+    best = Path("run/checkpoints/best.pt")
+    weights = torch.load(best)["model"]["up.weight"].numpy().tobytes()
+    best.write_bytes(best.read_bytes().replace(weights, bytes(len(weights))))
+    if fate == "missing":
+        best.unlink()
+    assert resume("run", "train.time_limit=1e-6")["best"] is None
+    assert re.search(f"best score is reset, as .* is {fate}", capsys.readouterr().out)
+    assert not best.exists() and best.with_suffix(".damaged").exists() == (fate == "damaged")
+
+
+@pytest.mark.parametrize("number", [0, 1])  # of the read: the newest checkpoint, and the best
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (torch, "load", OSError(errno.ESTALE, "Stale file handle")),
+        (torch, "load", RuntimeError("PytorchStreamReader failed reading file data/0: file read failed")),
+        (zipfile.ZipFile, "testzip", OSError(errno.EIO, "Input/output error")),
+    ],
+)
+def test_a_passing_read_error_sets_nothing_aside(owner, name, error, number, stopped, monkeypatch):
+    stopped()
+    real, calls = getattr(owner, name), itertools.count()
+
+    def failing_once(*arguments, **options):
+        if next(calls) == number:
+            raise error
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, failing_once)
+    assert_refused("(?i)try again", "resume=run")
+
+
+def test_files_without_a_zip_archive_or_without_checksums_are_not_damaged(stopped):
+    stopped()
+    state = checkpoint("run")
+    torch.save(state["model"], "old.pth", _use_new_zipfile_serialization=False)
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(state["model"], "unchecked.pth")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    for name in ("old", "unchecked"):
+        assert export([f"{name}.pth", "out.safetensors"]) == 0
+        torch.testing.assert_close(safetensors.torch.load_file("out.safetensors"), dict(state["model"]), rtol=0, atol=0)
+
+
+def test_a_permission_error_does_not_blame_the_disk_space(stopped, monkeypatch):
+    def forbidden(state, file):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    stopped()
+    monkeypatch.setattr(torch, "save", forbidden)
+    with pytest.raises(RunError, match=r"Permission denied\. Correct the folder's permissions") as raised:
+        resume("run")
+    assert "space" not in str(raised.value).replace(str(Path.cwd()), "")
+
+
+@pytest.mark.parametrize(
+    ("key", "target"),
+    [
+        ("model", "torch.os.mkdir"),
+        ("model", "toys.os.mkdir.__call__"),
+        ("model", "toys.Path.mkdir"),
+        ("model", "in_the_working_directory.make"),
+        ("model", "hydra.utils.instantiate"),
+        ("model.width", "torch.os.mkdir"),
+        ("data.train.blank", "torch.os.mkdir"),
+        ("eval.metrics.loss", "torch.os.mkdir"),
+        ("hooks.mine", "torch.os.mkdir"),
+        ("tracker", "torch.os.mkdir"),
+    ],
+)
+def test_a_checkpoints_targets_are_judged_by_what_they_resolve_to(key, target, stopped):
+    stopped()
+    Path("in_the_working_directory.py").write_text("from os import mkdir as make")
+    state, node = checkpoint("run"), {"_target_": target, "_args_": ["ran"]}
+    *sections, last = key.split(".")
+    section = functools.reduce(lambda values, name: values.setdefault(name, {}), sections, state["config"])
+    section[last] = [node] if last == "blank" else node
+    state["config"]["eval"]["mode"] = None  # so that the metric would be asked
+    torch.save(state, "run/checkpoints/step_00000006.pt")
+    with pytest.raises(UsageError, match=f"would call {target}"):
+        resume("run/checkpoints/step_00000006.pt")
+    if key.startswith("model"):
+        with pytest.raises(UsageError, match=f"would call {target}"):
+            trainer.load("run")
+    assert not Path("ran").exists()
+
+
+def test_a_target_that_the_run_folder_shows_may_be_branched_from():
+    fit("run", "train.max_steps=1", "+data.cores={own: {_target_: os.cpu_count}}")
+    assert resume("run/checkpoints/step_00000001.pt", "train.max_steps=2")["step"] == 2
+    assert_refused("would call os.cpu_count", f"resume={shutil.copy('run/checkpoints/best.pt', '.')}")
+
+
+def test_a_best_score_of_another_objective_is_reset_however_often_the_run_is_stopped(stopped, capsys):
+    stopped()
+    for overrides in (["eval.max_samples=5"], []):  # one update each, and no evaluation
+        assert resume("run", "eval.every=12", "train.time_limit=1e-6", *overrides)["best"] is None
+        assert "best score is reset, as eval.max_samples has changed" in capsys.readouterr().out

@@ -1,11 +1,20 @@
-"""A PyTorch trainer driven by Hydra config groups. Public: `fit`, `UsageError` and `trainer.optim`."""
+"""A PyTorch trainer driven by Hydra config groups. Public: the names here, `trainer.optim` and `trainer.schedules`.
+
+Importing it imports neither torch nor Hydra.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from trainer.errors import UsageError
 
-__all__ = ["UsageError", "fit"]
+if TYPE_CHECKING:
+    from torch import nn
+
+    from trainer.checkpoint.trained import Info
+
+__all__ = ["UsageError", "fit", "load", "load_info"]
 
 
 def fit(
@@ -19,3 +28,22 @@ def fit(
     from trainer.launch.api import fit  # here, so that `trainer.optim` imports no Hydra
 
     return fit(overrides, model, train_data, val_data)
+
+
+def load(path: str | Path, ema: bool = False) -> "nn.Module":
+    """Return the trained model of a checkpoint, or of a run folder's newest one, in eval mode and on the CPU.
+
+    With `ema` it has the averaged weights. The data is not needed, and the random state is left as it was.
+    """
+    from trainer.checkpoint.trained import trained_model
+    from trainer.checkpoint.weights import read_checkpoint
+
+    return trained_model(*read_checkpoint(Path(path).expanduser()), ema)
+
+
+def load_info(path: str | Path) -> "Info":
+    """Return what using that model takes, as a dict: its tokenizer, or class names, image size and normalisation."""
+    from trainer.checkpoint.trained import Info
+    from trainer.checkpoint.weights import read_checkpoint
+
+    return Info(*read_checkpoint(Path(path).expanduser()))

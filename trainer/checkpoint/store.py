@@ -104,9 +104,11 @@ def _with_later_keys(state: dict[str, Any]) -> dict[str, Any]:
     """Fills in the keys that format 1 has gained since release 0.1."""
     if "inference" not in state:
         # The config names the tokenizer, but the table of `chars` was never saved.
-        data, option = state["config"]["data"], state["config"]["choices"]["data"]
-        named = {"tokenizer": "bytes"} | data if option == "python_source" else data
-        state["inference"] = {key: named[key] for key in ("tokenizer", "block_size", "image_size") if named.get(key)}
+        data = state["config"]["data"]
+        target = str(data.get("_target_"))
+        named = {"tokenizer": "bytes" if target.endswith(".python_source") else None} | data
+        keys = ("tokenizer", "block_size", "image_size") if target.startswith("trainer.") else ()
+        state["inference"] = {key: named[key] for key in keys if named.get(key)}
     return state
 
 

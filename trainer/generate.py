@@ -1,0 +1,73 @@
+"""The `trainer-generate` command: continues a prompt with a trained language model."""
+
+import argparse
+import math
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.errors import UsageError
+from trainer.secrets import redact
+from trainer.tracking.console import say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("trainer-generate", description="Continue a prompt with a trained language model.")
+    parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT")
+    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument("--length", type=int, default=200, help="tokens to add (default: %(default)s)")
+    parser.add_argument("--temperature", type=float, default=0.7, help="0 takes the likeliest (default: %(default)s)")
+    parser.add_argument("--top-k", type=int, help="draw from this many likeliest tokens only (default: all)")
+    parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same text (default: %(default)s)")
+    parser.add_argument("--ema", action="store_true", help="the EMA weights in place of the raw ones")
+    arguments = parser.parse_args(argv)
+    try:
+        _check(arguments)
+        say(_continued(arguments))
+    except UsageError as error:
+        say(f"Error: {redact(str(error))}", error=True)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    for name, low, high in (
+        ("length", 0, math.inf),
+        ("temperature", 0, math.inf),
+        ("top_k", 1, math.inf),
+        ("seed", 0, 2**63),
+    ):
+        value = getattr(arguments, name)
+        if value is not None and not low <= value < high:
+            below = "" if high == math.inf else f" and below {high}"
+            raise UsageError(f"--{name.replace('_', '-')} {value} must be a number, at least {low}{below}.")
+
+
+def _continued(arguments: argparse.Namespace) -> str:
+    from trainer.checkpoint.trained import Info, trained_model
+    from trainer.checkpoint.weights import read_checkpoint
+    from trainer.models.generate import generate
+
+    path, state = read_checkpoint(arguments.source.expanduser())
+    info = Info(path, state)
+    if "tokenizer" not in info:
+        raise UsageError(
+            f"{path} names no tokenizer: the run had data={state['config']['choices']['data']}. "
+            "This command is for language models trained on data=text, python_source, or tokens with data.tokenizer."
+        )
+    tokenizer = info.tokenizer()
+    if not (prompt := tokenizer.encode_prompt(arguments.prompt)):
+        raise UsageError("The prompt is empty. Give at least one character to go on from.")
+    tokens = generate(
+        trained_model(path, state, arguments.ema),
+        prompt,
+        arguments.length,
+        block_size=info["block_size"],
+        vocab_size=tokenizer.vocab_size,
+        temperature=arguments.temperature,
+        top_k=arguments.top_k,
+        seed=arguments.seed,
+    )
+    return tokenizer.decode(tokens)
