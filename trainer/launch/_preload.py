@@ -14,5 +14,8 @@ with resting_collector():
     import torch._dynamo  # noqa: F401  (DistributedDataParallel would import it in each rank, which takes seconds)
 
     import trainer.launch.rank  # noqa: F401
+    from trainer.config.schema import Config
+
+    Config.model_rebuild()  # pydantic would build it in each rank, when it is first used
 
 ignore_signals()  # the server reports the ranks' exits, so it must outlive a signal to the whole process group

@@ -21,10 +21,18 @@ _START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"  # macOS's 
 _server: Any = forkserver._forkserver
 
 
+def start_server() -> None:
+    """Lets the server do its imports in the background, if it has not yet. `start_process` would wait for them."""
+    if _START_METHOD == "forkserver":
+        forkserver.set_forkserver_preload(["trainer.launch._preload"])
+        with _plain_start():
+            forkserver.ensure_running()
+
+
 def start_process(function: Callable[..., None], *arguments: Any) -> Any:
     """Calls `function` in a new process that has our environment and our output, and returns that process."""
+    start_server()
     context: Any = multiprocessing.get_context(_START_METHOD)
-    context.set_forkserver_preload(["trainer.launch._preload"])
     # The server's own output and environment are those of the moment when it started. Connections carry ours over.
     with Connection(os.dup(1)) as stdout, Connection(os.dup(2)) as stderr, _plain_start() as environment:
         process = context.Process(target=_main, args=(function, arguments, environment, [stdout, stderr]))

@@ -46,9 +46,9 @@ def run_ranks(job: Job) -> Outcome:
 
         outcome = run_rank(job, place, job.new_stop())
         outcome.trained_here = True
-    if place.rank == 0 and outcome.status == "failed" and outcome.folder is not None:
-        record_failure(outcome.folder, outcome)
     if place.rank == 0:
+        if outcome.status == "failed" and outcome.folder is not None:
+            record_failure(outcome.folder, outcome)
         requeue_if_preempted(job, outcome)
     return outcome
 
@@ -78,6 +78,9 @@ def show_error(outcome: Outcome) -> None:
 
 
 def _count_gpus() -> int:
+    from trainer.launch.fork_server import start_server
+
+    start_server()  # so that its import of torch does not come after ours
     with resting_collector():
         import torch
 
