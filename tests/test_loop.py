@@ -12,7 +12,6 @@ import toys
 from helpers import assert_close_runs, assert_same_run, checkpoint, column, fit, lines, summary
 
 from trainer.errors import RunError
-from trainer.hardware.device import Device
 
 
 def recorded(path):
@@ -137,15 +136,8 @@ def test_fifty_skipped_updates_in_a_row_fail_the_run():
     assert summary("run")["status"] == "failed" and summary("run")["skipped_updates"] == 50
 
 
-@pytest.fixture(params=["waiting", "not waiting"])
-def either_path(request, monkeypatch):
-    """The path of a GPU, which keeps its sums on the device and saves in the background, runs on a CPU too."""
-    if request.param == "not waiting":
-        monkeypatch.setattr(Device, "is_async", True)
-
-
 @pytest.mark.parametrize("optimizer", ["adamw", "gmuon", "rmsprop"])
-def test_a_nan_never_reaches_the_weights_or_a_checkpoint(either_path, optimizer):
+def test_a_nan_never_reaches_the_weights_or_a_checkpoint(optimizer):
     model = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.Linear(8, 3))
     with pytest.raises(RunError, match="diverged"):
         fit(
@@ -163,20 +155,15 @@ def test_a_nan_never_reaches_the_weights_or_a_checkpoint(either_path, optimizer)
     assert not list(Path("run").glob("checkpoints/*"))
 
 
-def test_the_path_that_never_waits_gives_the_same_run(monkeypatch):
-    common = [
-        "train.effective_batch_size=2",
-        "train.batch_size=1",
-        "data.train.blank=[1,2,3,4,5,6,8,9,10,11,12]",
-    ]
-    assert fit("waiting", *common, "train.max_steps=30")["skipped_updates"] > 0
-    monkeypatch.setattr(Device, "is_async", True)
-    fit("not_waiting", *common, "train.max_steps=30")
-    assert_close_runs("waiting", "not_waiting")
+def test_a_task_that_knows_its_targets_beforehand_gives_the_same_run_as_one_whose_count_is_read():
+    common = ["train.effective_batch_size=2", "train.batch_size=1", "data.train.blank=[1,2,3,4,5,6,8,9,10,11,12]"]
+    assert fit("asked", *common, "train.max_steps=30")["skipped_updates"] > 0
+    fit("read", *common, "train.max_steps=30", "task=scripted")
+    assert_close_runs("asked", "read")
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "gmuon"])
-def test_an_overflow_skips_the_update_and_halves_the_scale(either_path, optimizer):
+def test_an_overflow_skips_the_update_and_halves_the_scale(optimizer):
     result = fit(
         "run",
         "hardware.precision=fp16",

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import torch.utils.checkpoint
 import toys
 from helpers import assert_close_runs, assert_same_run, checkpoint, column, command, fit, summary
 
@@ -98,30 +99,54 @@ def test_gradients_can_travel_in_16_bits():
     assert column("two", "grad_norm") != pytest.approx(column("one", "grad_norm"), rel=1e-5)
 
 
-def test_small_buckets_are_sent_during_the_last_backward_pass_and_each_once():
+def test_ddp_exchanges_each_gradient_once_and_during_the_last_backward_pass():
     class Counting(toys.Net):
         def __setstate__(self, state):  # runs in each rank
-            from trainer.hardware import gradients
+            from trainer.hardware import parallel
 
             super().__setstate__(state)
-            gradients.BUCKET_BYTES, send = 600, gradients._Bucket.send
+            average, self.passes = parallel._average_in, 0
 
-            def counted(bucket):
+            def counted(dtype, bucket):
                 with Path(f"sent.{toys.rank()}").open("a") as file:
-                    print(bucket.flat.numel(), torch._C._current_graph_task_id() >= 0, file=file)
-                send(bucket)
+                    print(bucket.buffer().numel(), self.passes, self.last_done, file=file)
+                return average(dtype, bucket)
 
-            gradients._Bucket.send = counted
+            parallel._average_in = counted
+
+        def forward(self, tokens):
+            if self.training:
+                self.passes, self.last_done = self.passes + 1, False
+            embedded = self.embedding(tokens)
+            embedded.register_hook(lambda _: setattr(self, "last_done", True)) if self.training else None
+            return self.head(self.norm(self.down(torch.nn.functional.gelu(self.up(embedded)))))
 
     torch.manual_seed(0)
-    model = Counting()
-    fit("one", "train.effective_batch_size=8", "train.batch_size=2")
-    fit("two", "train.effective_batch_size=8", "train.batch_size=2", TWO, model=model)
+    model, data = Counting(width=600), {"train_data": [toys.Tokens()[i] for i in range(1, 40) if i % 7]}
+    common = ["train.effective_batch_size=8", "train.batch_size=2", "train.max_steps=3", "optimizer=sgd"]
+    fit("one", *common, "model.width=600", **data)
+    fit("two", *common, TWO, "hardware.grad_dtype=fp32", model=model, **data)
     assert_close_runs("one", "two")
     torch.testing.assert_close(model.state_dict(), checkpoint("two")["model"], rtol=0, atol=0)
     sent = [line.split() for line in Path("sent.1").read_text().splitlines()]
-    assert sum(int(size) for size, _ in sent) == 12 * sum(p.numel() for p in model.parameters())
-    assert sum(during == "True" for _, during in sent) > len(sent) / 2
+    assert sum(int(size) for size, _, _ in sent) == 3 * sum(p.numel() for p in model.parameters())
+    assert {passes for _, passes, _ in sent} == {"2", "4", "6"}
+    assert {passes for _, passes, done in sent if done == "False"} == {"4", "6"}  # the first update only looks
+
+
+def test_reentrant_checkpointing_and_a_loss_without_a_graph_work_on_ranks():
+    class Recomputing(toys.Net):
+        def forward(self, tokens):
+            block = torch.nn.Sequential(self.up, torch.nn.GELU(), self.down)
+            x = self.embedding(tokens)
+            x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=True) if self.training else block(x)
+            return self.head(self.norm(x))
+
+    torch.manual_seed(0)
+    task = ["task=tempered", "task._target_=toys.lazy_task", "train.effective_batch_size=4", "train.batch_size=1"]
+    fit("two", TWO, *task, model=Recomputing())
+    fit("one", "train.effective_batch_size=4")
+    assert_close_runs("one", "two")
 
 
 def test_weights_start_from_rank_0s():

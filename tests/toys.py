@@ -160,3 +160,10 @@ def stack_pairs(samples, scale=1):
 
 def plain_task(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1], reduction="sum"), len(batch[1]), {}
+
+
+def lazy_task(model, batch):
+    """Does not call the model when there is nothing to count."""
+    if not (count := int((batch[1] != -100).sum())):
+        return torch.tensor(torch.nan), 0, {}
+    return F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten(), reduction="sum"), count, {}

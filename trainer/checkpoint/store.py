@@ -109,6 +109,14 @@ def _with_later_keys(state: dict[str, Any]) -> dict[str, Any]:
         named = {"tokenizer": "bytes" if target.endswith(".python_source") else None} | data
         keys = ("tokenizer", "block_size", "image_size") if target.startswith("trainer.") else ()
         state["inference"] = {key: named[key] for key in keys if named.get(key)}
+    if "window" not in state:
+        # The sums since the last line of metrics had one count, and the loss was summed over the ranks already.
+        progress, step = state["progress"], state["step"]
+        count, loss_sum, ranks = progress.pop("count"), progress.pop("loss_sum"), progress.pop("metrics")
+        sums = {name: sum(rank.get(name, 0.0) for rank in ranks) for own in ranks for name in own} | {"loss": loss_sum}
+        state["window"] = [{f"train/{name}": (total, count) for name, total in sums.items() if count}]
+        state["tally"] = {"updates": step, **{key: progress.pop(key) for key in ("skipped", "skipped_in_a_row")}}
+        state |= {"phases": {}, "hooks": {"names": [], "done": {}, "ranks": [{}]}}
     return state
 
 

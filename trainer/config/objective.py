@@ -8,12 +8,12 @@ from trainer.config.instantiate import instantiate
 
 # A name with words of both kinds, such as iou_loss or top1_error, is minimised.
 _LOWER_IS_BETTER = re.compile(
-    "loss|error|err|perplexity|ppl|nll|ce|xent|kl|kld|divergence|distance|dist|cost|regret|penalty"
+    "[a-z]*loss|seconds|error|err|perplexity|ppl|nll|ce|xent|kl|kld|divergence|distance|dist|cost|regret|penalty"
     "|mse|rmse|msle|rmsle|mae|mape|smape|l1|l2|bpb|bpc|bpd|wer|cer|ter|eer|fpr|fnr|ece|brier|crps"
     "|fid|kid|fvd|fad|lpips|epe|hausdorff|hd|chamfer|absrel"
 )
 _HIGHER_IS_BETTER = re.compile(
-    "accuracy|acc|top|correct|precision|prec|recall|sensitivity|specificity|tpr|f1|fscore|fbeta|mcc|kappa"
+    "[a-z]*accuracy|acc|top|correct|precision|prec|recall|sensitivity|specificity|tpr|f1|fscore|fbeta|mcc|kappa"
     "|auc|auroc|rocauc|auprc|aupr|prauc|ap|map|ar|iou|miou|jaccard|dice|pq|ndcg|mrr|hits|hit|em|match|pass"
     "|bleu|sacrebleu|rouge|rougel|rougelsum|meteor|cider|chrf|bertscore|psnr|ssim|msssim|snr|sdr|sisdr|sisnr|pesq|stoi"
     "|r2|pearson|spearman|kendall|corr|corrcoef|correlation|similarity|likelihood|reward|return|success|win"

@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from trainer.config.schema import Config
+from trainer.config.schema import Config, Optimizer, Phase
 from trainer.errors import UsageError
 
 
 @dataclass(frozen=True)
 class Batch:
+    """How the effective batch is split: over ranks, and on each rank into `passes` micro-batches."""
+
     effective: int
     ranks: int
     passes: int
@@ -19,9 +21,15 @@ class Batch:
         """The most samples that one rank takes in one pass."""
         return math.ceil(self.effective / (self.ranks * self.passes))
 
+    def passes_for(self, samples: int) -> int:
+        """The micro-batches a rank makes of a batch of `samples`. An epoch's short last batch takes the fewest."""
+        return self.passes if samples >= self.effective else math.ceil(samples / (self.ranks * self.micro))
+
 
 @dataclass(frozen=True)
 class Plan:
+    """The numbers that follow from the config and the size of the data."""
+
     batch: Batch
     steps_per_epoch: int | None  # None for a stream
     max_steps: int
@@ -64,17 +72,20 @@ def plan_run(config: Config, batch: Batch, train_samples: int | None) -> Plan:
         if steps_per_epoch is None or train.max_epochs is None:
             raise UsageError("A stream has no length, so train.max_epochs cannot work. Set train.max_steps.")
         max_steps = max(1, math.floor(train.max_epochs * steps_per_epoch + 1e-9))
-    return Plan(batch, steps_per_epoch, max_steps, *_peak_lr(config, size))
+    return Plan(batch, steps_per_epoch, max_steps, *_peak_lr(config, config.optimizer, size))
 
 
-def _peak_lr(config: Config, batch_size: int) -> tuple[float, str]:
-    if config.optimizer.lr:
-        return config.optimizer.lr, "optimizer.lr, used as given"
-    blr, rule, reference = (
-        config.optimizer.blr,
-        config.lr_scaling.rule,
-        config.lr_scaling.reference_batch_size,
-    )
+def plan_phase(config: Config, plan: Plan, phase: Phase) -> Plan:
+    """A further optimizer's plan, counted in its own updates."""
+    updates = max(1, math.ceil((plan.max_steps - phase.start_step) / phase.every))
+    per_epoch = plan.steps_per_epoch and math.ceil(plan.steps_per_epoch / phase.every)
+    return Plan(plan.batch, per_epoch, updates, *_peak_lr(config, phase.optimizer, plan.batch.effective))
+
+
+def _peak_lr(config: Config, optimizer: Optimizer, batch_size: int) -> tuple[float, str]:
+    if optimizer.lr:
+        return optimizer.lr, "optimizer.lr, used as given"
+    blr, rule, reference = optimizer.blr, config.lr_scaling.rule, config.lr_scaling.reference_batch_size
     assert blr is not None
     factor, formula = {
         "linear": (batch_size / reference, f" × {batch_size}/{reference}"),

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
+from trainer.config.plan import Batch
 from trainer.data.base import BatchedDataset
-from trainer.data.order import Order, passes_of, share
+from trainer.data.order import MicroBatch, Order, passes_of, share
 from trainer.data.seeding import GENERATORS, derive, mix
 from trainer.stop import ignore_signals
 
@@ -61,40 +62,42 @@ class Reader:
 
 
 class _Updates(Dataset[Any]):
-    def __init__(self, reader: Reader, order: Order, passes: int, rank: int, ranks: int) -> None:
-        self.reader, self.order, self.passes, self.rank, self.ranks = reader, order, passes, rank, ranks
+    def __init__(self, reader: Reader, order: Order, batch: Batch, rank: int) -> None:
+        self.reader, self.order, self.batch, self.rank = reader, order, batch, rank
 
-    def __getitem__(self, position: int) -> tuple[list[Any], int]:
+    def __getitem__(self, position: int) -> list[MicroBatch]:
         indices, seeds = self.order.batch(position)
-        mine = share(len(indices), self.rank, self.ranks)
-        batches = [self.reader.read(indices[rows], seeds[rows]) for rows in passes_of(mine, self.passes)]
-        return batches, mine.stop - mine.start
+        mine, first = share(len(indices), self.rank, self.batch.ranks), position * self.batch.effective
+        return [
+            MicroBatch(self.reader.read(indices[rows], seeds[rows]), np.arange(first + rows.start, first + rows.stop))
+            for rows in passes_of(mine, self.batch.passes_for(len(indices)))
+        ]
 
 
 class _Fixed(Dataset[Any]):
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
 
-    def __getitem__(self, indices: np.ndarray) -> Any:
-        return self.reader.fixed(indices)
+    def __getitem__(self, indices: np.ndarray) -> MicroBatch:
+        return MicroBatch(self.reader.fixed(indices), indices)
 
 
 def training_batches(
-    reader: Reader, order: Order, position: int, passes: int, rank: int, ranks: int, **workers: Any
-) -> Iterator[tuple[list[Any], int]]:
-    """For each update from `position` on: this rank's passes, and how many samples they hold."""
-    return _load(_Updates(reader, order, passes, rank, ranks), itertools.count(position), **workers)
+    reader: Reader, order: Order, position: int, batch: Batch, rank: int, **workers: Any
+) -> Iterator[list[MicroBatch]]:
+    """This rank's micro-batches of each update from `position` on."""
+    return _load(_Updates(reader, order, batch, rank), itertools.count(position), **workers)
 
 
 def validation_batches(
     reader: Reader, batch_size: int, max_samples: int | None, rank: int, ranks: int, **workers: Any
-) -> Iterator[Any]:
+) -> Iterator[MicroBatch]:
+    """The ranks take the batches in turn."""
     total = len(reader.dataset)
     chosen = min(total, max_samples or total)
-    mine = share(chosen, rank, ranks)
     # Evenly spaced, because the first samples of a sorted data set are all of one class.
-    starts = range(mine.start, mine.stop, batch_size)
-    batches = (np.arange(start, min(start + batch_size, mine.stop)) * total // chosen for start in starts)
+    starts = range(rank * batch_size, chosen, ranks * batch_size)
+    batches = (np.arange(start, min(start + batch_size, chosen)) * total // chosen for start in starts)
     return _load(_Fixed(reader), batches, **workers)
 
 

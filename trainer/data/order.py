@@ -1,5 +1,7 @@
 """Which samples an update takes: a function of the seed and the position alone."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from trainer.data.seeding import derive, mix
@@ -8,14 +10,19 @@ _CHUNK = 1 << 16
 _ROUNDS = 6
 
 
+class MicroBatch(NamedTuple):
+    """What one forward pass takes."""
+
+    data: Any
+    places: np.ndarray  # of its samples: in the run when training, in their data set when evaluating
+
+
 class Order:
+    """The shuffled order of a data set's epochs, from which any batch can be read without those before it."""
+
     def __init__(self, samples: int, batch_size: int, batches_per_epoch: int, seed: int) -> None:
-        self._samples, self._batch_size, self._per_epoch, self._seed = (
-            samples,
-            batch_size,
-            batches_per_epoch,
-            seed,
-        )
+        self._samples, self._batch_size = samples, batch_size
+        self._per_epoch, self._seed = batches_per_epoch, seed
         self._per_chunk = -(-_CHUNK // batch_size)
         self._place = (-1, -1)
         self._indices = self._seeds = np.empty(0)

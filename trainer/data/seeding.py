@@ -43,3 +43,9 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
         seed_generator(seed)
     if device is not None and device.type != "cpu":
         getattr(torch, device.type).manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> list[object]:
+    """Compare two of these to learn whether a global generator has been drawn from in between."""
+    on_device = [] if device.type == "cpu" else [getattr(torch, device.type).get_rng_state().tolist()]
+    return [state() for _, state in GENERATORS] + on_device

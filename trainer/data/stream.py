@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from trainer.config.plan import Batch
 from trainer.data.inspect import digest
 from trainer.data.loader import Collate, stop_workers, worker_options
-from trainer.data.order import passes_of, share
+from trainer.data.order import MicroBatch, passes_of, share
 from trainer.data.seeding import derive, seed_all
 from trainer.errors import RunError, UsageError
 from trainer.hardware.ranks import Ranks
@@ -69,6 +70,8 @@ class _Chunks(IterableDataset[list[Any]]):
 
 
 class Stream:
+    """An IterableDataset, and what its first samples show: whether each rank reads a shard of its own."""
+
     def __init__(self, dataset: Any, collate: Collate | None, ranks: Ranks, key: str) -> None:
         self.dataset, self.collate, self._ranks = dataset, collate or default_collate, ranks
         self.first = self._peek()
@@ -98,21 +101,27 @@ class Stream:
                 "Share it out by torch.utils.data.get_worker_info(), or set hardware.workers to 0 or 1."
             )
 
-    def validation_batches(self, batch_size: int, max_samples: int | None) -> Iterator[Any]:
+    def validation_batches(self, batch_size: int, max_samples: int | None) -> Iterator[MicroBatch]:
+        """The ranks take the batches in turn, unless each has its own shard."""
         rank, ranks = self._ranks.rank, self._ranks.size
         if self.sharded and max_samples is not None:
             max_samples = len(range(max_samples)[share(max_samples, rank, ranks)])
-        samples: Iterator[Any] = itertools.chain.from_iterable(_Chunks(self.dataset, 1, derive("fixed")))
-        samples = itertools.islice(samples, *((max_samples,) if self.sharded else (rank, max_samples, ranks)))
-        while chunk := list(itertools.islice(samples, batch_size)):
-            yield self.collate(chunk)
+        samples = itertools.islice(
+            itertools.chain.from_iterable(_Chunks(self.dataset, 1, derive("fixed"))), max_samples
+        )
+        for number, chunk in enumerate(iter(lambda: list(itertools.islice(samples, batch_size)), [])):
+            places = number * batch_size + np.arange(len(chunk))
+            if self.sharded or number % ranks == rank:
+                yield MicroBatch(self.collate(chunk), places * ranks + rank if self.sharded else places)
 
 
 class StreamBatches:
-    """This rank's passes of each update. A rank that runs dry sits out until all have; then a new epoch starts."""
+    """This rank's micro-batches of each update. A rank that runs dry sits out until all have; then an epoch starts."""
 
-    def __init__(self, stream: Stream, batch: Batch, ranks: Ranks, seed: int, workers: int, drop_last: bool) -> None:
-        self._stream, self._batch, self._ranks = stream, batch, ranks
+    def __init__(
+        self, stream: Stream, position: int, batch: Batch, ranks: Ranks, seed: int, workers: int, drop_last: bool
+    ) -> None:
+        self._stream, self._position, self._batch, self._ranks = stream, position, batch, ranks
         self._seed, self._workers, self._drop_last = seed, workers, drop_last
         self.epoch, self._dry, self._epoch_is_empty = 0, False, True
         self._loader: Any = None
@@ -122,11 +131,12 @@ class StreamBatches:
     def __iter__(self) -> "StreamBatches":
         return self
 
-    def __next__(self) -> tuple[list[Any], int]:
+    def __next__(self) -> list[MicroBatch]:
         sharded, ranks = self._stream.sharded, self._ranks
         while True:
             chunk = self._next_chunk()
-            if ranks.maximum([len(chunk)])[0] if sharded else chunk:
+            most = ranks.start_maximum([len(chunk)]) if sharded else None
+            if chunk or (most and most()[0]):  # only a rank that has run dry waits for the answer
                 break
             if self._epoch_is_empty:
                 raise RunError(
@@ -136,8 +146,14 @@ class StreamBatches:
             self.close()
             self.epoch, self._dry, self._epoch_is_empty = self.epoch + 1, False, True
         self._epoch_is_empty = False
-        mine = slice(0, len(chunk)) if sharded else share(len(chunk), ranks.rank, ranks.size)
-        return [self._stream.collate(chunk[rows]) for rows in passes_of(mine, self._batch.passes)], len(chunk[mine])
+        batch, first = self._batch, self._position * self._batch.effective
+        self._position += 1
+        if sharded:
+            first += share(batch.effective, ranks.rank, ranks.size).start
+            parts = passes_of(slice(0, len(chunk)), batch.passes_for(len(chunk) * ranks.size))
+        else:
+            parts = passes_of(share(len(chunk), ranks.rank, ranks.size), batch.passes_for(len(chunk)))
+        return [MicroBatch(self._stream.collate(chunk[r]), np.arange(first + r.start, first + r.stop)) for r in parts]
 
     def _next_chunk(self) -> list[Any]:
         while not self._dry:

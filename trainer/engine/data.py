@@ -1,7 +1,8 @@
 """Builds a run's data, and hides whether it is map-style or a stream."""
 
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,37 +13,62 @@ from trainer.config.plan import Plan
 from trainer.config.schema import Config
 from trainer.data import inspect, loader
 from trainer.data.base import Splits
-from trainer.data.order import Order
+from trainer.data.order import MicroBatch, Order
 from trainer.data.seeding import seed_all
 from trainer.data.stream import Stream, StreamBatches
 from trainer.errors import UsageError, suggest
 from trainer.hardware.device import Device
 from trainer.hardware.ranks import Ranks
 
-_PROBE_SAMPLES = 2
+_EXAMPLE_SAMPLES = 2
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A set to evaluate on: `val`, `test` or one of `data.val_sets`."""
+
+    name: str
+    batches: Callable[[int], Iterator[MicroBatch]]  # this rank's, for a batch size
+    samples: int | None  # None for a stream
+
+    def prefix(self, ema: bool = False) -> str:
+        """What the names of its metrics start with."""
+        kind, name = (self.name, "") if self.name in ("val", "test") else ("val", f"{self.name}/")
+        return f"{kind}_ema/{name}" if ema else f"{kind}/{name}"
 
 
 class Data:
+    """A run's data sets, a small `example` batch, and the sizes that they imply for a model."""
+
     def __init__(self, config: Config, given: Mapping[str, Any], ranks: Ranks, device: Device) -> None:
         self._config, self._ranks = config, ranks
         self._workers = {"workers": config.hardware.workers, "pin": device.torch.type == "cuda"}
+        option = dict(config.data)
         seed_all(config.seed)
         with ranks.first_goes_first():
-            collate = _collate(config.data.get("collate"))
-            self.splits = Splits(given["train"], given.get("val")) if "train" in given else _splits(config.data)
-        self.train = _open(self.splits.train, collate, ranks, "data.train")
-        self.val = None if self.splits.val is None else _open(self.splits.val, collate, ranks, "data.val")
+            collate, further = _collate(option.pop("collate", None)), _take_further_sets(option)
+            self.splits = Splits(given["train"], given.get("val")) if "train" in given else _splits(option)
+            sets = {"train": self.splits.train, "val": self.splits.val}
+            sets |= {key: _one_set(node, f"data.{key}") for key, node in further.items()}
+        readers = {key: _open(set_, collate, ranks, f"data.{key}") for key, set_ in sets.items() if set_ is not None}
+        self.train, self.val = readers.pop("train"), readers.get("val")
+        # A subset makes frequent evaluations cheap. The one test is of all samples.
+        self.tests = [self._held_out("test", readers.pop("test"), None)] if "test" in readers else []
+        self.validations = [
+            self._held_out(key.removeprefix("val_sets."), reader, config.eval.max_samples)
+            for key, reader in readers.items()
+        ]
 
         self.samples: int | None = None
         if isinstance(self.train, Stream):
             self.train.check_workers(config.hardware.workers)
-            self.probe_samples = len(self.train.first[:_PROBE_SAMPLES])
-            self.probe = self.train.collate(self.train.first[:_PROBE_SAMPLES])
+            first = self.train.first[:_EXAMPLE_SAMPLES]
+            self.example = MicroBatch(self.train.collate(first), np.arange(len(first)))
             self.fingerprint = "a stream"
         else:
             self.samples = len(self.train.dataset)
-            self.probe_samples = min(self.samples, _PROBE_SAMPLES)
-            self.probe = self.train.fixed(np.arange(self.probe_samples))
+            places = np.arange(min(self.samples, _EXAMPLE_SAMPLES))
+            self.example = MicroBatch(self.train.fixed(places), places)
             # Rank 0's, as the ranks must agree on whether to refuse a resume.
             self.fingerprint = ranks.from_first(self.splits.fingerprint or inspect.fingerprint(self.train))
         if len(sizes := set(ranks.gather(self.samples))) > 1:
@@ -50,31 +76,47 @@ class Data:
                 f"The ranks have data sets of different lengths ({', '.join(map(str, sizes))}). "
                 "Give every rank the whole data set: the engine shares each batch out."
             )
-        readers = [part for part in (self.train, self.val) if isinstance(part, loader.Reader)]
-        splits, probe = self.splits, self.probe
-        self.size = cache(lambda name: inspect.infer_size(name, splits.sizes, probe, splits.train, readers))
+        labelled = [part for part in (self.train, self.val) if isinstance(part, loader.Reader)]
+        splits, example = self.splits, self.example.data
+        self.size = cache(lambda name: inspect.infer_size(name, splits.sizes, example, splits.train, labelled))
 
     def training_batches(self, plan: Plan, position: int) -> Any:
-        """An iterator of (passes, samples), one for each update. It has `close()`."""
+        """An iterator of this rank's micro-batches, a list for each update. It has `close()`."""
         config, batch, ranks = self._config, plan.batch, self._ranks
         if isinstance(self.train, Stream):
-            return StreamBatches(self.train, batch, ranks, config.seed, config.hardware.workers, config.train.drop_last)
+            workers = config.hardware.workers
+            return StreamBatches(self.train, position, batch, ranks, config.seed, workers, config.train.drop_last)
         assert self.samples and plan.steps_per_epoch
         order = Order(self.samples, batch.effective, plan.steps_per_epoch, config.seed)
-        return loader.training_batches(
-            self.train, order, position, batch.passes, ranks.rank, ranks.size, **self._workers
-        )
+        return loader.training_batches(self.train, order, position, batch, ranks.rank, **self._workers)
 
-    def validation_batches(self, batch_size: int) -> Iterator[Any]:
-        assert self.val is not None
-        limit, ranks = self._config.eval.max_samples, self._ranks
-        if isinstance(self.val, Stream):
-            return self.val.validation_batches(batch_size, limit)
-        return loader.validation_batches(self.val, batch_size, limit, ranks.rank, ranks.size, **self._workers)
+    def _held_out(self, name: str, reader: loader.Reader | Stream, limit: int | None) -> HeldOut:
+        if isinstance(reader, Stream):
+            return HeldOut(name, partial(reader.validation_batches, max_samples=limit), None)
+        options = {"max_samples": limit, "rank": self._ranks.rank, "ranks": self._ranks.size, **self._workers}
+        return HeldOut(name, partial(loader.validation_batches, reader, **options), len(reader.dataset))
 
 
-def _splits(option: Mapping[str, Any]) -> Splits:
-    node = {key: value for key, value in option.items() if key != "collate"}
+def _take_further_sets(option: dict[str, Any]) -> dict[str, Any]:
+    """Removes `val_sets` and `test` from the option, and returns their nodes by key."""
+    nodes = {f"val_sets.{name}": node for name, node in (option.pop("val_sets", None) or {}).items()}
+    for name in ("val", "test"):
+        if f"val_sets.{name}" in nodes:
+            raise UsageError(f"data.val_sets.{name} has the name of another set. Rename it, or make it data.{name}.")
+    if isinstance(option.get("test"), Mapping | None):  # a plain value is the option's own business
+        nodes["test"] = option.pop("test", None)
+    return {key: node for key, node in nodes.items() if node is not None}
+
+
+def _one_set(node: Any, key: str) -> Any:
+    """A shipped data option stands for its held-out part."""
+    dataset = instantiate(node, key)
+    if isinstance(dataset, Splits) and dataset.val is None:
+        raise UsageError(f"{key} is a data option with no held-out part. Give a data set.")
+    return dataset.val if isinstance(dataset, Splits) else dataset
+
+
+def _splits(node: Mapping[str, Any]) -> Splits:
     if "_target_" in node:
         splits = instantiate(node, "data")
         if not isinstance(splits, Splits):
@@ -85,7 +127,7 @@ def _splits(option: Mapping[str, Any]) -> Splits:
     for key in node.keys() - {"train", "val"}:
         # Plain values may be there to be interpolated, but a data set that nothing reads is a slip.
         if isinstance(node[key], Mapping) and "_target_" in node[key]:
-            raise UsageError(f"Unknown key data.{key}: a data option has train, val and collate.")
+            raise UsageError(f"Unknown key data.{key}: a data option has train, val, val_sets, test and collate.")
     train = instantiate(node["train"], "data.train")
     val = None if node.get("val") is None else instantiate(node["val"], "data.val")
     classes = getattr(train, "classes", None)
@@ -111,5 +153,6 @@ def _open(dataset: Any, collate: loader.Collate | None, ranks: Ranks, key: str) 
             f"{key} is a {type(dataset).__name__}. Give a Dataset with __len__ and __getitem__, or an IterableDataset."
         )
     if len(dataset) == 0:
-        raise UsageError(f"{key} has no samples. Check its source{'; null means no validation' * ('val' in key)}.")
+        hint = "; null means no validation" if key == "data.val" else ""
+        raise UsageError(f"{key} has no samples. Check its source{hint}.")
     return loader.Reader(dataset, collate)

@@ -1,12 +1,14 @@
 """The plan of a run, for a person to read before it starts."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from trainer.config.objective import direction
+from trainer.data.inspect import digest
 from trainer.data.loader import Reader
-from trainer.engine.build import Run
-from trainer.engine.diagnostics import group_names
+from trainer.engine.phase import MAIN, Phase, group_names
+from trainer.engine.run import Run
 from trainer.optim.muon import MuonBase
 from trainer.tracking.console import plot, table, wrapped
 
@@ -15,95 +17,114 @@ _PLOT_WIDTH = 60
 _WRAP_INDENT = 15
 
 
-def describe(run: Run, brief: bool = False) -> str:
-    """`brief` leaves out the groups, and in a sweep what the jobs are likely to share."""
+def describe(run: Run, notes: Sequence[str], brief: bool) -> str:
+    """`brief` leaves out what the jobs of a sweep are likely to share."""
     config, plan, batch, choices = run.config, run.plan, run.plan.batch, run.config.choices
-    frozen = sum(p.numel() for p in run.learner.modules.parameters() if not p.requires_grad)
+    frozen = sum(p.numel() for p in run.learner.parameters() if not p.requires_grad)
     tokens = run.data.splits.sizes.get("block_size")
     even = batch.micro * batch.ranks * batch.passes == batch.effective
     split = f"{batch.effective} = {'' if even else 'at most '}{batch.micro} per pass × {_some(batch.ranks, 'rank')}"
     split += f" × {batch.passes} accumulation" + (f" ({batch.effective * tokens:,} tokens)" if tokens else "")
-    epochs = (
-        f" ({plan.max_steps / plan.steps_per_epoch:.3g} epochs of {plan.steps_per_epoch:,})"
-        if plan.steps_per_epoch
-        else ""
-    )
+    per_epoch = plan.steps_per_epoch
+    epochs = f" ({plan.max_steps / per_epoch:.3g} epochs of {per_epoch:,})" if per_epoch else ""
     clip = f", gradients clipped at {config.train.clip_grad_norm:g}" if config.train.clip_grad_norm else ""
     ema = f", EMA {config.train.ema_decay:g}" if run.ema else ""
+    size = f"{run.headline()['parameters']:,} parameters" + (f", {frozen:,} frozen" if frozen else "")
     rows = [
-        (
-            "model",
-            f"{choices['model']}: {run.parameter_count:,} parameters" + f", {frozen:,} frozen" * bool(frozen),
-        ),
+        ("model", f"{choices['model']}: {size}"),
         ("data", f"{choices['data']}: {_data(run)}"),
-        ("device", run.device.describe() + ", compiled" * config.hardware.compile),
+        ("device", run.learner.device.describe() + (", compiled" if config.hardware.compile else "")),
         ("batch", split),
         ("length", f"{_some(plan.max_steps, 'update')}{epochs}{clip}{ema}"),
-        ("rate", f"{plan.peak_lr:.4g} = {plan.lr_derivation}"),
-        ("optimizer", f"{choices['optimizer']}: {_optimizer(run)}"),
-        ("schedule", f"{choices['scheduler']}: {run.schedule.describe()}"),
+        *(row for phase in run.phases for row in _phase(run, phase)),
+        *_evaluation(run),
     ]
-    if config.eval.metric != "val/loss" or config.eval.mode != "min":
-        rows.append(
-            (
-                "objective",
-                f"{config.eval.metric}, {'lower' if config.eval.mode == 'min' else 'higher'} is better (eval.mode)",
-            )
-        )
     if brief:
         rows = [row for row in rows if row[0] in ("batch", "rate")]
-    else:
-        rows += [("" if i else "groups", line) for i, line in enumerate(_groups(run).split("\n"))]
-    notes = list(run.notes)
-    if batch.depends_on_ranks:
-        notes.append("the run now depends on the number of ranks; set train.effective_batch_size so that it does not")
-    if run.data.splits.val_is_test:
-        notes.append("validation uses the data set's test split")
-    return wrapped(table(rows + [("note", note) for note in notes]), indent=_WRAP_INDENT)
+    return wrapped(table(rows + [("note", note) for note in (*notes, *run.notes)]), indent=_WRAP_INDENT)
 
 
 def draw_schedule(run: Run) -> str:
-    step, last = run.progress.step, run.plan.max_steps
-    return plot(run.schedule.preview(min(step, last - 1), _PLOT_WIDTH), min(step + 1, last), last)
+    drawings = []
+    for phase in run.phases:
+        done, length = phase.tally.updates, phase.plan.max_steps
+        rates, last = phase.schedule.preview(min(done, length - 1), _PLOT_WIDTH)
+        title = "" if phase.name == MAIN else f"phases.{phase.name}, in its own updates\n"
+        cut = f"\n(the first {last:,} of {length:,} updates)" if last < length else ""
+        drawings.append(title + plot(rates, min(done + 1, length), last) + cut)
+    return "\n\n".join(drawings)
+
+
+def identify_given(given: Mapping[str, Any], run: Run) -> dict[str, str]:
+    """What tells the objects given to `trainer.fit` from other ones. Not their weights, which differ by seed."""
+    identity = {}
+    if "model" in given:
+        model = run.learner.model
+        shapes = [(name, tuple(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+        structure = digest([re.sub(r"0x[0-9a-f]+", "", repr(model)), shapes])
+        identity["model"] = (
+            f"{type(model).__name__}, {sum(p.numel() for p in model.parameters()):,} parameters, {structure}"
+        )
+    if "train" in given:
+        identity["data"] = f"{type(given['train']).__name__}, {run.data.fingerprint}"
+    return identity
 
 
 def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _data(run: Run) -> str:
     data = run.data
+    further = [held_out for held_out in (*data.validations, *data.tests) if held_out.name != "val"]
+    more = "".join(f"; {s.name}: {'a stream' if s.samples is None else _some(s.samples, 'sample')}" for s in further)
     if data.splits.description:
-        return data.splits.description
+        return data.splits.description + more
     if not isinstance(data.train, Reader):
         how = "each rank reads its own shard" if data.train.sharded else "each rank takes its slice of every batch"
-        return "a stream" + f"; {how}" * (run.ranks.size > 1)
+        return (f"a stream; {how}" if run.ranks.size > 1 else "a stream") + more
     val = f", {len(data.val.dataset):,} for validation" if isinstance(data.val, Reader) else ""
-    return f"{data.samples:,} samples{val}"
+    return f"{data.samples:,} samples{val}{more}"
 
 
-def _optimizer(run: Run) -> str:
-    if isinstance(run.optimizer, MuonBase):
-        return run.optimizer.describe()
-    keys = [f"{key}={value}" for key, value in run.config.optimizer.node.items() if key[0] != "_" and value]
-    return f"{type(run.optimizer).__name__}({', '.join(keys)})"
+def _phase(run: Run, phase: Phase) -> Iterator[tuple[str, str]]:
+    config, plan, is_main = run.config, phase.plan, phase.name == MAIN
+    if not is_main:
+        period = "at every update" if phase.every == 1 else f"every {phase.every} updates"
+        size = sum(p.numel() for p in phase.parameters)
+        yield "phase", f"{phase.name}: {size:,} parameters, from step {phase.start_step:,} {period}"
+    settings = config.optimizer if is_main else config.phases[phase.name].optimizer
+    keys = [f"{key}={value}" for key, value in settings.node.items() if key[0] != "_" and value]
+    optimizer = phase.optimizer
+    how = optimizer.describe() if isinstance(optimizer, MuonBase) else f"{type(optimizer).__name__}({', '.join(keys)})"
+    yield "rate", f"{plan.peak_lr:.4g} = {plan.lr_derivation}"
+    yield "optimizer", f"{config.choices['optimizer']}: {how}" if is_main else how
+    yield "schedule", (f"{config.choices['scheduler']}: " if is_main else "") + phase.schedule.describe()
+    yield from (("" if index else "groups", line) for index, line in enumerate(_groups(run, phase).split("\n")))
 
 
-def _groups(run: Run) -> str:
-    names = {p: name.removeprefix("model.") for name, p in run.learner.modules.named_parameters()}
-    groups: Sequence[Mapping[str, Any]] = run.optimizer.param_groups
-    rows = []
-    for name, group in zip(group_names(run.optimizer), groups, strict=True):
-        patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", names[p]) for p in group["params"] if p in names))
+def _groups(run: Run, phase: Phase) -> str:
+    names, rows = run.learner.parameter_names(), []
+    for name, group in zip(group_names(phase.optimizer), phase.optimizer.param_groups, strict=True):
+        patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", names[p][0]) for p in group["params"] if p in names))
         shown = patterns if run.config.dry_run else patterns[:_NAMES_SHOWN]
-        peak = group.get("max_lr", group.get("initial_lr", group["lr"]))
-        rows.append(
-            (
-                name,
-                f"{sum(p.numel() for p in group['params']):,}",
-                f"lr {float(peak):.3g}",
-                f"decay {group.get('weight_decay', 0):g}",
-                ", ".join(shown) + f" and {len(patterns) - len(shown)} more" * (len(shown) < len(patterns)),
-            )
-        )
+        more = f" and {len(patterns) - len(shown)} more" if len(shown) < len(patterns) else ""
+        peak, size = group.get("max_lr", group.get("initial_lr", group["lr"])), sum(p.numel() for p in group["params"])
+        decay = group.get("weight_decay", 0)
+        rows.append((name, f"{size:,}", f"lr {float(peak):.3g}", f"decay {decay:g}", ", ".join(shown) + more))
     return table(rows)
+
+
+def _evaluation(run: Run) -> Iterator[tuple[str, str]]:
+    goal = run.config.eval
+    if goal.metric != "val/loss" or goal.mode != "min" or goal.patience:
+        way, other = ("lower", "max") if goal.mode == "min" else ("higher", "min")
+        usual, doubt = direction(goal.metric, goal.metrics), ""
+        if usual != goal.mode:
+            reason = "its name does not tell" if usual is None else "usually it is the other way"
+            doubt = f": {reason}, so set eval.mode={other} if that is wrong"
+        patience = f"; finish after {_some(goal.patience, 'evaluation')} with no new best" if goal.patience else ""
+        yield "objective", f"{goal.metric}, {way} is better{doubt or ' (eval.mode)'}{patience}"
+    for label, names in (("metrics", goal.metrics), ("hooks", run.config.hooks)):
+        if names:
+            yield label, ", ".join(names)

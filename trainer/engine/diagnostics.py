@@ -1,59 +1,55 @@
 """Measurements that are not needed to train."""
 
 import contextlib
-import copy
-import resource
-import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
 
-from trainer.engine.learner import Learner
+from trainer.engine.phase import Phase, group_names
+from trainer.engine.update import total_norm
 from trainer.optim.muon import MuonBase
 
 
+class Speedometer:
+    """Measures the run's seconds, and the throughput between two log points without evaluation and saving."""
+
+    def __init__(self, seconds: float, tokens_per_sample: int | None, peak_share_per_sample: float) -> None:
+        self._tokens, self._peak_share = tokens_per_sample, peak_share_per_sample
+        self._read_at = time.perf_counter()
+        self._started = self._read_at - seconds
+        self.samples = 0  # of this rank, since the last reading
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def read(self, samples: int) -> dict[str, float]:
+        """The speeds, given all ranks' samples since the last reading."""
+        now = time.perf_counter()
+        speed, self._read_at, self.samples = samples / (now - self._read_at), now, 0
+        factors = {"samples_per_s": 1, "tokens_per_s": self._tokens, "mfu": self._peak_share}
+        return {name: speed * factor for name, factor in factors.items() if factor}
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._read_at += time.perf_counter() - started
+
+
 @contextlib.contextmanager
-def measure_update(optimizer: Optimizer, line: dict[str, Any]) -> Iterator[None]:
+def measure_update(phase: Phase, line: dict[str, Any]) -> Iterator[None]:
     """Adds to `line`, per group, the update's RMS over the weights', and Muon's distance from orthogonal."""
+    optimizer = phase.optimizer
     before = [[p.detach().clone() for p in group["params"]] for group in optimizer.param_groups]
     if isinstance(optimizer, MuonBase):
         optimizer.measure_orthogonality = True
     yield
     for name, group, old in zip(group_names(optimizer), optimizer.param_groups, before, strict=True):
         change = torch._foreach_sub([p.detach() for p in group["params"]], old)
-        line[f"update_ratio/{name}"] = float(_norm(change) / _norm(old))
+        line[phase.label("update_ratio", name)] = float(total_norm(change) / total_norm(old))
     if isinstance(optimizer, MuonBase):
         optimizer.measure_orthogonality = False
-        line |= {f"orthogonality_error/{name}": float(value) for name, value in optimizer.orthogonality.items()}
-
-
-def group_names(optimizer: Optimizer) -> list[str]:
-    return [group.get("name", f"group_{index}") for index, group in enumerate(optimizer.param_groups)]
-
-
-def _norm(tensors: Any) -> Tensor:
-    return torch.stack(torch._foreach_norm(tensors)).norm()
-
-
-def peak_memory_mb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
-def flops_per_sample(learner: Learner, batch: Any, samples: int) -> float:
-    """Of a training pass, taken as three forward passes, as is usual for MFU. 0 if they cannot be counted."""
-    from torch.utils.flop_counter import FlopCounterMode
-
-    learner.set_training(False)
-    try:
-        with FlopCounterMode(display=False) as counter:
-            learner(copy.deepcopy(batch), compiled=False)
-        return 3 * counter.get_total_flops() / samples
-    except Exception:  # the pass itself has worked before, so it is the counter that cannot follow
-        return 0.0
-    finally:
-        learner.set_training(True)
+        line |= {phase.label("orthogonality_error", name): float(v) for name, v in optimizer.orthogonality.items()}

@@ -1,143 +1,152 @@
-"""The model and the task together: everything that is trained and saved."""
+"""The model and the task as one module: everything that is trained and saved."""
 
-import copy
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from inspect import Parameter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer.config.instantiate import filled, instantiate, is_ours, locate, required
-from trainer.config.schema import Config
-from trainer.data.base import BatchedDataset
-from trainer.data.seeding import derive, seed_all
-from trainer.engine.data import Data
+from trainer.config.instantiate import parameters
+from trainer.engine.buffers import Buffers
+from trainer.engine.context import Context
 from trainer.errors import UsageError
 from trainer.hardware.batchnorm import synchronise_batchnorm
 from trainer.hardware.device import Device
-from trainer.hardware.ranks import Ranks
 
-_DATA_SIZES = (
-    "vocab_size",
-    "block_size",
-    "num_classes",
-    "in_channels",
-    "image_size",
-    "in_features",
-    "out_features",
-)
+Scores = tuple[Tensor, Any, dict[str, Any]]  # the sum of the loss, what it counts, and the sums of other metrics
 
 
-class Learner:
-    def __init__(self, config: Config, given: nn.Module | None, data: Data, ranks: Ranks, device: Device) -> None:
-        self.device = device
-        seed_all(config.seed)  # as torch.manual_seed(seed) would, just before the model is made
-        with ranks.first_goes_first():
-            self.model = _model(config, data) if given is None else getattr(given, "_orig_mod", given)
-            self.task = _task(config.task, data)
-        if not isinstance(self.model, nn.Module):
-            raise UsageError(f"The model is a {type(self.model).__name__}; it must be a torch.nn.Module.")
-        self.task_module = self.task if isinstance(self.task, nn.Module) else _owned_by(self.task)
-        self.modules = nn.ModuleDict({"model": self.model, "task": self.task_module}).to(device.torch)
-        if not isinstance(self.task, nn.Module):  # moving a module replaces its buffers
+class Learner(nn.Module):
+    """Holds the model and the task, and its `forward` calls the task.
+
+    DDP and `torch.compile` wrap this module, so the loss is compiled too, and a task may call the model any number of
+    times or by any method. `task` is the user's object, and `task_module` holds its parameters.
+    """
+
+    task: Any
+
+    def __init__(self, model: nn.Module, task: Any, device: Device, syncs_batchnorm: bool) -> None:
+        super().__init__()
+        self.model, self.device = model, device
+        self.task_module = task if isinstance(task, nn.Module) else _owned_by(task)
+        vars(self)["task"] = task  # not registered a second time
+        self.to(device.torch)
+        if not isinstance(task, nn.Module):  # moving a module replaces its buffers
             for name, buffer in self.task_module.named_buffers(recurse=False):
-                setattr(self.task, name, buffer)
-        for name, module in self.modules.named_modules():
+                setattr(task, name, buffer)
+        for name, module in self.named_parts():
             if getattr(module, "sparse", False) is True:
                 raise UsageError(f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False.")
+        if syncs_batchnorm:
+            synchronise_batchnorm(self, device.torch)
+        self.saved_buffers = Buffers(self)
+        self._context = _context_parameter(task)
+        self._ask_host = task.has_targets if _knows_its_targets(task) else None
+        # A model that is in eval mode as a whole, as a pretrained one is, says nothing about its parts.
+        roots = [root for root in (model, self.task_module) if root.training]
+        self._given_in_eval = {module for root in roots for module in root.modules() if not module.training}
+        self._kept_in_eval: list[nn.Module] = []
 
-        if config.hardware.sync_batchnorm and ranks.size > 1:
-            synchronise_batchnorm(self.modules, device.torch)
-        # A part that the user froze and put in eval mode, such as a backbone with BatchNorm, stays in it.
-        self._kept_in_eval = [
-            module
-            for module in self.modules.modules()
-            if self.model.training and not module.training and {p.requires_grad for p in module.parameters()} == {False}
-        ]
-        self.forward: nn.Module = self.model
-        self.count_per_sample, self.metric_names = self._probe(config, data, is_ours(config.model))
-        if config.hardware.compile:
-            # Shapes that turn dynamic along the way would give a resumed run other kernels.
-            static = isinstance(data.splits.train, BatchedDataset)
-            self.forward = torch.compile(self.model, dynamic=False if static else None)  # type: ignore[assignment]
-        self.set_training(True)
-
-    def set_training(self, training: bool) -> None:
-        self.forward.train(training)
-        self.task_module.train(training)
-        for module in self._kept_in_eval:
-            module.eval()
-
-    def __call__(self, batch: Any, compiled: bool = True) -> tuple[Tensor, Any, Mapping[str, Any]]:
-        with self.device.autocast():
-            result = self.task(self.forward if compiled else self.model, self.device.put(batch))
+    def forward(self, batch: Any, context: Context) -> Scores:
+        if self._context is None:
+            result = self.task(self.model, batch)
+        elif self._context == "":
+            result = self.task(self.model, batch, context)
+        else:
+            result = self.task(self.model, batch, **{self._context: context})
         if not (isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[2], Mapping)):
             raise UsageError("A task must return (loss_sum, count, {metric: sum}). Correct yours.")
-        return result[0], result[1], result[2]
-
-    def finalize(self, means: dict[str, float]) -> dict[str, float]:
-        derived = self.task.finalize(dict(means)) if hasattr(self.task, "finalize") else None
-        return means | {name: float(value) for name, value in (derived or {}).items()}
-
-    def saved_buffers(self) -> list[tuple[nn.Module, str]]:
-        """Where they are, since a forward pass may put a new tensor there."""
-        return [
-            (module, name)
-            for module in self.modules.modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        ]
-
-    def _probe(self, config: Config, data: Data, model_is_ours: bool) -> tuple[float, list[str]]:
-        """One small forward pass: finds a misfit before there is a run folder, and starts lazy modules."""
-        self.set_training(False)
-        seed_all(derive("probe", config.seed), self.device.torch)
-        try:
-            if is_ours(config.task):
-                classes = data.splits.sizes.get("num_classes") or data.splits.sizes.get("vocab_size")
-                self.task.check(self.model, self.device.put(copy.deepcopy(data.probe)), classes)
-            loss, count, metrics = self(copy.deepcopy(data.probe))
-        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
-            if not (model_is_ours and is_ours(config.task)) or isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise _misfit(config, str(error).splitlines()[0]) from None
+        loss, count, metrics = result
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UsageError("A task's loss_sum must be a tensor of one element: the sum over the batch.")
-        names = list(self.finalize(dict.fromkeys(["loss", *metrics], 0.5)))
-        return (float(count) / data.probe_samples if 0 < float(count) < math.inf else 1.0), names
+        loss = loss.float() if loss.dtype in (torch.float16, torch.bfloat16) else loss  # 16 bits would round its weight
+        # Detached, or DDP would wait for the gradients of whatever a metric depends on.
+        return _scalar(loss), _scalar(_detached(count)), {name: _detached(value) for name, value in metrics.items()}
+
+    def score(self, batch: Any, context: Context, through: Callable[..., Scores] | None = None, **how: Any) -> Scores:
+        """Calls the task on a batch from the host, directly or `through` a wrapper of this module."""
+        with self.device.autocast():
+            return (through or self)(self.device.put(batch), context, **how)
+
+    def has_targets(self, batch: Any) -> bool | None:
+        """Whether the task will count anything in this batch on the host. None if only its count can tell."""
+        return None if self._ask_host is None else bool(self._ask_host(batch))
+
+    def train(self, mode: bool = True) -> "Learner":
+        super().train(mode)
+        for module in self._kept_in_eval:
+            module.eval()
+        return self
+
+    def keep_frozen_parts(self, trained: Collection[Tensor], without_gradients: Collection[nn.Module]) -> list[str]:
+        """From now on, frozen parts keep their statistics. Returns the names of the layers whose statistics stay.
+
+        A part is frozen if none of its parameters is `trained`. It stays in eval mode altogether if it was given in it.
+        A norm layer that was given in eval mode is also frozen if it alone was, or if it ran `without_gradients`.
+        """
+        kept: set[nn.Module] = set()
+        for module in self.modules():
+            if {p in trained for p in module.parameters()} == {False}:
+                kept |= {module} if module in self._given_in_eval else set(filter(has_statistics, module.modules()))
+            for child in self._given_in_eval.intersection(filter(has_statistics, module.children())):
+                if module not in self._given_in_eval or child in without_gradients:
+                    kept.add(child)
+        self._kept_in_eval = list(kept)
+        self.train()
+        return [name for name, module in self.named_parts() if has_statistics(module) and not module.training]
+
+    def named_parts(self) -> Iterator[tuple[str, nn.Module]]:
+        yield from self.model.named_modules()
+        yield from self.task_module.named_modules(prefix="task")
+
+    def parameter_names(self) -> dict[Tensor, list[str]]:
+        """Every parameter, with all the names that a config can match it by."""
+        names: dict[Tensor, list[str]] = {}
+        for module, prefix in ((self.model, ""), (self.task_module, "task")):
+            for name, p in module.named_parameters(prefix, remove_duplicate=False):
+                names.setdefault(p, []).append(name)
+        return names
 
 
-def _misfit(config: Config, cause: str) -> UsageError:
-    return UsageError(
-        f"model={config.choices['model']} does not fit data={config.choices['data']}: {cause.rstrip('.')}. "
-        "Choose a model for this kind of data, such as gpt for text, convnet for images or mlp for either."
-    )
+def has_statistics(module: nn.Module) -> bool:
+    return bool(getattr(module, "track_running_stats", False))
 
 
-def _model(config: Config, data: Data) -> Any:
-    # The sizes are written back, so that the saved config builds this model with no data at hand.
-    config.model = filled(config.model, "model", lambda name: data.size(name) if name in _DATA_SIZES else None)
-    if is_ours(config.model):
-        for name in required(locate(config.model, "model")):
-            if name in _DATA_SIZES and config.model.get(name) is None:
-                raise _misfit(config, f"it needs model.{name}, which this data does not give")
-    try:
-        return instantiate(config.model, "model")
-    except (ValueError, TypeError) as error:
-        if not is_ours(config.model):
-            raise
-        raise UsageError(f"model={config.choices['model']}: {error}") from None
+def has_dropout(learner: Learner) -> bool:
+    """Whether any layer is there to draw from the global generator, by the names that such layers give their rate."""
+    rates = (getattr(module, name, 0) for module in learner.modules() for name in ("p", "drop_prob", "dropout"))
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def _task(node: Mapping[str, Any], data: Data) -> Any:
-    target = locate(node, "task")
-    node = filled(node, "task", lambda name: data.size(name) if name in _DATA_SIZES else None)
-    is_the_task = not isinstance(target, type) and len([name for name in required(target) if name not in node]) == 2
-    task = instantiate({"_partial_": is_the_task, **node}, "task")
-    if not callable(task):
-        raise UsageError(f"task._target_={node['_target_']} must give something callable as task(model, batch).")
-    return task
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
+
+
+def _scalar(value: Any) -> Any:
+    return value.reshape(()) if isinstance(value, Tensor) and value.ndim else value
+
+
+def _context_parameter(task: Any) -> str | None:
+    """The keyword under which the task takes a context, "" if by position, or None if it takes none.
+
+    A third parameter with a default is a setting of the task, unless it is named `context`.
+    """
+    third = list(parameters(task.forward if isinstance(task, nn.Module) else task).values())[2:]
+    for index, parameter in enumerate(third):
+        if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+            continue
+        if parameter.default is Parameter.empty or (parameter.name == "context" and parameter.default is None):
+            return parameter.name if index or parameter.kind is Parameter.KEYWORD_ONLY else ""
+    return None
+
+
+def _knows_its_targets(task: Any) -> bool:
+    """A subclass that computes its own loss may count other things than the `has_targets` that it inherits."""
+    for kind in type(task).__mro__:
+        if vars(kind).keys() & {"has_targets", "__call__", "forward"}:
+            return "has_targets" in vars(kind)
+    return False
 
 
 def _owned_by(task: Any) -> nn.Module:

@@ -1,76 +1,263 @@
-"""The training loop: the same for one rank or many, a new run or a resumed one."""
+"""The training loop. It makes every decision, and is the same for one rank or many, a new run or a resumed one."""
 
 import contextlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from trainer.data.seeding import derive, seed_all
-from trainer.engine.build import Run
-from trainer.engine.diagnostics import measure_update
-from trainer.engine.evaluate import evaluate
-from trainer.engine.recorder import Recorder
+from trainer.checkpoint import store
+from trainer.checkpoint.state import snapshot
+from trainer.data.order import MicroBatch
+from trainer.data.seeding import derive, generator_states, seed_all
+from trainer.engine.checks import GLOBAL_NOISE, unknown_objective
+from trainer.engine.context import Context
+from trainer.engine.data import HeldOut
+from trainer.engine.diagnostics import Speedometer, measure_update
+from trainer.engine.failure import AgreedError
+from trainer.engine.hooks import RunView
+from trainer.engine.learner import has_dropout
+from trainer.engine.means import Means, by_parts, means_of, merged
+from trainer.engine.phase import Phase, train_only
+from trainer.engine.run import Run
+from trainer.engine.update import Update, total_norm
 from trainer.errors import RunError
 from trainer.stop import Stop
+from trainer.tracking.record import Record
 
-_MAX_SKIPPED_IN_A_ROW = 50
 
+class Loop:
+    """Trains one run. All ranks take the same steps in the same order; only rank 0's `record` keeps anything.
 
-def train(run: Run, recorder: Recorder, stop: Stop) -> int:
-    """Trains to the end, or until the ranks agree to stop. Returns the stop's code, or 0."""
-    config, progress, max_steps = run.config, run.progress, run.plan.max_steps
-    noise_key = derive("noise", config.seed, run.ranks.rank)
-    buffers = run.learner.saved_buffers() if run.ranks.size > 1 else []
+    Each of `train` and `evaluate_only` returns the code of the request that stopped it, or 0 if it finished.
+    """
 
-    def is_due(every: int | None, step: int) -> bool:
-        return step == max_steps or (every is not None and step % every == 0)
+    def __init__(self, run: Run, record: Record, writer: store.Writer, overrides: list[str], stop: Stop) -> None:
+        self._run, self._config, self._progress = run, run.config, run.progress
+        self._record, self._writer, self._overrides, self._stop = record, writer, overrides, stop
+        self._noise_key = derive("noise", run.config.seed, run.ranks.rank)
+        self._trained = [p for phase in run.phases for p in phase.parameters]
+        peak_share = run.probe.flops_per_sample / ((run.learner.device.peak_flops() or math.inf) * run.ranks.size)
+        self._speed = Speedometer(run.progress.train_seconds, run.data.splits.sizes.get("block_size"), peak_share)
+        self._stopping = 0
+        self._has_unsaved_best = False
 
-    def evaluate_if_due() -> int:
-        if run.data.val is None or progress.evaluated_step == progress.step:
-            return 0
-        if not is_due(config.eval.every, progress.step):
-            return 0
-        run.updater.check_finite()
-        with recorder.paused():
-            metrics = evaluate(run, stop)
-            if metrics is None:
-                return run.ranks.maximum([stop()])[0]
-            recorder.evaluated(metrics)
-        return 0
+    def train(self) -> int:
+        config, progress, run = self._config, self._progress, self._run
+        try:
+            if progress.step:  # a run that was stopped here may have left these undone
+                self._evaluate_and_call_hooks()
+                self._save(regular=False)
+            while not (self._is_finished() or self._stopping):
+                will_log = self._is_due(config.log.every, progress.step + 1)
+                line = self._learning_rates() if will_log else None
+                if (update := self._update(line)).skipped:
+                    continue
+                progress.step += 1
+                if run.ema is not None:
+                    run.ema.update()
+                self._record.advance(progress.step)
+                if line is not None:
+                    self._log(line | {"grad_norm": update.grad_norm})
+                self._evaluate_and_call_hooks()
+                if not (self._is_finished() or self._stopping):
+                    self._save(regular=self._is_due(config.checkpoint.every, progress.step))
+        except AgreedError:
+            self._save(regular=True)
+            self._writer.wait()
+            raise
+        self._save(regular=True)
+        self._writer.wait()
+        if not self._stopping:
+            self._test(self._record.folder if progress.best and progress.best["step"] != progress.step else None)
+        return self._stopping
 
-    stopping = evaluate_if_due()  # a run that was stopped at this step left it undone
-    recorder.save(regular=False)
-    while progress.step < max_steps and not stopping:
-        passes, samples = next(run.batches)
+    def evaluate_only(self, source: Path) -> int:
+        """`source` is the run folder or the file that the weights came from."""
+        self._progress.last = {}
+        if self._run.data.validations:
+            self._evaluate()
+        if not self._stopping:
+            self._test(source if source.is_dir() else None)
+        return self._stopping
+
+    def _is_finished(self) -> bool:
+        return self._progress.step >= self._run.plan.max_steps or self._progress.ended_by is not None
+
+    def _is_due(self, every: int | None, step: int) -> bool:
+        return step == self._run.plan.max_steps or (every is not None and step % every == 0)
+
+    def _update(self, line: dict[str, Any] | None) -> Update:
+        """Runs `main` and then each phase that is due, on one batch. If `main` is skipped, all are."""
+        run, progress = self._run, self._progress
+        micro_batches = next(run.batches)
         # Dropout's noise follows from the position, so there is no random state to save.
-        seed_all(noise_key + progress.position, run.device.torch)
+        seed_all(self._noise_key + progress.position, run.learner.device.torch)
+        unused = generator_states(run.learner.device.torch) if progress.position == 0 else None
         progress.position += 1
+        main, *others = run.phases
+        update = self._run_phase(main, micro_batches, line)
+        if not update.skipped:
+            self._speed.samples += sum(len(micro_batch.places) for micro_batch in micro_batches)
+            for phase in others:
+                if phase.is_due(progress.step) and not (own := self._run_phase(phase, micro_batches, line)).skipped:
+                    run.window.add({phase.label("grad_norm"): own.grad_norm}, 1)
+        if others:
+            train_only(self._trained, self._trained)
+        if run.ranks.size > 1:
+            run.ranks.copy_from_first(run.learner.saved_buffers.tensors(), together=True)
+        has_drawn = unused is not None and unused != generator_states(run.learner.device.torch)
+        if has_drawn and not (run.probe.draws_globally or has_dropout(run.learner)):
+            self._record.say(f"Note: {GLOBAL_NOISE}.")
+        return update
 
-        will_log = is_due(config.log.every, progress.step + 1)
-        line = recorder.rates() if will_log else {}
-        with measure_update(run.optimizer, line) if will_log and config.log.diagnostics else contextlib.nullcontext():
-            result = run.updater(passes, samples, stop)
-        run.ranks.copy_from_first((getattr(*place) for place in buffers), together=True)
-        stopping = result.stop
+    def _run_phase(self, phase: Phase, micro_batches: Sequence[MicroBatch], line: dict[str, Any] | None) -> Update:
+        """One optimizer step, and one of its schedule."""
+        run, config = self._run, self._config
+        if len(run.phases) > 1:
+            train_only(phase.parameters, self._trained)
+        where = (self._progress.step, run.plan.max_steps, True, phase.name, config.seed)
+        passes = [(batch, Context(*where, places, run.learner.device)) for batch, places in micro_batches]
+        with measure_update(phase, line) if line is not None and config.log.diagnostics else contextlib.nullcontext():
+            update = phase.updater(passes, self._stop)
+        self._stopping = self._stopping or update.stop
+        if phase.tally.updates == 0:  # a layer may have set itself up from each rank's own first samples
+            run.ranks.copy_from_first(run.learner.parameters())
+        phase.count(update)
+        if not update.skipped:
+            phase.schedule.after_update(phase.tally.updates)
+            for sums, count in update.scores:
+                run.window.add(sums, count, prefix=phase.label("train", ""))
+        return update
 
-        if result.skipped:
-            progress.skipped += 1
-            progress.skipped_in_a_row += 1
-            if progress.skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
-                raise RunError(
-                    f"{_MAX_SKIPPED_IN_A_ROW} updates in a row were skipped, the last because {result.skipped}. "
-                    "Check the targets; in fp16, lower the rate or hardware.loss_scale, or use bf16."
-                )
-            continue
-        progress.step += 1
-        progress.skipped_in_a_row = 0
-        run.schedule.after_update(progress.step)
-        if run.ema is not None:
-            run.ema.update()
+    def _learning_rates(self) -> dict[str, Any]:
+        started = (phase for phase in self._run.phases if self._progress.step >= phase.start_step)
+        return {name: rate for phase in started for name, rate in phase.learning_rates().items()}
 
-        recorder.updated(result)
-        if will_log:
-            recorder.log(line, result)
-        stopping = stopping or evaluate_if_due()
-        if progress.step < max_steps and not stopping:
-            recorder.save(regular=is_due(config.checkpoint.every, progress.step))
+    def _log(self, line: dict[str, Any]) -> None:
+        """Logs the means since the last log point, with `line`. This is where the host waits for the device."""
+        run, progress = self._run, self._progress
+        self._check_finite()
+        windows, samples = zip(*run.ranks.gather((run.window.state_dict(), self._speed.samples)), strict=True)
+        means, run.window = by_parts(means_of(merged(windows))), Means()
+        if not means:
+            return
+        progress.last |= {name: value for name, value in means.items() if name.startswith("train/")}
+        line = means | by_parts(line) | self._speed.read(sum(samples))
+        for phase in run.phases:
+            if phase.updater.loss_scale:
+                line[phase.label("loss_scale")] = phase.updater.loss_scale.value
+            if phase.tally.skipped:
+                line[phase.label("skipped_updates")] = phase.tally.skipped
+        per_epoch = run.plan.steps_per_epoch
+        line["epoch"] = progress.position / per_epoch if per_epoch else run.batches.epoch
+        self._write(line)
 
-    recorder.save(regular=True)
-    return stopping
+    def _evaluate_and_call_hooks(self) -> None:
+        """A request to stop leaves an evaluation that is due to the resumed run, and the hooks that follow it."""
+        run, progress, goal = self._run, self._progress, self._config.eval
+        if self._is_due(goal.every, progress.step) and not self._evaluate_once():
+            return
+        if run.hooks.listen_to("after_update"):
+            with self._speed.paused():
+                run.hooks.call("after_update", self._view())
+        if not self._is_finished():
+            is_out_of_patience = goal.patience is not None and progress.evaluations_since_best >= goal.patience
+            progress.ended_by = "eval.patience" if is_out_of_patience else run.hooks.stopped_by
+        if progress.ended_by is not None:  # what the last update would have been followed by
+            self._log({})
+            self._evaluate_once()
+
+    def _evaluate_once(self) -> bool:
+        """Returns whether this step has had its evaluation."""
+        run, progress = self._run, self._progress
+        if progress.evaluated_step == progress.step:
+            return True
+        if not (run.data.validations or run.hooks.listen_to("after_evaluation")):
+            return True
+        if not self._stopping:
+            self._evaluate()
+        return not self._stopping
+
+    def _evaluate(self) -> None:
+        run, progress, goal = self._run, self._progress, self._config.eval
+        self._check_finite()
+        with self._speed.paused():
+            if (metrics := self._score(run.data.validations)) is None:
+                return
+            view = self._view()
+            view.metrics |= metrics
+            metrics |= run.hooks.call("after_evaluation", view)
+            if goal.metric not in {*metrics, "train/loss"}:
+                raise AgreedError(unknown_objective(goal.metric, list(metrics)))
+            self._has_unsaved_best = progress.judge(metrics, goal.metric, goal.mode)
+            for phase in run.phases:
+                if phase.tally.updates:
+                    phase.schedule.after_evaluation(progress.last.get(goal.metric, math.nan))
+            self._update_summary()
+            if metrics:
+                self._write(metrics)
+
+    def _test(self, folder: Path | None) -> None:
+        """Evaluates `data.test` with the weights of the best checkpoint in `folder`, or else the present ones."""
+        run = self._run
+        if not run.data.tests:
+            return
+        path = run.ranks.from_first(folder and store.best_checkpoint(folder))
+        last = snapshot(run.weights())[0] if path else {}
+        try:
+            if path:
+                best = store.load_ours(path) if run.ranks.rank == 0 else {}
+                run.load_weights(run.ranks.from_first({key: best.get(key) for key in last}), str(path))
+                self._record.say(f"Testing with the best weights, those of step {best.get('step')}.")
+            metrics = self._score(run.data.tests)
+        finally:
+            if path:
+                run.load_weights(last, "the last weights")
+        if metrics is not None:
+            self._progress.last |= metrics
+            self._write(metrics)
+
+    def _score(self, sets: Sequence[HeldOut]) -> dict[str, float] | None:
+        run = self._run
+        if (evaluation := run.evaluator(sets, run.ema, self._progress.step, self._stop)) is None:
+            self._stopping = run.ranks.maximum([self._stop()])[0]
+            return None
+        for name, tensors in evaluation.predictions.items():
+            self._record.write_predictions(name, tensors)
+        return evaluation.metrics
+
+    def _save(self, regular: bool) -> None:
+        """Saves the step's checkpoint if `regular`, and the best one if the last evaluation was the best."""
+        run, best, self._has_unsaved_best = self._run, self._has_unsaved_best, False
+        if not (regular or best):
+            return
+        self._check_finite()
+        if not total_norm([p.detach() for p in self._trained]).isfinite():
+            raise RunError("The run diverged: the weights are not finite. Lower the learning rate.")
+        with self._speed.paused():
+            self._update_summary()
+            state = run.state_dict() | {"overrides": self._overrides}
+            if run.ranks.rank == 0:
+                self._writer.wait()  # one copy at a time
+                state, warnings = snapshot(state)
+                for warning in warnings:
+                    self._record.say_once(f"Warning: {warning}.")
+                self._record.flush()
+                self._writer.save(state, regular, best)
+
+    def _check_finite(self) -> None:
+        for phase in self._run.phases:
+            phase.updater.check_finite()
+
+    def _view(self) -> RunView:
+        run, progress = self._run, self._progress
+        return RunView(progress.step, progress.last, run.learner, run.ema, run.ranks.rank, self._record)
+
+    def _write(self, metrics: dict[str, float]) -> None:
+        self._progress.train_seconds = self._speed.seconds
+        self._record.log(self._progress.step, metrics | {"train_seconds": round(self._progress.train_seconds, 4)})
+
+    def _update_summary(self) -> None:
+        self._progress.train_seconds = self._speed.seconds
+        self._record.update_summary({"status": "running", **self._run.summary()})

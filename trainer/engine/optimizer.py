@@ -1,78 +1,109 @@
-"""Builds the optimizer and its parameter groups."""
+"""Builds an optimizer and its parameter groups."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.config import schema
 from trainer.config.instantiate import instantiate, is_ours, locate, parameters, required
-from trainer.config.schema import Config
 from trainer.engine.learner import Learner
 from trainer.errors import UsageError
-from trainer.hardware.ranks import Ranks
+from trainer.optim.dtypes import fastest_dtype
 from trainer.optim.groups import param_groups
 from trainer.optim.muon import MuonBase
-from trainer.optim.newton_schulz import fastest_dtype
+
+Groups = list[dict[str, Any]]
 
 
-def build_optimizer(config: Config, learner: Learner, peak_lr: float, ranks: Ranks) -> Optimizer:
-    settings, device = config.optimizer, learner.device.torch
-    target = locate(settings.node, "optimizer")
-    name, takes = settings.node["_target_"], parameters(target)
-    if isinstance(target, type) and "closure" in required(getattr(target, "step", None)):
-        raise UsageError(f"{name} needs a closure, to compute the loss several times per update. Choose another.")
-    is_muon = isinstance(target, type) and issubclass(target, MuonBase)
-    if is_muon and settings.node.get("ns_dtype", takes["ns_dtype"].default) == "auto":
-        # Written back, so that a resumed run keeps the choice.
-        is_fp32 = config.hardware.precision == "fp32"
-        settings.node["ns_dtype"] = "fp32" if is_fp32 else fastest_dtype(device)
+def is_muon(settings: schema.Optimizer, key: str) -> bool:
+    target = locate(settings.node, key)
+    return isinstance(target, type) and issubclass(target, MuonBase)
 
-    node = {key: value for key, value in settings.node.items() if key != "_partial_"}
-    # In the groups already, but some optimizers require them, and torch's check them.
-    for key, value in (("lr", peak_lr), ("weight_decay", settings.weight_decay)):
-        if key in takes and value is not None:
-            node[key] = value
+
+def settle_ns_dtype(settings: schema.Optimizer, key: str, precision: str, device: torch.device) -> dict[str, str]:
+    """The value for an `ns_dtype` of `auto`. It is saved, so that a resumed run keeps the choice."""
+    if is_muon(settings, key):
+        default = parameters(locate(settings.node, key))["ns_dtype"].default
+        if settings.node.get("ns_dtype", default) == "auto":
+            return {f"{key}.ns_dtype": "fp32" if precision == "fp32" else fastest_dtype(device)}
+    return {}
+
+
+def first_matches(rules: Sequence[schema.Rule], names: Mapping[Tensor, list[str]]) -> dict[Tensor, schema.Rule]:
+    """The rule that decides on each parameter that has one."""
+    return {
+        p: rule for rule in reversed(rules) for p in names if any(fnmatchcase(name, rule.match) for name in names[p])
+    }
+
+
+def build_groups(
+    settings: schema.Optimizer, key: str, no_decay: bool, rules: Sequence[schema.Rule], learner: Learner, lr: float
+) -> Groups:
+    """Groups of the parameters that require gradients now."""
+    muon, names = is_muon(settings, key), learner.parameter_names()
     try:
-        groups = param_groups(
+        return param_groups(
             learner.model,
             learner.task_module,
-            lr=peak_lr,
+            lr=lr,
             weight_decay=settings.weight_decay,
-            no_decay=config.param_groups.no_decay,
-            rules=_rules(config, learner),
-            matrices=(node.get("matrices") or "hidden") if is_muon else None,
-            adamw_lr=node.get("adamw_lr") if is_muon else None,
+            no_decay=no_decay,
+            rules=[r.model_dump(exclude={"optional"}) for r in rules if not r.optional or first_matches([r], names)],
+            matrices=(settings.node.get("matrices") or "hidden") if muon else None,
+            adamw_lr=settings.node.get("adamw_lr") if muon else None,
         )
     except ValueError as error:
         raise UsageError(str(error)) from None
-    if not groups:
-        raise UsageError("There is nothing to train: every parameter is frozen, or the model has none.")
+
+
+def build_optimizer(settings: schema.Optimizer, key: str, label: str, groups: Groups, lr: float) -> Optimizer:
+    """`label` names the optimizer in messages."""
+    target, name = locate(settings.node, key), settings.node["_target_"]
+    node = {argument: value for argument, value in settings.node.items() if argument != "_partial_"}
+    # In the groups already, but some optimizers require them, and torch's check them.
+    for argument, value in (("lr", lr), ("weight_decay", settings.weight_decay)):
+        if argument in parameters(target) and value is not None:
+            node[argument] = value
+    is_known = is_ours(node) or name.startswith("torch.")
+    if "closure" in required(getattr(target, "step", None)) or (not is_known and _needs_closure(node, key, groups[0])):
+        raise UsageError(f"{name} needs a closure, to compute the loss several times per update. Choose another.")
     try:
-        optimizer = instantiate(node, "optimizer", groups)
+        optimizer = instantiate(node, key, groups)
     except (ValueError, TypeError) as error:
-        if not (is_ours(node) or name.startswith("torch.")):
+        if not is_known:
             raise
-        raise UsageError(f"optimizer={config.choices['optimizer']}: {_explain(error)}") from None
+        raise UsageError(f"{label}: {_explain(error)}") from None
     if not isinstance(optimizer, Optimizer):
-        raise UsageError(f"optimizer._target_={name} gives a {type(optimizer).__name__}, not a torch Optimizer.")
+        raise UsageError(f"{key}._target_={name} gives a {type(optimizer).__name__}, not a torch Optimizer.")
     if "weight_decay" not in optimizer.defaults and any(group.get("weight_decay") for group in groups):
-        raise UsageError(f"optimizer.weight_decay has no effect: {name} has no weight decay. Leave it out.")
-    if isinstance(optimizer, MuonBase):
-        if ranks.size > 1:
-            optimizer.distribute()
-        if config.hardware.compile and device.type == "cuda":
-            optimizer.compile()
+        raise UsageError(f"{key}.weight_decay has no effect: {name} has no weight decay. Leave it out.")
     return optimizer
 
 
-def _rules(config: Config, learner: Learner) -> list[Mapping[str, Any]]:
-    names = [name.removeprefix("model.") for name, _ in learner.modules.named_parameters(remove_duplicate=False)]
-    return [
-        rule.model_dump(exclude={"optional"})
-        for rule in config.param_groups.rules
-        if not rule.optional or any(fnmatchcase(name, rule.match) for name in names)
-    ]
+def _needs_closure(node: Mapping[str, Any], key: str, group: Mapping[str, Any]) -> bool:
+    """Many declare it optional, as SAM does. So a second one is tried on a matrix of its own, without and with."""
+
+    def can_step(with_closure: bool) -> bool:
+        weight = torch.eye(2, device=group["params"][0].device, requires_grad=True)
+
+        def closure() -> Tensor:
+            with torch.enable_grad():
+                (loss := weight.square().sum()).backward()
+            return loss
+
+        with contextlib.suppress(Exception):
+            optimizer = instantiate(node, key, [{**group, "params": [weight], "param_names": ["weight"]}])
+            closure()
+            optimizer.step(*([closure] if with_closure else []))
+            return True
+        return False
+
+    return not can_step(with_closure=False) and can_step(with_closure=True)
 
 
 def _explain(error: Exception) -> str:

@@ -7,13 +7,28 @@ import torch
 
 from trainer.data.inspect import pair
 from trainer.data.loader import Reader
-from trainer.engine.build import Run
-from trainer.tasks.supervised import Classification, LanguageModel, predict
+from trainer.engine.run import Run
+from trainer.models.generate import generate
+from trainer.tasks import Classification, LanguageModel
+from trainer.tasks.batches import predict
+from trainer.tracking.record import Record
 
 _PROMPT_TOKENS = 16
-_TEMPERATURE = 0.7
 _ROWS = 16
 _THUMBNAIL = 64
+
+
+def log_samples(run: Run, record: Record) -> None:
+    run.learner.eval()
+    try:
+        if text := _generated_text(run):
+            record.log_text(run.progress.step, "samples/text", text)
+        elif (run.config.wandb.mode != "disabled" or run.config.tracker) and (rows := _predictions(run)):
+            columns = ["input", "label", "prediction", "confidence"]
+            record.log_table(run.progress.step, "samples/predictions", columns, rows)
+    except Exception as error:  # the run is finished and saved; a sample is an extra
+        record.say(f"Warning: no samples could be made: {error}")
+    run.learner.train()
 
 
 def _examples(run: Run, count: int) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -24,26 +39,23 @@ def _examples(run: Run, count: int) -> tuple[torch.Tensor, torch.Tensor] | None:
     return pair(batch) if isinstance(batch, list | tuple) else None
 
 
-@torch.no_grad()
-def generate_text(run: Run) -> str | None:
+def _generated_text(run: Run) -> str | None:
     """The first tokens of the held-out text, continued."""
     splits, length = run.data.splits, run.config.log.sample_tokens
     if not (splits.decode and length and isinstance(run.learner.task, LanguageModel) and (batch := _examples(run, 1))):
         return None
-    tokens, context = batch[0][0, :_PROMPT_TOKENS].tolist(), splits.sizes["block_size"]
-    generator = torch.Generator().manual_seed(run.config.seed)
-    for _ in range(length):
-        inputs = torch.tensor([tokens[-context:]], device=run.device.torch)  # (1, T)
-        logits = predict(run.learner.model, (inputs,))[0, -1, : splits.sizes["vocab_size"]].float().cpu()  # (V,)
-        tokens.append(int(torch.multinomial((logits / _TEMPERATURE).softmax(0), 1, generator=generator)))
-    return splits.decode(tokens)
+    prompt, sizes = (
+        batch[0][0, :_PROMPT_TOKENS].tolist(),
+        {key: splits.sizes[key] for key in ("block_size", "vocab_size")},
+    )
+    return splits.decode(generate(run.learner.model, prompt, length, seed=run.config.seed, **sizes))
 
 
 @torch.no_grad()
-def predictions(run: Run) -> list[list[Any]] | None:
+def _predictions(run: Run) -> list[list[Any]] | None:
     if not isinstance(run.learner.task, Classification) or not (batch := _examples(run, _ROWS)) or batch[1].ndim != 1:
         return None
-    confidences, guesses = predict(run.learner.model, run.device.put(batch)).float().softmax(-1).max(-1)
+    confidences, guesses = predict(run.learner.model, run.learner.device.put(batch)).float().softmax(-1).max(-1)
     names = dict(enumerate(run.data.splits.class_names or []))
     return [
         [_shown(x), names.get(label, str(label)), names.get(guess, str(guess)), confidence]

@@ -1,154 +1,127 @@
-"""One update: accumulate, sum over the ranks, normalise, clip, step.
+"""One optimizer step: accumulate, exchange, normalise, clip, step.
 
-On a CPU the running sums are Python floats. On a GPU they stay tensors, so that the host never waits.
+Every device runs this same code. Nothing in it reads a value back from the device, but for fp16's overflow check and
+the count of a task that cannot tell beforehand whether it has any.
 """
 
-import math
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.config.schema import Config
+from trainer.engine.context import Context
 from trainer.engine.learner import Learner
 from trainer.errors import RunError
-from trainer.hardware.device import DTYPES
-from trainer.hardware.gradients import GradientSum
 from trainer.hardware.loss_scale import LossScale
+from trainer.hardware.parallel import Parallel
 from trainer.hardware.ranks import Ranks
 
 
 @dataclass(slots=True)
-class Result:
-    stop: int  # the ranks' common answer to `stop_request`
-    skipped: str | None = None  # why
-    loss_sum: Any = 0.0
-    count: Any = 0.0
-    samples: Any = 0
-    grad_norm: Any = 0.0
-    metrics: dict[str, Any] = field(default_factory=dict)  # this rank's sums
+class Update:
+    """What came of an update."""
+
+    stop: int = 0  # the ranks' common answer to the request to stop
+    skipped: str | None = None  # the reason
+    grad_norm: Any = None  # before clipping
+    scores: list[tuple[dict[str, Any], Any]] = field(default_factory=list)  # this rank's sums and their count
 
 
 class Updater:
-    def __init__(self, config: Config, learner: Learner, optimizer: Optimizer, ranks: Ranks, batch_size: int) -> None:
-        self._learner, self._optimizer, self._ranks = learner, optimizer, ranks
-        self._clip, hardware = config.train.clip_grad_norm, config.hardware
-        self._allow_unused = hardware.find_unused_parameters
-        self._names = {p: name.removeprefix("model.") for name, p in learner.modules.named_parameters()}
-        self._parameters = [p for p in self._names if p.requires_grad]
-        self._device, self._is_async = learner.device.torch, learner.device.is_async
-        self._sum_dtype = torch.float32 if self._device.type == "mps" else torch.float64
-        # The true count is known only after the last pass. Dividing by a guess keeps 16-bit gradients in range.
-        self._expected_count = ranks.from_first(learner.count_per_sample) * batch_size
-        self.loss_scale = LossScale.of(hardware.loss_scale) if learner.device.precision == "fp16" else None
-        self._is_finite: Any = True
-        self._sum = None
-        if ranks.size > 1:
-            dtype = DTYPES[hardware.grad_dtype] if hardware.grad_dtype else None
-            self._sum = GradientSum(self._parameters, dtype, overlap=not hardware.sync_batchnorm)
+    """Makes the updates of one optimizer, so that they do not depend on how the batch is split."""
 
-    def __call__(self, passes: list[Any], samples: int, stop_request: Callable[[], int]) -> Result:
-        for p in self._parameters:
+    def __init__(
+        self, config: Config, learner: Learner, parallel: Parallel, optimizer: Optimizer, ranks: Ranks, count: float
+    ) -> None:
+        """`count` is about what the task counts in one effective batch."""
+        self._learner, self._parallel, self._optimizer, self._ranks = learner, parallel, optimizer, ranks
+        self._clip, self._allows_unused = config.train.clip_grad_norm, config.hardware.find_unused_parameters
+        self._is_compiled = config.hardware.compile
+        self._names = {p: names[0] for p, names in learner.parameter_names().items() if p.requires_grad}
+        # The true count is known only after the last pass. Dividing by a guess keeps 16-bit gradients in range.
+        self._expected_count = count
+        self.loss_scale = LossScale.of(config.hardware.loss_scale) if learner.device.precision == "fp16" else None
+        self._health: Any = 0.0  # a sum that stays finite as long as every loss and gradient has been
+
+    def __call__(self, micro_batches: Sequence[tuple[Any, Context]], stop_request: Callable[[], int]) -> Update:
+        learner, parallel, update = self._learner, self._parallel, Update()
+        for p in self._names:
             p.grad = None
-        scale = (self.loss_scale.value if self.loss_scale else 1.0) / self._expected_count
-        result = Result(0, samples=samples)
-        has_targets = False
-        for index, batch in enumerate(passes, 1):
-            has_targets |= self._accumulate(batch, scale, index == len(passes), result)
-        result.stop = stop_request()
-        if self._sum is not None:
-            has_targets = self._sum_over_ranks(self._sum, has_targets, result)
-        if not has_targets:
-            result.skipped = "the batch had no targets to count"
-        elif not self._normalise_and_clip(scale, result):
-            result.skipped = "the gradients overflowed in fp16"
+        weight = (self.loss_scale.value if self.loss_scale else 1.0) / self._expected_count
+        known = [learner.has_targets(batch) for batch, _ in micro_batches]
+        undo = learner.saved_buffers.remember() if self.loss_scale or not any(known) else None
+
+        exchange = None
+        for index, ((batch, context), counts) in enumerate(zip(micro_batches, known, strict=True), 1):
+            is_last = index == len(micro_batches)
+            if self._is_compiled:
+                context._sample_keys()
+            loss, count, metrics = learner.score(batch, context, parallel.forward, is_last=is_last)
+            if counts := bool(count > 0) if counts is None else counts:
+                update.scores.append(({**metrics, "loss": loss.detach()}, count))
+            if is_last:
+                exchange = self._start_exchange(update, stop_request())
+            parallel.backward(loss, weight if counts else 0.0)
+        decisions, totals = exchange or self._start_exchange(update, stop_request())
+        parallel.finish()
+
+        loss_sum, count = totals()
+        if not (update.scores or decisions()[1]):  # only a rank with nothing to count has to ask the others first
+            update.skipped = "the batch had no targets to count"
+        elif not self._normalise_and_clip(update, loss_sum, count * (weight / self._ranks.size)):
+            update.skipped = "the gradients overflowed in fp16"
         else:
             self._optimizer.step()
-        return result
+        if update.skipped and undo is not None:
+            undo()
+        update.stop = decisions()[0]
+        return update
 
-    def _accumulate(self, batch: Any, scale: float, is_last: bool, result: Result) -> bool:
-        loss, count, metrics = self._learner(batch)
-        ask_host = self._is_async and isinstance(count, Tensor) and hasattr(self._learner.task, "has_targets")
-        has_targets = self._learner.task.has_targets(batch) if ask_host else bool(count > 0)
-        if is_last and has_targets and self._sum is not None:
-            self._sum.before_last_pass()
-        if has_targets:
-            loss = loss.float() if loss.itemsize < 4 else loss  # 16 bits would round the scale
-            loss.backward(torch.full_like(loss, scale))
-            result.loss_sum += self._scalar(loss)
-            result.count += self._scalar(count)
-            for name, value in metrics.items():
-                result.metrics[name] = result.metrics.get(name, 0.0) + self._scalar(value)
-        elif self._sum is not None and not self._sum.overlap and loss.requires_grad:
-            loss.backward(torch.zeros_like(loss))  # synchronised BatchNorm needs every rank's backward pass
-        return has_targets
+    def _start_exchange(self, update: Update, stop: int) -> tuple[Callable[[], list[int]], Callable[[], Sequence[Any]]]:
+        """Both answers travel while the last backward pass runs."""
+        losses, counts = [sums["loss"] for sums, _ in update.scores], [count for _, count in update.scores]
+        totals = [functools.reduce(operator.add, values or [0.0]) for values in (losses, counts)]
+        return self._ranks.start_maximum([stop, bool(update.scores)]), self._parallel.start_sums(totals)
 
-    def _scalar(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return float(value)
-        return value.detach().to(self._sum_dtype).reshape(()) if self._is_async else value.item()
-
-    def _tensor(self, value: Any) -> Tensor:
-        if isinstance(value, Tensor):
-            return value.to(self._device)
-        return torch.full((), value, dtype=self._sum_dtype, device=self._device)
-
-    def _sum_over_ranks(self, gradients: GradientSum, has_targets: bool, result: Result) -> bool:
-        used = gradients.send_rest()
-        sums = torch.stack([self._tensor(value) for value in (result.loss_sum, result.count, result.samples)])
-        summing = dist.all_reduce(sums, async_op=True)
-        result.stop, any_targets, *used = self._ranks.maximum([result.stop, has_targets, *used])
-        summing.wait()
-        gradients.receive(used)
-        result.loss_sum, result.count, result.samples = sums.unbind() if self._is_async else sums.tolist()
-        return bool(any_targets)
-
-    def _normalise_and_clip(self, scale: float, result: Result) -> bool:
-        """Leaves the clipped gradient of the mean loss in place. False if fp16 overflowed."""
-        grads = [p.grad for p in self._parameters if p.grad is not None]
-        if not grads or (not self._allow_unused and len(grads) < len(self._parameters)):
-            unused = next(self._names[p] for p in self._parameters if p.grad is None)
+    def _normalise_and_clip(self, update: Update, loss_sum: Any, scale: Any) -> bool:
+        """Turns `scale` times the gradient of the mean loss into that gradient, clipped. False if fp16 overflowed."""
+        grads = [grad for p in self._names if (grad := p.grad) is not None]
+        if not grads or (not self._allows_unused and len(grads) < len(self._names)):
+            unused = next(name for p, name in self._names.items() if p.grad is None)
             raise RunError(
                 f"{unused} got no gradient. Make the loss depend on it, freeze it, "
                 "or set hardware.find_unused_parameters=true."
             )
-        factor = 1 / (result.count * scale)
-        norm = self._scalar(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))) * factor
-        result.grad_norm = norm
-        total = norm + result.loss_sum
-        is_finite = total.isfinite() if self._is_async else math.isfinite(total)
+        norm = update.grad_norm = total_norm(grads) / scale
         if self.loss_scale is not None:
-            is_finite = bool(is_finite)  # fp16's one synchronisation
+            is_finite = bool((norm + loss_sum).isfinite())
             self.loss_scale.adapt(overflowed=not is_finite)
             if not is_finite:
                 return False
-        self._is_finite = self._is_finite & is_finite
-        if not self._is_async:
-            self.check_finite()
-        if self._clip is not None:
-            shrink = self._clip / (norm + 1e-6)
-            factor = factor * (shrink.clamp(max=1.0) if self._is_async else min(shrink, 1.0))
-        if self._is_async:
-            torch._foreach_mul_(grads, self._tensor(factor).float())
-            if self.loss_scale is None:
-                diverged = ~self._is_finite
-                for grad in grads:
-                    grad.masked_fill_(diverged, 0)
-        elif factor != 1:
-            torch._foreach_mul_(grads, factor)
+        self._health = self._health + norm + loss_sum
+        # Either way the divisor is not finite if the norm is not.
+        excess = norm * 0 + 1 if self._clip is None else ((norm + 1e-6) / self._clip).clamp_(min=1.0)
+        torch._foreach_div_(grads, excess * scale)
+        if self.loss_scale is None:
+            for grad in grads:  # keeps NaN from the weights until `check_finite`; torch has no foreach call for it
+                grad.nan_to_num_(0.0, 0.0, 0.0)
         return True
 
     def check_finite(self) -> None:
-        if not self._is_finite:
+        """Fails the run if a loss or a gradient has not been finite since the last check. Waits for the device."""
+        health, self._health = self._health, 0.0
+        if not torch.as_tensor(health).isfinite():
             raise RunError(
                 "The run diverged: the loss or its gradient is not finite (NaN or infinity). "
                 "Lower the learning rate, lengthen the warm-up, or check the data."
             )
 
-    def close(self) -> None:
-        if self._sum is not None:
-            self._sum.close()
+
+def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors))))

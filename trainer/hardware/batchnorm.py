@@ -1,4 +1,4 @@
-"""BatchNorm over the samples of all ranks. torch's own runs on GPUs only."""
+"""BatchNorm over the samples of all ranks: torch's own on GPUs, and ours on CPUs, where torch has none."""
 
 import functools
 from typing import Any

@@ -8,6 +8,8 @@ _GROWTH_INTERVAL = 2000
 
 @dataclass
 class LossScale:
+    """A dynamic scale halves at an overflow, and doubles after a stretch without one."""
+
     value: float
     dynamic: bool
     good_updates: int = 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from trainer.tasks.supervised import predict
+from trainer.tasks.batches import predict
 
 
 @torch.no_grad()

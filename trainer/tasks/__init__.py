@@ -1,5 +1,6 @@
-"""A task is called as `task(model, batch)` and returns `(loss_sum, count, {metric: sum})`."""
+"""A task is called as `task(model, batch[, context])`, and returns `(loss_sum, count, {metric: sum})`."""
 
-from trainer.tasks.supervised import Classification, LanguageModel, Regression
+from trainer.tasks.segmentation import Segmentation
+from trainer.tasks.supervised import Classification, LanguageModel, MultiLabel, Regression
 
-__all__ = ["Classification", "LanguageModel", "Regression"]
+__all__ = ["Classification", "LanguageModel", "MultiLabel", "Regression", "Segmentation"]

@@ -1,4 +1,8 @@
-"""The shipped tasks. Their metrics are computed in evaluation only, so that training pays for none."""
+"""The shipped tasks with one target a sample or a token.
+
+Their metrics are computed in evaluation only, so that training pays for none. There they collect `preds` and `target`
+as torchmetrics takes them.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,91 +13,68 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import UsageError
-
-IGNORE = -100
-Result = tuple[Tensor, Tensor | int, dict[str, Tensor]]
-
-
-def _targets(batch: Any) -> Tensor:
-    if isinstance(batch, Mapping):
-        if "labels" not in batch:
-            raise UsageError(f"A dict batch needs its target under 'labels'; this one has {', '.join(batch)}.")
-        targets = batch["labels"]
-    else:
-        targets = batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
-    if not isinstance(targets, Tensor):
-        raise UsageError(
-            "The shipped tasks need samples of (input, target) with a numeric target, or dicts with 'labels'. "
-            "For another structure, give your own task by task._target_."
-        )
-    return targets
-
-
-def _call(model: nn.Module, batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return model(**{key: value for key, value in batch.items() if key != "labels"})
-    return model(batch[0])
-
-
-def predict(model: nn.Module, batch: Any) -> Tensor:
-    outputs = _call(model, batch)
-    if isinstance(outputs, Tensor):
-        return outputs
-    outputs = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
-    if not isinstance(outputs, Tensor):
-        raise UsageError("The model must return a tensor or an object with logits. Or give your own task.")
-    return outputs
-
-
-def _at_least_fp32(outputs: Tensor) -> Tensor:
-    return outputs if outputs.dtype == torch.float64 else outputs.float()
-
-
-def _misfit(outputs: Tensor, targets: Tensor, wanted: str) -> UsageError:
-    return UsageError(
-        f"The model does not fit the data: it gives shape {tuple(outputs.shape)} for targets of shape "
-        f"{tuple(targets.shape)}, and the task needs {wanted}. Choose another model or task."
-    )
+from trainer.tasks.batches import IGNORE, Result, any_counted, at_least_fp32, check_key, misfit, predict, targets_of
 
 
 class Classification:
-    """Cross-entropy over the last dimension. Smoothing applies to training, so `val/loss` stays comparable."""
+    """Cross-entropy, for one target a sample or many. Smoothing applies to training, so `val/loss` stays comparable.
 
-    def __init__(self, label_smoothing: float = 0.0) -> None:
-        if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing < 1:
-            raise UsageError(f"task.label_smoothing={label_smoothing} must be a number from 0 to below 1.")
-        self.label_smoothing = label_smoothing
+    The classes are on the logits' axis that the targets lack: the last, or axis 1. If both fit, `class_axis` must say.
+    """
 
-    def __call__(self, model: nn.Module, batch: Any) -> Result:
-        logits, targets = self._flat(model, batch)  # (N, C), (N,)
+    class_axis: int | None = None
+    _last_axis_wins_up_to = 2  # dimensions of the logits
+
+    def __init__(self, label_smoothing: float = 0.0, class_axis: int | None = None) -> None:
+        self.label_smoothing = check_key.fraction("label_smoothing", label_smoothing)
+        self.class_axis = check_key.choice("class_axis", class_axis, [1, -1, None])
+
+    def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
+        logits, targets = self._logits_and_targets(model, batch)  # (B, ..., C), (B, ...)
+        rows, labels = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1)  # (N, C), (N,)
         smoothing = self.label_smoothing if model.training else 0.0
-        loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
-        return loss, (targets != IGNORE).sum(), {} if model.training else self._metrics(logits, targets)
+        loss = F.cross_entropy(rows, labels, reduction="sum", label_smoothing=smoothing)
+        if context is not None and context._is_collecting:
+            context.collect(preds=self._predictions(logits), target=targets)
+        return loss, (labels != IGNORE).sum(), {} if model.training else self._metrics(rows, labels)
 
     def has_targets(self, batch: Any) -> bool:
-        """Asked of the batch on the host, so that a GPU need not be waited for to learn of an empty update."""
-        return bool((self._aligned(_targets(batch)) != IGNORE).any())
+        return any_counted(self._aligned(targets_of(batch)))
 
     def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
-        logits, targets = self._flat(model, batch)
+        logits, targets = self._logits_and_targets(model, batch)
         needed = max(classes or 0, int(targets.max()) + 1)
-        if logits.shape[1] < needed:
+        if logits.shape[-1] < needed:
             raise UsageError(
-                f"The model does not fit the data: it has {logits.shape[1]} outputs, and the data has at least "
+                f"The model does not fit the data: it has {logits.shape[-1]} outputs, and the data has at least "
                 f"{needed} classes or tokens. Raise the model's size, or set it to null to take the data's."
             )
 
     def _aligned(self, targets: Tensor) -> Tensor:
         return targets
 
-    def _flat(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-        targets = self._aligned(_targets(batch))
+    def _logits_and_targets(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        targets = self._aligned(targets_of(batch))
         if targets.is_floating_point():
             raise UsageError("This task needs whole-number targets, and the data's are floats. Use task=regression.")
         logits = predict(model, batch)
-        if logits.shape[:-1] != targets.shape and (*logits.shape[:-1], 1) != targets.shape:
-            raise _misfit(logits, targets, "the targets' shape with the classes as one more, last dimension")
-        return _at_least_fp32(logits.reshape(-1, logits.shape[-1])), targets.reshape(-1).long()
+        shape = tuple(logits.shape)
+        fits_last = self.class_axis != 1 and tuple(targets.shape) in (shape[:-1], (*shape[:-1], 1))
+        fits_first = self.class_axis != -1 and tuple(targets.shape) == (*shape[:1], *shape[2:])
+        if not (fits_last or fits_first):
+            raise misfit(logits, targets, "the targets' shape with the classes as one more dimension, the last or 1")
+        if fits_last and fits_first and logits.ndim > self._last_axis_wins_up_to:
+            raise UsageError(
+                f"Logits of shape {shape} for targets of shape {tuple(targets.shape)} may have their classes on axis 1 "
+                "or on the last. Say which: +task.class_axis=1 or +task.class_axis=-1."
+            )
+        if fits_last:
+            return at_least_fp32(logits), targets.reshape(shape[:-1]).long()
+        return at_least_fp32(logits.movedim(1, -1)), targets.long()
+
+    def _predictions(self, logits: Tensor) -> Tensor:
+        """Probabilities: torchmetrics would tell logits from those batch by batch, by their range."""
+        return logits.softmax(-1).movedim(-1, 1)  # (B, C, ...)
 
     def _metrics(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
         hits = logits.topk(min(5, logits.shape[1])).indices == targets[:, None]  # (N, 5)
@@ -101,10 +82,15 @@ class Classification:
 
 
 class LanguageModel(Classification):
-    """`shift_labels` is for data in Hugging Face's style, whose labels are the inputs, not yet shifted."""
+    """Cross-entropy per token, of logits (batch, tokens, vocabulary).
 
-    def __init__(self, label_smoothing: float = 0.0, shift_labels: bool = False) -> None:
-        super().__init__(label_smoothing)
+    `shift_labels` is for data in Hugging Face's style, whose labels are the inputs, not yet shifted.
+    """
+
+    _last_axis_wins_up_to = 3
+
+    def __init__(self, label_smoothing: float = 0.0, shift_labels: bool = False, class_axis: int | None = None) -> None:
+        super().__init__(label_smoothing, class_axis)
         self.shift_labels = shift_labels
 
     def finalize(self, means: Mapping[str, float]) -> dict[str, float]:
@@ -124,21 +110,50 @@ class LanguageModel(Classification):
     def _aligned(self, targets: Tensor) -> Tensor:
         return F.pad(targets[..., 1:], (0, 1), value=IGNORE) if self.shift_labels else targets
 
+    def _predictions(self, logits: Tensor) -> Tensor:
+        """Logits (B, T, V), as torchmetrics' Perplexity takes them. This task also serves for plain classes."""
+        return logits if logits.ndim == 3 else super()._predictions(logits)
+
     def _metrics(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return {"accuracy": (logits.argmax(1) == targets).sum()}
+
+
+class MultiLabel:
+    """Binary cross-entropy, averaged over every label. A target is 0 or 1, or -100 to leave that label out."""
+
+    def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
+        logits, targets = _alike(model, batch)  # both (B, L)
+        counted, truth = targets != IGNORE, targets.clamp(min=0).to(logits.dtype)
+        loss = (F.binary_cross_entropy_with_logits(logits, truth, reduction="none") * counted).sum()
+        if context is not None and context._is_collecting:
+            context.collect(preds=logits.sigmoid(), target=targets.round().long())
+        metrics = {} if model.training else {"accuracy": (((logits > 0) == (truth > 0.5)) & counted).sum()}
+        return loss, counted.sum(), metrics
+
+    def has_targets(self, batch: Any) -> bool:
+        return any_counted(targets_of(batch))
+
+    def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
+        targets = targets_of(batch).float()
+        if ((targets != IGNORE) & ((targets < 0) | (targets > 1))).any():
+            raise UsageError(
+                "task=multi_label needs a 0 or a 1 for each label, not the labels' numbers. Change the data."
+            )
 
 
 class Regression:
     """Squared error, averaged over every target value."""
 
-    def __call__(self, model: nn.Module, batch: Any) -> Result:
-        targets, outputs = _targets(batch), _at_least_fp32(predict(model, batch))
-        # (B, 1) against (B,) is the same values; left alone it would broadcast to (B, B).
-        if outputs.squeeze().shape != targets.squeeze().shape:
-            raise _misfit(outputs, targets, "the same shape")
-        targets = targets.reshape(outputs.shape).to(outputs.dtype)
+    def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
+        outputs, targets = _alike(model, batch)
+        targets = targets.to(outputs.dtype)
+        if context is not None and context._is_collecting:
+            context.collect(preds=outputs, target=targets)
         metrics = {} if model.training else {"mae": F.l1_loss(outputs, targets, reduction="sum")}
         return F.mse_loss(outputs, targets, reduction="sum"), targets.numel(), metrics
+
+    def has_targets(self, batch: Any) -> bool:
+        return targets_of(batch).numel() > 0
 
     def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
         if classes:
@@ -146,3 +161,11 @@ class Regression:
 
     def finalize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"rmse": math.sqrt(means["loss"])}
+
+
+def _alike(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    """The outputs in the targets' shape. (B, 1) against (B,) is the same values, but would broadcast to (B, B)."""
+    targets, outputs = targets_of(batch), at_least_fp32(predict(model, batch))
+    if outputs.squeeze().shape != targets.squeeze().shape:
+        raise misfit(outputs, targets, "the same shape")
+    return outputs.reshape(targets.shape), targets.float() if targets.dtype == torch.bool else targets

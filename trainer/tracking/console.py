@@ -9,7 +9,10 @@ import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
+
+from trainer.tracking.tracker import EVALUATION_PREFIXES, RunInfo, Tracker
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PLAIN_LINE_SECONDS = 5.0
@@ -41,8 +44,10 @@ def wrapped(text: str, indent: int) -> str:
     return "\n".join(map(wrapper.fill, text.split("\n")))
 
 
-def show_metrics(metrics: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in metrics.items())
+def show_metrics(metrics: Mapping[str, float]) -> str:
+    """The parts of a vector, such as val/iou/3, are left to the files."""
+    shown = {name: value for name, value in metrics.items() if not name.rpartition("/")[2].isdigit()}
+    return "  ".join(f"{name} {value:{'.4f' if abs(value) < 1e6 else '.3e'}}" for name, value in shown.items())
 
 
 def plot(values: Sequence[float], first: int, last: int, height: int = 7) -> str:
@@ -60,23 +65,22 @@ def plot(values: Sequence[float], first: int, last: int, height: int = 7) -> str
     )
 
 
-class Console:
-    def __init__(self, step: int, total: int, label: str, allow_bar: bool) -> None:
-        self._total, self._label = total, f"[{label}] " if label else ""
-        self._first_step, self._started = step, time.monotonic()
-        self._shown = -math.inf
-        self._status = ""
+class Console(Tracker):
+    """Shows the progress and each evaluation. With a `label` it shares the terminal, and so draws no bar."""
+
+    def __init__(self, label: str, shows_samples: bool) -> None:
+        self._label, self._shows_samples = f"[{label}] " if label else "", shows_samples
+        self._shown, self._status, self._best_step = -math.inf, "", None
         self._bar: Any = None
-        if allow_bar and sys.stdout.isatty():
+
+    def start(self, run: RunInfo) -> None:
+        self._total, self._first_step, self._started = run.max_steps, run.step, time.monotonic()
+        if not self._label and sys.stdout.isatty():
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-            columns = (
-                BarColumn(bar_width=None),
-                MofNCompleteColumn(),
-                TextColumn("{task.description}", markup=False),
-            )
+            columns = BarColumn(bar_width=None), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
             self._bar = Progress(*columns, auto_refresh=False, transient=True, expand=True)
-            self._task = self._bar.add_task("", total=total, completed=step)
+            self._task = self._bar.add_task("", total=run.max_steps, completed=run.step)
             self._bar.start()
 
     def say(self, text: str) -> None:
@@ -92,19 +96,35 @@ class Console:
             with contextlib.suppress(OSError):
                 self._bar.update(self._task, completed=step, description=self._status + self._left(step), refresh=True)
 
-    def training(self, line: Mapping[str, Any]) -> None:
-        unit = "tokens" if "tokens_per_s" in line else "samples"
-        self._status = f"loss {line['train/loss']:.4f}  lr {line['lr']:.2e}  {line[f'{unit}_per_s']:,.0f} {unit}/s  "
-        step = line["step"]
-        if self._bar is None and (step == self._total or time.monotonic() - self._shown > _PLAIN_LINE_SECONDS):
-            self._shown = time.monotonic()
-            self.say(f"step {step}/{self._total}  {self._status}{self._left(step)}")
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if scores := {name: value for name, value in metrics.items() if name.startswith(EVALUATION_PREFIXES)}:
+            is_best = step == self._best_step and "test/loss" not in scores
+            self.say(f"step {step}  {show_metrics(scores)}{'  (best)' if is_best else ''}")
+        elif "train/loss" in metrics and "lr" in metrics:
+            unit = "tokens" if "tokens_per_s" in metrics else "samples"
+            losses = {k.removeprefix("train/"): v for k, v in metrics.items() if re.fullmatch("train/(.+/)?loss", k)}
+            self._status = f"{show_metrics(losses)}  lr {metrics['lr']:.2e}  {metrics[f'{unit}_per_s']:,.0f} {unit}/s  "
+            if self._bar is None and (step == self._total or time.monotonic() - self._shown > _PLAIN_LINE_SECONDS):
+                self._shown = time.monotonic()
+                self.say(f"step {step}/{self._total}  {self._status}{self._left(step)}")
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        if name == "samples/text" and self._shows_samples:
+            self.say("\nSample\n" + "\n".join(f"  │ {line}" for line in text.split("\n")) + "\n")
+
+    def update_summary(self, summary: Mapping[str, Any]) -> None:
+        self._best_step = (summary["best"] or {}).get("step")
+        if summary["status"] != "running":
+            self._close_bar()
+
+    def finish(self, summary: Mapping[str, Any], best_checkpoint: Path | None, hurry: bool) -> None:
+        self._close_bar()
 
     def _left(self, step: int) -> str:
         pace = (time.monotonic() - self._started) / max(step - self._first_step, 1)
         return f"{timedelta(seconds=round(pace * (self._total - step)))} left"
 
-    def close(self) -> None:
+    def _close_bar(self) -> None:
         bar, self._bar = self._bar, None
         if bar is not None:
             with contextlib.suppress(OSError):

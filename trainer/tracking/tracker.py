@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import numpy as np
 
+EVALUATION_PREFIXES = ("val/", "val_ema/", "test/", "test_ema/")
+
 
 @dataclass(frozen=True)
 class RunInfo:

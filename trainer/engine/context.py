@@ -1,0 +1,100 @@
+"""What a task is told about the micro-batch that it is called on, and noise that no split can change."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.data.seeding import derive, mix
+from trainer.errors import UsageError
+from trainer.hardware.device import Device
+
+# SplitMix64's constants (Steele et al., 2014), as the int64 numbers with the same bits.
+_STRIDE, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_COUNTERS_PER_DRAW = 2**40
+
+
+class Context:
+    """The third argument of a task: `task(model, batch, context)`.
+
+    `step` is the number of updates done, `max_steps` the run's length, `training` is false in evaluation, and `phase`
+    is `main` or the name of another phase.
+
+    The draws return one row for each sample of the micro-batch. A row is a function of the seed, the phase, the number
+    of draws before it, and the sample's place: in the run when training, and in its data set when evaluating.
+    """
+
+    def __init__(
+        self, step: int, max_steps: int, training: bool, phase: str, seed: int, places: np.ndarray, device: Device
+    ) -> None:
+        self.step, self.max_steps, self.training, self.phase = step, max_steps, training, phase
+        self._seed, self._places, self._device = seed, places, device
+        self._keys: Tensor | None = None
+        self._draws = 0
+        self._is_collecting = False  # whether anything will read the rows
+        self._collected: dict[str, Tensor] = {}
+
+    def rand(self, *shape: Any) -> Tensor:
+        """Uniform in [0, 1), of shape (samples, *shape)."""
+        return (self._signed_24_bits(_sizes(shape)) + 2**23) * 2.0**-24
+
+    def randn(self, *shape: Any) -> Tensor:
+        """Standard normal, of shape (samples, *shape). The tails end at 5.4."""
+        return ((self._signed_24_bits(_sizes(shape)) + 0.5) * 2.0**-23).erfinv() * math.sqrt(2)
+
+    def randint(self, high: int, *shape: Any) -> Tensor:
+        """Whole numbers from 0 to below `high`, of shape (samples, *shape)."""
+        if high < 1:
+            raise UsageError(f"context.randint({high}, ...) has nothing to choose from. It takes (high, *shape).")
+        sizes = _sizes(shape)
+        bits = self._bits(math.prod(sizes))  # (B, N)
+        return (_shifted(bits, 1) % high).reshape(len(bits), *sizes)
+
+    def collect(self, **tensors: Tensor) -> None:
+        """Hands one row a sample to `eval.metrics`, `finalize` and `eval.predictions`. Ignored in training."""
+        if not self._is_collecting:
+            return
+        for name, rows in tensors.items():
+            if not isinstance(rows, Tensor) or rows.shape[:1] != (len(self._places),):
+                what = f"has shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else f"is a {type(rows).__name__}"
+                raise UsageError(
+                    f"context.collect needs a tensor with one row for each of the {len(self._places)} samples, "
+                    f"and {name} {what}. Keep the samples as its first dimension."
+                )
+            if name in self._collected:
+                raise UsageError(f"context.collect was given {name} twice for one batch. Use two names.")
+            self._collected[name] = rows
+
+    def _sample_keys(self) -> Tensor:
+        """Made on first use. A compiled task needs them made beforehand."""
+        if self._keys is None:
+            keys = mix(self._places, derive("context", self._seed, self.phase, self.training))
+            self._keys = self._device.put(torch.from_numpy(keys.view(np.int64)))  # (B,)
+        return self._keys
+
+    def _bits(self, count: int) -> Tensor:
+        """For each sample, `count` outputs of SplitMix64 from a state of that sample's own."""
+        keys = self._sample_keys() + self._draws * _COUNTERS_PER_DRAW
+        self._draws += 1
+        x = (keys[:, None] + torch.arange(count, device=keys.device)) * _STRIDE  # (B, count); it wraps around
+        x = (x ^ _shifted(x, 30)) * _FIRST
+        x = (x ^ _shifted(x, 27)) * _SECOND
+        return x ^ _shifted(x, 31)
+
+    def _signed_24_bits(self, sizes: tuple[int, ...]) -> Tensor:
+        """Whole numbers in [−2²³, 2²³) as float32, which holds them exactly."""
+        count = math.prod(sizes)
+        halves = self._bits((count + 1) // 2).view(torch.int32)[:, :count]  # (B, count)
+        return (halves >> 8).float().reshape(len(halves), *sizes)
+
+
+def _sizes(shape: tuple[Any, ...]) -> tuple[int, ...]:
+    """Takes sizes one by one or as one sequence, as torch does."""
+    return tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+
+
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    """A right shift that fills with zeros; torch's would copy the sign."""
+    return (x >> bits) & (2 ** (64 - bits) - 1)

@@ -1,0 +1,132 @@
+"""A phase: one optimizer with its parameters and schedule. Every run has `main`; a GAN has one more."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.config.plan import Plan
+from trainer.config.schema import Config
+from trainer.engine.schedule import Schedule
+from trainer.engine.update import Update, Updater
+from trainer.errors import RunError, UsageError, suggest
+
+MAIN = "main"
+_MAX_SKIPPED_IN_A_ROW = 50
+
+
+@dataclass
+class Tally:
+    updates: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+
+
+@dataclass
+class Phase:
+    """One optimizer, the parameters that it alone trains, and when it runs. Its schedule counts its own updates."""
+
+    name: str
+    plan: Plan
+    parameters: list[Tensor]
+    optimizer: Optimizer
+    schedule: Schedule
+    updater: Updater
+    start_step: int = 0
+    every: int = 1
+    tally: Tally = field(default_factory=Tally)
+
+    def is_due(self, step: int) -> bool:
+        """`step` is the number of updates that the run has done."""
+        return step >= self.start_step and (step - self.start_step) % self.every == 0
+
+    def label(self, kind: str, *parts: str) -> str:
+        """The name under which a value of this phase is logged, as in `lr/critic/decay`. `main` goes unnamed."""
+        return "/".join([kind, *parts] if self.name == MAIN else [kind, self.name, *parts])
+
+    def learning_rates(self) -> dict[str, float]:
+        """Returns the phase's learning rate for its next update, and each group's."""
+        groups = zip(group_names(self.optimizer), self.optimizer.param_groups, strict=True)
+        return {self.label("lr"): self.schedule.rate(), **{self.label("lr", n): float(g["lr"]) for n, g in groups}}
+
+    def moving_parameters(self) -> list[Tensor]:
+        """Its parameters, less those of a group whose learning rate is zero throughout."""
+        groups = self.optimizer.param_groups
+        return [p for group in groups if group.get("initial_lr", group["lr"]) for p in group["params"]]
+
+    def count(self, update: Update) -> None:
+        """Keeps the tally, and fails a run that only skips."""
+        tally = self.tally
+        tally.updates += not update.skipped
+        tally.skipped += bool(update.skipped)
+        tally.skipped_in_a_row = tally.skipped_in_a_row + 1 if update.skipped else 0
+        if tally.skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
+            whose = "" if self.name == MAIN else f" in phases.{self.name}"
+            raise RunError(
+                f"{_MAX_SKIPPED_IN_A_ROW} updates in a row were skipped{whose}, the last because {update.skipped}. "
+                "Check the targets; in fp16, lower the rate or hardware.loss_scale, or use bf16."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        scale = self.updater.loss_scale
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.schedule.state_dict(),
+            "loss_scale": scale and dataclasses.asdict(scale),
+            "tally": dataclasses.asdict(self.tally),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], changed_settings: Callable[[str], list[str]]) -> None:
+        # Loading brings back the saved settings, over those that were typed since.
+        keys = changed_settings(config_key(self.name, "optimizer")) + (["initial_lr"] if self.schedule.is_curve else [])
+        typed = [{key: group[key] for key in keys if key in group} for group in self.optimizer.param_groups]
+        self.optimizer.load_state_dict(state["optimizer"])
+        for group, settings in zip(self.optimizer.param_groups, typed, strict=True):
+            group.update(settings)
+        self.schedule.load_state_dict(state["scheduler"])
+        scale, saved = self.updater.loss_scale, state["loss_scale"]
+        if scale and saved and scale.dynamic and saved["dynamic"]:
+            scale.value, scale.good_updates = saved["value"], saved["good_updates"]
+        self.tally = Tally(**state["tally"])
+
+
+def config_key(phase: str, part: str) -> str:
+    return part if phase == MAIN else f"phases.{phase}.{part}"
+
+
+def group_names(optimizer: Optimizer) -> list[str]:
+    return [group.get("name", f"group_{index}") for index, group in enumerate(optimizer.param_groups)]
+
+
+def train_only(parameters: Sequence[Tensor], trained: Sequence[Tensor]) -> None:
+    """Of the `trained` parameters, only `parameters` get gradients from now on."""
+    own = set(parameters)
+    for p in trained:
+        p.requires_grad = p in own
+
+
+def share_out(config: Config, names: Mapping[Tensor, list[str]]) -> dict[str, list[Tensor]]:
+    """The parameters of each phase, `main` first. `names` has the trainable parameters."""
+    owners = dict.fromkeys(names, MAIN)
+    for phase, settings in config.phases.items():
+        for pattern in [settings.match] if isinstance(settings.match, str) else settings.match:
+            matched = [p for p, aliases in names.items() if any(fnmatchcase(name, pattern) for name in aliases)]
+            if not matched:
+                known = [name for aliases in names.values() for name in aliases]
+                parts = {f"{name[:end]}.*" for name in known for end, letter in enumerate(name) if letter == "."}
+                hint = suggest(pattern, parts) or f" The names begin: {', '.join(known[:5])}."
+                raise UsageError(f"phases.{phase}.match={pattern} matches no parameter that is trained.{hint}")
+            for p in matched:
+                if owners[p] not in (MAIN, phase):
+                    raise UsageError(
+                        f"phases.{owners[p]} and phases.{phase} both match {names[p][0]}. Narrow one of the two."
+                    )
+                owners[p] = phase
+    shares = {phase: [p for p in names if owners[p] == phase] for phase in (MAIN, *config.phases)}
+    if config.phases and not shares[MAIN]:
+        raise UsageError("The phases take every parameter, and leave none to the main optimizer. Narrow their match.")
+    return shares

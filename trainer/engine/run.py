@@ -1,0 +1,156 @@
+"""The built objects of a run, how far it has come, and all of that as a checkpoint's state."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.checkpoint.resume import Resumption
+from trainer.checkpoint.state import revived
+from trainer.checkpoint.weights import load_weights
+from trainer.config.plan import Plan
+from trainer.config.schema import Config
+from trainer.engine.data import Data
+from trainer.engine.ema import Ema
+from trainer.engine.evaluate import Evaluator
+from trainer.engine.hooks import Hooks
+from trainer.engine.learner import Learner
+from trainer.engine.means import Means, merged
+from trainer.engine.phase import Phase
+from trainer.engine.probe import Probe
+from trainer.hardware.ranks import Ranks
+from trainer.secrets import redact
+
+
+@dataclass
+class Progress:
+    """Where a run is. It is the same on every rank, and all of it is saved."""
+
+    step: int = 0  # updates done
+    position: int = 0  # batches used, by skipped updates too
+    evaluated_step: int = 0
+    train_seconds: float = 0.0
+    last: dict[str, float] = field(default_factory=dict)  # the latest value of each metric
+    best: dict[str, float] | None = None  # the best evaluation, with its step
+    evaluations_since_best: int = 0
+    ended_by: str | None = None  # the key that finished the run before its last update
+
+    def judge(self, metrics: Mapping[str, float], metric: str, mode: str) -> bool:
+        """Takes in an evaluation of this step. Returns whether it is the best so far."""
+        self.last |= metrics
+        self.evaluated_step = self.step
+        objective, sign = self.last.get(metric, math.nan), 1 if mode == "min" else -1
+        is_best = sign * objective < sign * (self.best or {}).get(metric, sign * math.inf)
+        if is_best:
+            self.best = {"step": self.step, **metrics, metric: objective}
+        # After a crash, the best checkpoint may lie ahead of the updates that are done again.
+        is_stale = self.best is None or self.best["step"] < self.step
+        self.evaluations_since_best = self.evaluations_since_best + 1 if is_stale else 0
+        return is_best
+
+
+@dataclass
+class Run:
+    """Everything that `build` makes and the loop works with.
+
+    `config` is the composed one with the values that only the data or the hardware could settle. It is what is saved.
+    """
+
+    config: Config
+    plan: Plan
+    ranks: Ranks
+    data: Data
+    learner: Learner
+    probe: Probe
+    phases: list[Phase]  # `main` first
+    ema: Ema | None
+    evaluator: Evaluator
+    hooks: Hooks
+    batches: Any
+    progress: Progress
+    notes: list[str]
+    window: Means = field(default_factory=Means)  # this rank's sums since the last line of metrics
+
+    def headline(self) -> dict[str, Any]:
+        return {
+            "lr": self.plan.peak_lr,
+            "effective_batch_size": self.plan.batch.effective,
+            "world_size": self.ranks.size,
+            "parameters": sum(p.numel() for p in self.learner.parameters()),
+        }
+
+    def summary(self) -> dict[str, Any]:
+        progress = self.progress
+        optional = {"class_names": self.data.splits.class_names, "ended_by": progress.ended_by}
+        return {
+            "step": progress.step,
+            "max_steps": self.plan.max_steps,
+            **self.headline(),
+            "precision": self.learner.device.precision,
+            "train_seconds": progress.train_seconds,
+            **{phase.label("skipped_updates"): phase.tally.skipped for phase in self.phases},
+            **progress.last,
+            "best": progress.best,
+            "data_fingerprint": self.data.fingerprint,
+            **{key: value for key, value in optional.items() if value},
+        }
+
+    def weights(self) -> dict[str, Any]:
+        model, task, ema = self.learner.model, self.learner.task_module, self.ema
+        return {
+            "model": model.state_dict(),
+            "task": task.state_dict(),
+            "ema": ema and ema.state_of(model),
+            "task_ema": ema and ema.state_of(task),
+        }
+
+    def load_ema(self, state: Mapping[str, Any]) -> None:
+        if self.ema is not None and state.get("ema") is not None:
+            self.ema.load(self.learner.model, state["ema"])
+            self.ema.load(self.learner.task_module, state["task_ema"])
+
+    def load_weights(self, state: Mapping[str, Any], source: str) -> None:
+        load_weights(self.learner.model, revived(state["model"]), source)
+        load_weights(self.learner.task_module, revived(state["task"]), source)
+        self.load_ema(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks call this. Rank 0's result is the whole state, and shares the run's tensors."""
+        main, *others = self.phases
+        return {
+            "step": self.progress.step,
+            **self.weights(),
+            **main.state_dict(),
+            "phases": {phase.name: phase.state_dict() for phase in others},
+            "config": redact(self.config.model_dump()),
+            "progress": dataclasses.asdict(self.progress),
+            "window": self.ranks.gather_on_first(self.window.state_dict()),
+            "hooks": self.hooks.state_dict(),
+            "stream": self.batches.state_dict() if hasattr(self.batches, "state_dict") else None,
+            "data_fingerprint": self.data.fingerprint,
+            "class_names": self.data.splits.class_names,
+            "inference": self.data.splits.inference,
+            "world_size": self.ranks.size,
+            "micro_batch_size": self.plan.batch.micro,
+        }
+
+    def restore(self, resumption: Resumption) -> None:
+        """Puts back all but the raw weights and the progress, which the run was built with."""
+        state, rank = revived(resumption.state), self.ranks.rank
+        self.load_ema(state)
+        for phase in self.phases:
+            saved = state["phases"].get(phase.name, state)
+            phase.load_state_dict(saved, resumption.changed_settings)
+            old, new = phase.schedule.rate_of(saved["optimizer"]["param_groups"]), phase.schedule.rate()
+            if not (math.isclose(old, new, rel_tol=1e-6) or resumption.eval_only):
+                self.notes.append(f"the learning rate ({phase.label('lr')}) jumps from {old:.3g} to {new:.3g}")
+        windows = state["window"]
+        if len(windows) != self.ranks.size:
+            windows = [merged(windows), *({} for _ in range(self.ranks.size))]
+        self.window = Means(windows[rank], self.learner.device.torch)
+        self.hooks.load_state_dict(state["hooks"], self.progress.step, repeats_calls=resumption.eval_only)
+        if state["unsaved"] or (state["stream"] is not None and not self.batches.load_state_dict(state["stream"])):
+            self.notes.append(
+                "not an exact resume: the stream starts anew, as no state for these ranks and workers was saved"
+            )

@@ -1,0 +1,61 @@
+"""How the shipped tasks read a batch, and call a model on it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import UsageError
+from trainer.optim.checks import Checks
+
+IGNORE = -100
+Result = tuple[Tensor, Tensor | int, dict[str, Tensor]]
+check_key = Checks("task.{key}={value!r}", UsageError)
+
+
+def targets_of(batch: Any) -> Tensor:
+    if isinstance(batch, Mapping):
+        if "labels" not in batch:
+            raise UsageError(f"A dict batch needs its target under 'labels'; this one has {', '.join(batch)}.")
+        targets = batch["labels"]
+    else:
+        targets = batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
+    if not isinstance(targets, Tensor):
+        raise UsageError(
+            "The shipped tasks need samples of (input, target) with a numeric target, or dicts with 'labels'. "
+            "For another structure, give your own task by task._target_."
+        )
+    return targets
+
+
+def _call(model: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**{key: value for key, value in batch.items() if key != "labels"})
+    return model(batch[0])
+
+
+def predict(model: nn.Module, batch: Any) -> Tensor:
+    outputs = _call(model, batch)
+    if isinstance(outputs, Tensor):
+        return outputs
+    outputs = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
+    if not isinstance(outputs, Tensor):
+        raise UsageError("The model must return a tensor or an object with logits. Or give your own task.")
+    return outputs
+
+
+def at_least_fp32(outputs: Tensor) -> Tensor:
+    return outputs if outputs.dtype == torch.float64 else outputs.float()
+
+
+def misfit(outputs: Tensor, targets: Tensor, wanted: str) -> UsageError:
+    return UsageError(
+        f"The model does not fit the data: it gives shape {tuple(outputs.shape)} for targets of shape "
+        f"{tuple(targets.shape)}, and the task needs {wanted}. Choose another model or task."
+    )
+
+
+def any_counted(targets: Tensor, ignored: int = IGNORE) -> bool:
+    """Asked of a batch on the host, so that no device has to be waited for to learn of an empty update."""
+    return bool(((targets.float() if targets.dtype == torch.bfloat16 else targets).numpy(force=True) != ignored).any())
