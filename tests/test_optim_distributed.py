@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from trainer.launch.fork_server import start_process
 from trainer.optim import GMuon, Muon, _composite, _stacks
 from trainer.optim.groups import param_groups
 
@@ -59,14 +60,13 @@ def rank_main(rank, folder):
     dist.destroy_process_group()
 
 
-def fork_ranks(_, folder):
-    torch.multiprocessing.start_processes(rank_main, (folder,), nprocs=RANKS, start_method="fork")
-
-
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(fork_ranks, (folder,))  # from one fresh process, so that torch is imported once
+    processes = [start_process(rank_main, rank, folder) for rank in range(RANKS)]
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * RANKS
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 

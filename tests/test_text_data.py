@@ -10,8 +10,6 @@ import os
 import pickle
 import random
 import shutil
-import subprocess
-import sys
 import tarfile
 import threading
 import time
@@ -23,6 +21,7 @@ import psutil
 import pytest
 import safetensors.numpy
 import torch
+from forked import Forked
 from helpers import fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -297,8 +296,8 @@ def test_python_source_is_the_same_everywhere_and_its_splits_are_alike(tmp_path)
     assert np.abs(train / train.sum() - val / val.sum()).sum() < 0.1
     assert "    def __init__(self" in splits.decode(ids_of(splits.val))
     code = "from trainer.data.text import python_source; print(python_source().fingerprint)"
-    other = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"TRAINER_CACHE": tmp_path})
-    assert other.decode().strip() == splits.fingerprint
+    other, _ = Forked(["-c", code], {"TRAINER_CACHE": str(tmp_path)}).communicate(timeout=120)
+    assert other.strip() == splits.fingerprint
 
 
 @pytest.fixture

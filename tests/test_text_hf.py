@@ -1,3 +1,4 @@
+import functools
 import json
 import random
 import sys
@@ -26,6 +27,7 @@ def gpt2():
         pytest.skip(f"{NAME} cannot be downloaded")
 
 
+@functools.cache
 def awkward_text():
     rng = random.Random(0)
     words = ["the", "cat's", " ", " ", "  ", "\n", "\n\n", "世界", "😀", "e\u0301", "1234", "<|endoftext|>"]
