@@ -209,6 +209,7 @@ def test_other_data_or_objectives_cannot_win(tmp_path, capsys, change, words):
         ({}, ["--mode", "max"], "gmuon"),
         ({}, ["--metric", "val/accuracy"], "gmuon"),
         ({}, ["--metric", "train/loss"], "adamw"),
+        ({}, ["--metric", "train_seconds"], "adamw"),
         ({"eval.metric": "val/accuracy", "eval.mode": "max"}, [], "gmuon"),
         ({"eval.metric": "val/accuracy", "eval.mode": "max"}, ["--metric", "val/loss"], "adamw"),
     ],

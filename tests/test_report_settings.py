@@ -1,9 +1,12 @@
 """What makes two runs seeds of one setting, and how the report reads test sets, hooks and early ends."""
 
 import pytest
+import torch
 import yaml
+from released_code import Points
 from report_runs import run_report, write_run, write_seeds
 
+import trainer
 from trainer.report import identity
 
 
@@ -22,6 +25,15 @@ def test_two_given_models_of_one_class_and_size_are_two_settings(tmp_path, capsy
     write_seeds(tmp_path, [2.0, 2.1], **given(given={"model": tanh}))
     report = run_report(tmp_path, capsys)
     assert settings(report) == [(relu, "2"), (tanh, "2")] and "!" not in report.text
+
+
+def test_models_that_were_really_given_to_fit(tmp_path, capsys):
+    overrides = ["task=classification", "hardware=cpu", "wandb.mode=disabled", "train.max_steps=2"]
+    for name, seed in [("ReLU", 0), ("ReLU", 1), ("Tanh", 2)]:
+        model = torch.nn.Sequential(torch.nn.Linear(5, 4), getattr(torch.nn, name)(), torch.nn.Linear(4, 3))
+        place = [f"seed={seed}", f"hydra.run.dir={tmp_path / name}{seed}"]
+        trainer.fit([*overrides, *place], model=model, train_data=Points(32, 0), val_data=Points(8, 1))
+    assert sorted(row["runs"] for row in run_report(tmp_path, capsys).rows) == ["ReLU0 | ReLU1", "Tanh2"]
 
 
 def test_a_given_model_is_named_where_the_learning_rate_differs_too(tmp_path, capsys):
