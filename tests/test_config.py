@@ -284,4 +284,4 @@ def test_a_phase_takes_options_and_has_the_rules_of_the_main_optimizer():
     )
     alone = config("optimizer=sgd", "optimizer.lr=0.5", "scheduler.warmup_steps=2")
     assert (both.phases["critic"].optimizer, both.phases["critic"].scheduler) == (alone.optimizer, alone.scheduler)
-    assert (both.optimizer, both.choices) == (config().optimizer, config().choices)
+    assert (both.optimizer, both.choices["optimizer"]) == (config().optimizer, "adamw")

@@ -70,6 +70,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_manual_has_every_key():
     manual = "".join(page.read_text() for page in PAGES)
-    keys = [key for key, _ in flatten(yaml.safe_load((ROOT / "conf" / "config.yaml").read_text()))]
+    keys = [key for key, _ in flatten(yaml.safe_load((ROOT / "conf" / "trainer_defaults.yaml").read_text()))]
     keys = [key.removeprefix("hardware.") for key in keys if not key.startswith(("hydra.", "defaults"))]
     assert [key for key in keys if f"`{key}`" not in manual] == []

@@ -1,69 +1,92 @@
-"""Hydra picks the options and parses the overrides; the layers are kept apart for `layers.merge`."""
+"""From overrides to a request. Hydra picks the options, and the files are kept apart as layers for `layers.merge`."""
 
-import copy
-import os
-from collections.abc import Iterable, Sequence
+import argparse
+import contextlib
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import hydra.version
-import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.default_element import GroupDefault
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from hydra.core.utils import setup_globals
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.layers import OPTION_GROUPS, Layer, Request, Typed, merge
+from trainer.config.hydra_bridge import Composition, File, Loader, literal, plain_list, search_path
+from trainer.config.layers import GROUPS, LAYER_GROUPS, OPEN_KEYS, OPTION_GROUPS, Layer, Request, Typed, combine, merge
+from trainer.config.overrides import parse_lines
+from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
+from trainer.secrets import redact
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-LAYER_GROUPS = ("recipe", "experiment")
-GROUPS = (*OPTION_GROUPS, "hardware", *LAYER_GROUPS)
+DEFAULTS = "trainer_defaults"
+_OURS = {*Config.model_fields, "per_option"}
 _EXTRAS = {"submitit": "slurm", "joblib": "joblib", "optuna": "optuna"}
-_Composition = tuple[DictConfig, dict[str, Any], list[Layer]]
-# By search path and overrides: the files that a composition read, and its result.
-_COMPOSED: dict[tuple[str, ...], tuple[dict[Path, bytes | None], _Composition]] = {}
 
 
-class Composer(ConfigLoaderImpl):
-    """Hydra's config loader, with our rules for layers. Launchers and sweepers compose through it."""
+@dataclass(frozen=True)
+class _Options:
+    """A composition, and the request that it makes before any value is typed."""
 
-    def __init__(self, config_dir: str | None = None) -> None:
-        hydra.version.setbase("1.3")
-        setup_globals()
-        search_path = create_config_search_path(str(CONF))
+    composition: Composition
+    request: Request
+    schemas: list[str]  # the user's keys that have a structured config
+
+
+# By search path, primary config and picks. A script's runs share an entry for as long as its files stay the same.
+_COMPOSED: dict[tuple[str, ...], _Options] = {}
+
+
+class Composer(Loader):
+    """Hydra's config loader with our rules for layers. Launchers and sweepers compose through it.
+
+    `folders` are further places to look, as provider and path. They all come before the shipped configs.
+    `cwd` is where the user started, if Hydra has left it since.
+    """
+
+    def __init__(
+        self,
+        config_dir: str | None = None,
+        config_name: str | None = None,
+        folders: Sequence[tuple[str, str]] = (),
+        cwd: str = ".",
+    ) -> None:
+        self.cwd = _plain_folder(Path(cwd).absolute(), "The working directory")
+        self.notes: list[str] = []
         if config_dir is not None:
-            if not Path(config_dir).is_dir():
-                raise UsageError(f"--config-dir {config_dir} is not a folder. Give the one that holds your YAML.")
-            # Before ours, so that a user's model/mlp.yaml is not silently passed over; but never in place of
-            # our config.yaml.
-            before = SearchPathQuery("schema" if (Path(config_dir) / "config.yaml").exists() else "main")
-            search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", before)
-        super().__init__(search_path)
-        self._files: list[Path] = []
-        self._layers: list[Layer] = []
-        self.sweep_dir: str | None = None  # once a sweep has claimed its folder
+            folder = _plain_folder(Path(config_dir), "--config-dir")
+            if not folders and config_name is None:
+                config_name = self._primary_in(folder)
+            folders = [*folders, ("command-line", f"file://{folder}")]
+        super().__init__(search_path(folders), (config_name or "config").removesuffix(".yaml"))
+        self._composed: dict[tuple[str, ...], _Options] = {}  # a sweep's jobs see the files as they were at its start
+
+    @classmethod
+    def for_flags(cls, flags: argparse.Namespace) -> "Composer":
+        """The composer for --config-path, --config-dir and --config-name."""
+        path = flags.config_path
+        if path is not None and not path.startswith("pkg://"):
+            places = Path(path), Path(sys.argv[0]).parent / path  # the second is Hydra's rule, but the script is ours
+            path = str(_plain_folder(next(filter(Path.is_dir, places), places[0]), "--config-path"))
+        return cls(flags.config_dir, flags.config_name, [] if path is None else [("main", path)])
+
+    def _primary_in(self, folder: Path) -> str | None:
+        """A folder of options may hold the config.yaml of something else."""
+        for file in filter(Path.is_file, (folder / "config.yaml", folder / "config.yml")):
+            if file.suffix == ".yaml" and DEFAULTS.encode() in file.read_bytes():
+                return None
+            self.notes.append(f"{file} is not used. That takes a config.yaml with defaults: [{DEFAULTS}, _self_]")
+            return DEFAULTS
+        return None
 
     def parse(self, lines: Sequence[str]) -> list[Override]:
-        parser = OverridesParser.create(self)
-        try:
-            return parser.parse_overrides([_quote_if_needed(parser, line) for line in lines])
-        except OverrideParseException as error:
-            raise UsageError(
-                f"Cannot read the override {error.override!r}: {str(error).splitlines()[0]}. Write key=value, "
-                "and quote a value that has special characters: \"key='a (b)'\"."
-            ) from None
+        """The overrides in `lines`."""
+        return parse_lines(lines, self)
 
     def refuse_sweeps(self, lines: Sequence[str]) -> None:
+        """Refuses several values for one key, as a single run must."""
         for override in self.parse(lines):
             if override.is_sweep_override():
                 raise UsageError(
@@ -71,176 +94,235 @@ class Composer(ConfigLoaderImpl):
                     "for a list write [a,b], and quote a text that has commas."
                 )
 
-    @staticmethod
-    def stand_in_for_job(config: DictConfig) -> None:
-        """Lets `${hydra:...}` resolve in the checks that come before any job has started."""
-        stand_in = copy.deepcopy(config)
-        stand_in.hydra.job.id, stand_in.hydra.job.num = "0", 0
-        stand_in.hydra.runtime.output_dir = stand_in.hydra.runtime.cwd
-        HydraConfig.instance().set_config(stand_in)
-
     def request(self, lines: Sequence[str]) -> Request:
         """The layers of one run. Swept overrides are left out: a sweep's jobs each have their own value."""
-        return self._compose(lines)[1]
+        return self._request(self.parse(lines))[1]
 
-    def load_configuration(
-        self,
-        config_name: str | None,
-        overrides: list[str],
-        run_mode: RunMode,
-        from_shell: bool = True,
-        validate_sweep_overrides: bool = True,
-    ) -> DictConfig:
-        """The config for Hydra's own use, as in `hydra.run.dir=runs/${seed}`. It is not validated."""
-        composed, request = self._compose(overrides)
-        config = OmegaConf.create(merge(request, strict=False).values)
-        config.hydra = composed.hydra
-        parsed = self.parse(overrides)
-        with open_dict(config.hydra):
-            config.hydra.overrides.task = [o.input_line for o in parsed if not o.is_hydra_override()]
-            config.hydra.runtime.cwd = os.fspath(Path.cwd())
-            if self.sweep_dir is not None:
-                config.hydra.sweep.dir = self.sweep_dir
-            naming = config.hydra.job.config.override_dirname
-            config.hydra.job.override_dirname = naming.item_sep.join(
-                sorted(
-                    str(o.input_line).replace("=", naming.kv_sep, 1)
-                    for o in parsed
-                    if not o.is_hydra_override() and o.key_or_group not in (*naming.exclude_keys, "resume")
-                )
-            )
+    def load(self, lines: Sequence[str]) -> tuple[DictConfig, Request]:
+        """The request, and with it an unchecked config for Hydra's own use, as in `hydra.run.dir=runs/${seed}`."""
+        overrides = self.parse(lines)
+        options, request = self._request(overrides)
+        config = options.composition.config()
+        hydra = config.hydra
+        with _plain_hydra_errors(), open_dict(config):
+            for key in [key for key in config if key != "hydra"]:
+                del config[key]
+            config.update(merge(request, strict=False).values)
+            for override in overrides:
+                if _is_folder(override):
+                    OmegaConf.update(config, override.key_or_group, override.value())
+            hydra.overrides.hydra = [o.input_line for o in overrides if o.is_hydra_override()]
+            hydra.overrides.task = request.lines
+            hydra.runtime.cwd = str(self.cwd)
+            hydra.job.override_dirname = _override_dirname(overrides, hydra.job.config.override_dirname)
+        return config, request
+
+    def load_configuration(self, config_name: str | None, overrides: list[str], *_: Any, **__: Any) -> DictConfig:
+        """For what Hydra prints, such as --info. So it has no credentials."""
+        config = self.load(overrides)[0]
+        values = {key: value for key, value in OmegaConf.to_container(config).items() if key != "hydra"}  # type: ignore[union-attr]
+        config.merge_with(redact(values))
         return config
 
-    def _compose(self, lines: Sequence[str]) -> tuple[DictConfig, Request]:
-        for_hydra, typed, picked, task_lines = [], [], set(), []
-        for override in self.parse(lines):
-            key, line = override.key_or_group, str(override.input_line)
-            if override.is_hydra_override():
-                for_hydra.append(line)
-                continue
-            task_lines.append(line)
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        config = self.load([*plain_list(master_config.hydra.overrides.hydra), *sweep_overrides])[0]
+        config.hydra.sweep.dir, config.hydra.mode = literal(master_config.hydra.sweep.dir), master_config.hydra.mode
+        OmegaConf.copy_cache(master_config, config)  # one ${now:...} for all jobs
+        return config
+
+    def _request(self, overrides: list[Override]) -> tuple[_Options, Request]:
+        for_hydra = [o for o in overrides if o.is_hydra_override() and not _is_folder(o)]
+        for_task = [override for override in overrides if not override.is_hydra_override()]
+        settings = [str(override.input_line) for override in for_hydra]
+        picks, typed = [], []
+        for override in for_task:
             if override.is_sweep_override():
                 continue
-            if override.package is not None and key in GROUPS and not override.is_delete():
-                for_hydra.append(line)
-            elif key in GROUPS and not isinstance(override.value(), dict):
-                for_hydra.append(self._pick(override))
-                picked.add(key)
-            elif self.repository.group_exists(key) and not isinstance(override.value(), dict):
-                for_hydra.append(line)
+            if self._is_pick(override, settings):
+                picks.append(override)
             else:
-                adds = override.is_add() or override.is_force_add()
-                typed.append(Typed(key, override.value(), line, adds, override.is_delete()))
-        # The jobs of a sweep differ mostly in values, so they share one composition.
-        cache_key = (*(source.path for source in self.get_sources()), *for_hydra)
-        read, composition = _COMPOSED.get(cache_key, ({}, None))
-        if composition is None or read != _contents(read):
-            composition = self._compose_groups(for_hydra)
-            _COMPOSED[cache_key] = _contents(self._files), composition
-        composed, base, layers = composition
-        choices = {group: composed.hydra.runtime.choices.get(group) for group in GROUPS}
-        return composed, Request(copy.deepcopy(base), layers, typed, choices, picked, task_lines)
+                adds, line = override.is_add() or override.is_force_add(), str(override.input_line)
+                typed.append(Typed(override.key_or_group, override.value(), line, adds, override.is_delete()))
 
-    def _pick(self, override: Override) -> str:
+        key = (*(s.path for s in self.get_sources()), self.config_name, *settings, *(str(o.input_line) for o in picks))
+        if key not in self._composed:
+            if key not in _COMPOSED or not _COMPOSED[key].composition.is_current():
+                with _plain_hydra_errors():
+                    _COMPOSED[key] = self._compose(settings, picks)
+            self._composed[key] = _COMPOSED[key]
+        options = self._composed[key]
+        for entry in typed:
+            if entry.key.partition(".")[0] in options.schemas and not (entry.adds or entry.deletes):
+                with _plain_hydra_errors():
+                    OmegaConf.update(options.composition.config(), entry.key, entry.value)
+        lines = [str(override.input_line) for override in for_task]
+        return options, replace(options.request, typed=typed, lines=lines, notes=self.notes)
+
+    def _is_pick(self, override: Override, settings: list[str]) -> bool:
         group = override.key_or_group
-        if override.is_delete() or override.value() is None or override.value() == "null":
-            if group in (*LAYER_GROUPS, "tracker"):
-                return f"{group}=[]" if self.repository.group_exists(group) else f"{group}=null"
-            raise UsageError(f"{override.input_line}: a run needs a {group}. Pick one with {group}=NAME.")
-        name, options = str(override.value()).removesuffix(".yaml"), self.repository.get_group_options(group)
-        if name not in options and not self.repository.config_exists(f"{group}/{name}"):
-            spellings = {option.lower(): option for option in options}
-            if name.lower() not in spellings:
-                raise UsageError(
-                    f"Unknown option {group}={name}.{suggest(name.lower(), options)} The options are "
-                    f"{', '.join(options)}; add your own with --config-dir."
+        if isinstance(override.value(), dict) or group in ("seed", "resume", "dry_run"):
+            return False
+        return bool(group in GROUPS or override.package or ("." not in group and self.options(group, settings)))
+
+    def _compose(self, settings: list[str], picks: list[Override]) -> _Options:
+        lines = {_pick_key(pick): self._pick_line(pick, settings) for pick in picks}
+        picked = set(lines)
+        while True:
+            try:
+                composition = self.compose(
+                    [*settings, *lines.values()], _experiment_last if "experiment" in picked else list
                 )
-            name = spellings[name.lower()]
-        return f"{group}='{name}'"
+            except HydraException as error:
+                # A group that no defaults list has needs no `+`, unless its package looks like a slip.
+                absent = re.match(r"Could not override '([^'@]+(?:@(.+?))?)'", str(error))
+                if not absent or absent[1] not in lines or not f"{absent[2] or 'phases'}.".startswith(OPEN_KEYS):
+                    raise
+                lines[absent[1]] = f"+{lines[absent[1]]}"
+                continue
+            files, config = composition.files, composition.config()
+            chosen = dict(config.hydra.runtime.choices)
+            # In Hydra the primary config's picks would beat those of an experiment that is typed.
+            wanted = combine(file.picks for file in files if "experiment" in picked and _is_in(file, "experiment"))
+            lost = {g: f"{g}='{name}'" for g, name in wanted.items() if chosen.get(g, name) != name and g not in lines}
+            if not lost:
+                break
+            lines |= lost
+        if not any(file.lineage[0] == DEFAULTS and not file.package for file in files):
+            raise UsageError(f"{self.config_name}.yaml lacks our keys. Start it with defaults: [{DEFAULTS}, _self_].")
 
-    def _compose_groups(self, lines: list[str]) -> tuple[DictConfig, dict[str, Any], list[Layer]]:
-        try:
-            composed = super().load_configuration("config", lines, RunMode.RUN)
-        except MissingConfigException as error:
-            for plugin, extra in _EXTRAS.items():
-                if plugin in str(error.missing_cfg_file):
-                    raise UsageError(
-                        f"{error.missing_cfg_file} needs the {extra} extra: pip install '.[{extra}]' in a checkout."
-                    ) from None
-            raise UsageError(str(error).split("Config search path")[0].strip()) from None
-        except (HydraException, yaml.YAMLError, ValueError, OSError) as error:
-            for line in lines:  # a group at a new package needs no `+`
-                if "@" in line and f"use +{line}" in str(error):
-                    return self._compose_groups([f"+{other}" if other == line else other for other in lines])
-            raise UsageError(f"Cannot compose the config: {str(error) or error.__cause__}") from None
-        if composed.hydra.job.chdir:
-            raise UsageError("hydra.job.chdir=true is not supported: paths stay relative to where you start.")
-        return composed, _plain(composed), self._layers
+        choices = dict.fromkeys(GROUPS) | {g: name for g, name in chosen.items() if name and not g.startswith("hydra/")}
+        names = {_pick_key(pick): _names(pick) for pick in picks}
+        choices |= {key: choices.get(key) or ",".join(options) or None for key, options in names.items()}
+        own = [str(key) for key in config if key not in (*_OURS, "hydra")]
+        base = combine(_ours(file.values) for file in files if _is_base(file))
+        base |= OmegaConf.to_container(OmegaConf.masked_copy(config, own), enum_to_str=True)  # type: ignore[arg-type]
+        stated = {key: _stated(files, key, choices) for key in picked}
+        request = Request(base, self._layers(files, choices), [], choices, picked, [], stated)
+        schemas = [
+            key for key in own if OmegaConf.get_type(config, key) not in (dict, list, str, int, float, bool, None)
+        ]
+        return _Options(composition, request, schemas)
 
-    def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
-        files = [default for default in defaults if default.config_path.split("/")[0] in LAYER_GROUPS]
-        config = super()._compose_config_from_defaults_list([d for d in defaults if d not in files], repo)
-        folders = [Path(source.path) for source in repo.get_sources() if source.scheme() == "file"]
-        self._files = [folder / f"{default.config_path}.yaml" for folder in folders for default in defaults]
-        owners = self._picks_of(repo, "config")
-        self._layers = []
+    def _pick_line(self, pick: Override, settings: list[str]) -> str:
+        """A group's override as Hydra wants it."""
+        group, key = pick.key_or_group, _pick_key(pick)
+        names = _names(pick)
+        if not names:
+            if key in GROUPS and key not in (*LAYER_GROUPS, "tracker"):
+                raise UsageError(f"{pick.input_line}: a run needs a {group}. Pick one with {group}=NAME.")
+            return str(pick.input_line) if pick.is_delete() and key not in GROUPS else f"{key}=[]"
+        spelled = [f"'{self._spelling(group, name, settings)}'" for name in names]
+        value = f"[{','.join(spelled)}]" if isinstance(pick.value(), list) else spelled[0]
+        return f"+{key}={value}" if pick.is_add() and key not in GROUPS else f"{key}={value}"
+
+    def _spelling(self, group: str, name: str, settings: list[str]) -> str:
+        if self.repository.config_exists(f"{group}/{name}"):
+            return name
+        options = self.options(group, settings) or []
+        spellings = {option.lower(): option for option in options}
+        if name in options or ("/" in name and self.options(f"{group}/{name.rpartition('/')[0]}", settings)):
+            return name
+        if name.lower() not in spellings:
+            raise UsageError(
+                f"Unknown option {group}={name}.{suggest(name.lower(), options)} The options are "
+                f"{', '.join(options) or 'none'}; add your own with --config-dir."
+            )
+        return spellings[name.lower()]
+
+    def _layers(self, files: list[File], choices: Mapping[str, str | None]) -> list[Layer]:
+        """The files that go over the options, each with the options that its values were written for."""
+        layers, owners = [], dict[str, str | None]()
         for file in files:
-            group, name = file.config_path.split("/", 1)
-            loaded = self._load_single_config(default=file, repo=repo).config
-            assert isinstance(loaded, DictConfig)
-            if file.package == group:  # written without "# @package _global_"
-                loaded = loaded[group]
-            if "hydra" in loaded:
-                config.hydra.merge_with(loaded.hydra)
-            owners = owners | self._picks_of(repo, file.config_path)
-            self._layers.append(Layer(f"{group}={name}", _plain(loaded), owners))
-        return config
-
-    @staticmethod
-    def _picks_of(repo: Any, path: str) -> dict[str, str]:
-        """The options that a file's defaults list picks, with the task that its data picks."""
-        picks = {
-            default.group.lstrip("/"): default.value
-            for default in repo.load_config(path).defaults_list
-            if isinstance(default, GroupDefault) and default.group and isinstance(default.value, str)
-            if default.package in (None, "_global_.task")
-        }
-        if "data" in picks and repo.config_exists(f"data/{picks['data']}"):
-            return Composer._picks_of(repo, f"data/{picks['data']}") | picks
-        return picks
+            path = file.lineage[0]
+            if _is_base(file):
+                owners |= file.picks if path == DEFAULTS else {}
+                continue
+            picks = file.picks
+            if "data" in picks and choices["data"] == picks["data"]:  # with the task that its data picks
+                picks = combine(f.picks for f in files if f.lineage[0] == f"data/{picks['data']}") | picks
+            is_general = "/" in path and not _is_in(file, *LAYER_GROUPS)  # as debug/short is, for any option
+            owners |= picks
+            name = "=".join(path.split("/", 1)) if "/" in path else f"{path}.yaml"
+            if values := _ours(file.values):
+                layers.append(Layer(name, values, {**choices, **picks} if is_general else dict(owners)))
+        return layers
 
 
-def hydra_folder(config: DictConfig, key: str) -> tuple[Path, bool]:
-    """The folder `hydra.<key>`, and whether the user named it: one with the time in it is another each time."""
-    section, name = key.split(".")
-    written: Any = OmegaConf.to_container(config.hydra[section])
+def _plain_folder(folder: Path, name: str) -> Path:
+    if not folder.is_dir():
+        raise UsageError(f"{name} {folder} is not a folder. Give the one that holds your YAML.")
+    if "${" in str(folder.resolve()):
+        raise UsageError(f"{name} {folder} has ${{ in its path, which Hydra reads as an interpolation. Use another.")
+    return folder.resolve()
+
+
+def _is_folder(override: Override) -> bool:
+    """Whether it only names the output folder, which is set afterwards so that runs can share a composition."""
+    return override.key_or_group in ("hydra.run.dir", "hydra.sweep.dir") and not override.is_sweep_override()
+
+
+def _pick_key(pick: Override) -> str:
+    return pick.get_key_element().lstrip("+~")
+
+
+def _names(pick: Override) -> list[str]:
+    value = None if pick.is_delete() else pick.value()
+    names = value if isinstance(value, list) else [value]
+    return [str(name).removesuffix(".yaml").removesuffix(".yml") for name in names if name not in (None, "null")]
+
+
+def _is_in(file: File, *groups: str) -> bool:
+    """Whether the file is an option of one of the groups, or was included by one."""
+    return any(path.partition("/")[0] in groups and "/" in path for path in file.lineage)
+
+
+def _is_base(file: File) -> bool:
+    return file.lineage[0] == DEFAULTS or _is_in(file, *OPTION_GROUPS, "hardware")
+
+
+def _ours(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in _OURS}
+
+
+def _experiment_last(files: list[File]) -> list[File]:
+    """Moves the experiment over the primary config, which `[trainer_defaults, _self_]` would put over it."""
+    end = 1 + max(index for index, file in enumerate(files) if len(file.lineage) == 1)
+    return sorted(files[:end], key=lambda file: _is_in(file, "experiment")) + files[end:]
+
+
+def _stated(files: list[File], key: str, choices: Mapping[str, str | None]) -> dict[str, Any]:
+    """What the files of one pick state themselves."""
+    group, _, package = key.partition("@")
+    paths = {f"{group}/{name}" for name in (choices[key] or "").split(",")}
+    elsewhere = tuple(other.partition("@")[2] for other in choices if other.startswith(f"{group}@") and other != key)
+    own = [
+        f
+        for f in files
+        if paths & {*f.lineage} and f.package.startswith(package) and not f.package.startswith(elsewhere)
+    ]
+    return {key: value for key, value in combine(file.values for file in own).items() if key != "hydra"}
+
+
+def _override_dirname(overrides: list[Override], naming: DictConfig) -> str:
+    """As Hydra's, but the same with `resume=auto`, and without credentials."""
+    left_out = (*naming.exclude_keys, "resume")
+    lines = [o.input_line for o in overrides if not o.is_hydra_override() and o.key_or_group not in left_out]
+    return str(naming.item_sep.join(sorted(line.replace("=", naming.kv_sep, 1) for line in redact(lines))))
+
+
+@contextlib.contextmanager
+def _plain_hydra_errors() -> Iterator[None]:
     try:
-        return Path(str(config.hydra[section][name])).expanduser().absolute(), "${now:" not in str(written[name])
-    except OmegaConfBaseException as error:
-        raise UsageError(f"hydra.{key}: {str(error).splitlines()[0]}") from None
-
-
-def _contents(files: Iterable[Path]) -> dict[Path, bytes | None]:
-    return {file: file.read_bytes() if file.is_file() else None for file in files}
-
-
-def _plain(config: DictConfig) -> dict[str, Any]:
-    values: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"]))
-    return dict(values)
-
-
-def quote(value: str) -> str:
-    """`value` as a literal string in Hydra's override grammar."""
-    return "'" + value.replace("${", "\\${").replace("'", "\\'") + "'"
-
-
-def _quote_if_needed(parser: OverridesParser, line: str) -> str:
-    """Lets a path or a name have accents, brackets or '=' without a second pair of quotes."""
-    key, equals, value = line.partition("=")
-    if not equals or not key.endswith(("path", "dir", "resume", "init_from", "name", "group", "project")):
-        return line
-    try:
-        parser.parse_override(line)
-    except Exception:
-        return f"{key}={quote(value)}"
-    return line
+        yield
+    except MissingConfigException as error:
+        for plugin, extra in _EXTRAS.items():
+            if plugin in str(error.missing_cfg_file):
+                raise UsageError(
+                    f"{error.missing_cfg_file} needs the {extra} extra: pip install '.[{extra}]' in a checkout."
+                ) from None
+        cause = " ".join(str(error).split("Config search path")[0].split())
+        raise UsageError(cause.replace("it's in your config search path", "--config-dir gives its folder")) from None
+    except (HydraException, OmegaConfBaseException, ValueError, KeyError, OSError) as error:
+        reason = error.__cause__ if error.__cause__ and not isinstance(error, OmegaConfBaseException) else ""
+        cause = re.sub(r"\s+(reference|object)_type=\S+", "", f"{error} {reason}")
+        raise UsageError(f"Cannot compose the config: {' '.join(cause.split())}") from None

@@ -1,11 +1,17 @@
-"""The text of --help, made from the option files."""
+"""The answers to --help and --cfg."""
 
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.compose import CONF, GROUPS, Composer
+from trainer.config.compose import Composer
+from trainer.config.layers import GROUPS, OPTION_GROUPS, Request, merge
+from trainer.errors import UsageError, suggest
+from trainer.secrets import redact
 
 _EXAMPLES = """\
   {0} optimizer=gmuon scheduler=cosine
@@ -16,30 +22,30 @@ _EXAMPLES = """\
   {0} -m optimizer=adamw,gmuon optimizer.lr=1e-3,3e-3,1e-2 seed=0,1,2"""
 _FLAGS = """\
   -m, --multirun        sweep over the comma-separated values
-  --config-dir DIR      also take options from DIR/GROUP/NAME.yaml
-  --cfg job|hydra|all   print the config and stop; with --package KEY, one part of it"""
+  --config-dir DIR      also take options from DIR/GROUP/NAME.yaml, and your primary config from DIR/config.yaml
+  --config-name NAME    another primary config, which starts with defaults: [trainer_defaults, _self_]
+  --cfg job|hydra|all   print the config and stop; with --package KEY, one part of it
+  --hydra-help          Hydra's other flags, such as --info and shell completion"""
 
 
-def help_text(composer: Composer, command: str, config_dir: str | None) -> str:
-    defaults = composer.request([]).choices
+def help_text(composer: Composer, request: Request, command: str) -> str:
+    """The groups, options and keys that this command has, the user's own among them."""
     lines = [f"usage: {command} [-m] [--config-dir DIR] [GROUP=OPTION ...] [KEY=VALUE ...]", "", "Examples"]
-    lines += [_EXAMPLES.format(command), "", "Groups and options (* is the default)"]
-    for group in GROUPS:
-        lines.append(f"  {group}")
-        for option in composer.get_group_options(group):
-            files = [Path(root) / group / f"{option}.yaml" for root in (config_dir, CONF) if root]
-            lines.append(f"    {option + '*' * (option == defaults[group]):<18}{_summary(files)}".rstrip())
+    lines += [_EXAMPLES.format(command), "", "Groups and options (* is chosen)"]
+    folders = [Path(source.path) for source in composer.get_sources() if source.scheme() == "file"]
+    for group in dict.fromkeys([*GROUPS, *composer.list_groups("")]):
+        if group != "hydra" and (options := composer.options(group, [])):
+            lines.append(f"  {group}")
+            for option in options:
+                name = f"{option}*" if option == request.choices.get(group) else option
+                lines.append(f"    {name:<17} {_summary([f / group / f'{option}.yaml' for f in folders])}".rstrip())
     lines += ["", "Keys (an option's own: GROUP=OPTION --cfg job --package GROUP)"]
-    keys = yaml.safe_load((CONF / "config.yaml").read_text(encoding="utf-8"))
-    keys = {"optimizer": dict.fromkeys(("lr", "blr", "weight_decay")), **keys}
-    lines.append("  " + " ".join(key for key, value in keys.items() if not isinstance(value, dict | list)))
-    for section, values in keys.items():
-        if isinstance(values, dict) and section != "hydra":
-            lines.append(
-                textwrap.fill(
-                    " ".join(values), 100, initial_indent=f"  {section + '.':<16}", subsequent_indent=" " * 18
-                )
-            )
+    keys = {k: v for k, v in merge(request, strict=False).values.items() if k not in (*OPTION_GROUPS, "choices")}
+    sections = {key: values for key, values in keys.items() if isinstance(values, dict) and values}
+    lines.append("  " + " ".join(str(key) for key in keys if key not in sections))
+    for section, names in {"optimizer": ("lr", "blr", "weight_decay"), **sections}.items():
+        indents = {"initial_indent": f"  {f'{section}.':<15} ", "subsequent_indent": " " * 18}
+        lines.append(textwrap.fill(" ".join(map(str, names)), 100, **indents))  # type: ignore[arg-type]
     return "\n".join([*lines, "", "Flags", _FLAGS])
 
 
@@ -49,3 +55,31 @@ def _summary(files: list[Path]) -> str:
         head = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()[:2]
         return next((line.lstrip("# ") for line in head if line.startswith("#") and "@package" not in line), "")
     return ""
+
+
+def config_text(job: dict[str, Any], hydra: Any, package: str | None, resolve: bool) -> str:
+    """The job's values and those of Hydra's node (or None) as YAML, or the part of them at `package`."""
+    shown: Any = dict(job)
+    if hydra is not None:
+        shown["hydra"] = OmegaConf.to_container(hydra, enum_to_str=True)
+        if not job:
+            shown["hydra"] = {key: value for key, value in shown["hydra"].items() if not key.endswith("help")}
+        try:
+            if resolve:
+                resolved: Any = OmegaConf.to_container(hydra, resolve=True, enum_to_str=True)
+                shown["hydra"] = {key: resolved[key] for key in shown["hydra"]}
+        except OmegaConfBaseException as error:
+            raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    shown = redact(shown)
+    for part in package.split(".") if package and package != "_global_" else ():
+        if not isinstance(shown, dict) or part not in shown:
+            known = map(str, shown) if isinstance(shown, dict) else ()
+            raise UsageError(f"--package {package} is not in the config.{suggest(part, known)}")
+        shown = shown[part]
+    if isinstance(shown, dict | list):
+        return (
+            OmegaConf.to_yaml(shown)
+            if hydra is not None
+            else yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
+        )
+    return yaml.safe_dump(shown, allow_unicode=True).removesuffix("...\n").rstrip()

@@ -1,21 +1,26 @@
-"""Merges the layers: group options, recipe, experiment, command line. Plain data throughout."""
+"""Merges the layers: group options, recipe, experiment and the user's own files, command line. All is plain data."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
 
 # Groups whose keys are the arguments of the chosen option.
 OPTION_GROUPS = ("optimizer", "scheduler", "model", "data", "task", "tracker")
+LAYER_GROUPS = ("recipe", "experiment")
+GROUPS = (*OPTION_GROUPS, "hardware", *LAYER_GROUPS)
+# The user names what is below these keys, so nothing there needs a `+`.
+OPEN_KEYS = ("eval.metrics.", "hooks.", "phases.", "tracker.", "data.test.", "data.val_sets.")
+# What the engine reads from an option, whether its file has these keys or not.
 _ENGINE_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"lr": None, "blr": None, "weight_decay": None},
     "scheduler": {"interval": "step"},
     "data": {"collate": None},
 }
-# The user names what is below these keys, so nothing there needs a `+`.
-_OPEN = ("eval.metrics.", "hooks.", "phases.", "tracker.", "data.test.", "data.val_sets.")
+BESIDE_GIVEN_DATA = ("collate", "test", "val_sets")
 WARMUP_LENGTHS = ("warmup_steps", "warmup_epochs", "warmup_ratio")
 _ALTERNATIVES = (
     ("optimizer", ("lr", "blr")),
@@ -29,6 +34,8 @@ _ALTERNATIVES = (
 
 @dataclass(frozen=True)
 class Typed:
+    """A value that was typed on the command line, where `adds` is a leading + and `deletes` a leading ~."""
+
     key: str
     value: Any
     line: str
@@ -38,44 +45,53 @@ class Typed:
 
 @dataclass(frozen=True)
 class Layer:
+    """The values of one file that goes over the options, such as a recipe or an experiment."""
+
     name: str
     values: dict[str, Any]
-    owners: dict[str, str]  # group -> the option that the layer's values were written for
+    owners: dict[str, str | None]  # by group, the option that the values were written for
 
 
 @dataclass(frozen=True)
 class Request:
-    base: dict[str, Any]
+    """All that a command asks for, before the layers are merged."""
+
+    base: dict[str, Any]  # the defaults, the chosen options, and the user's own keys
     layers: list[Layer]
     typed: list[Typed]
-    choices: dict[str, str | None]
-    picked: set[str]  # groups chosen on the command line
-    lines: list[str]
+    choices: dict[str, str | None]  # each group's option
+    picked: set[str]  # the groups that were chosen on the command line
+    lines: list[str]  # the overrides, but for Hydra's own
+    picked_values: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each picked option's files state
+    notes: list[str] = field(default_factory=list)
+    cache: dict[str, Any] = field(default_factory=dict)  # what resolvers such as ${now:...} have answered already
 
 
 @dataclass
 class Merged:
+    """The merged values with their interpolations left in, and notes for the plan."""
+
     values: dict[str, Any]
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
+    cache: dict[str, Any]
 
 
 def merge(request: Request, strict: bool = True, keep_batch: bool = False) -> Merged:
-    """The merged values, with interpolations left in. Unless `strict`, mistakes are passed over."""
-    merged = Merged(copy.deepcopy(request.base))
-    values = merged.values
-    for group, keys in _ENGINE_KEYS.items():
-        values[group] = {**values.get(group, {}), **{k: values[group].get(k, v) for k, v in keys.items()}}
+    """Puts each layer over the one before. Unless `strict`, mistakes are passed over.
+
+    With `keep_batch`, a new micro-batch size leaves the effective batch as it is.
+    """
+    values, notes = copy.deepcopy(request.base), list(request.notes)
+    for group in _ENGINE_KEYS:
+        _add_engine_keys(values.setdefault(group, {}), group)
     history = [("the chosen options", copy.deepcopy(values))]
     for layer in request.layers:
-        own = _own_values(layer, request.choices, merged.notes)
+        own = _own_values(layer, request.choices, notes)
         _apply_rules(values, own, keep_batch)
         _update(values, own)
         history.append((layer.name, own))
 
-    top: dict[str, Any] = {}
-    for typed in request.typed:
-        if "." in typed.key or isinstance(typed.value, dict):
-            _update(top, _nested(typed.key, None if typed.deletes else typed.value))
+    top = combine(nested(typed.key, None if typed.deletes else typed.value) for typed in request.typed)
     _apply_rules(values, top, keep_batch)
     for typed in request.typed:
         try:
@@ -85,18 +101,17 @@ def merge(request: Request, strict: bool = True, keep_batch: bool = False) -> Me
                 raise
     history.append(("the command line", top))
 
-    phases = [f"phases.{name}." for name in _section(values, "phases")]
-    for prefix in ("", *phases):
+    for prefix in ("", *(f"phases.{name}." for name in _section(values, "phases"))):
         for group in ("optimizer", "scheduler"):
-            if node := _section(values, prefix + group):
-                node |= {key: value for key, value in _ENGINE_KEYS[group].items() if key not in node}
+            _add_engine_keys(_section(values, prefix + group), group)
         for section, alternatives in _ALTERNATIVES:
             _choose(_section(values, prefix + section), prefix + section, alternatives, history, strict)
     values["choices"] = dict(request.choices)
-    return merged
+    return Merged(values, notes, request.cache)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value with its dotted key. Lists and empty dictionaries count as values."""
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
             yield from flatten(value, f"{prefix}{key}.")
@@ -104,9 +119,23 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def _nested(key: str, value: Any) -> dict[str, Any]:
-    first, dot, rest = key.partition(".")
-    return {first: _nested(rest, value) if dot else value}
+def nested(key: str, value: Any) -> Any:
+    """`value` inside a dictionary for each part of the dotted `key`."""
+    for part in reversed(key.split(".") if key else []):
+        value = {part: value}
+    return value
+
+
+def combine(trees: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """A new dictionary, merged as OmegaConf merges: the later value wins, unless it is ???."""
+    result: dict[str, Any] = {}
+    for tree in trees:
+        for key, value in tree.items():
+            if isinstance(value, Mapping):
+                result[key] = combine([result[key], value] if isinstance(result.get(key), dict) else [value])
+            elif value != "???" or key not in result:
+                result[key] = copy.deepcopy(value)
+    return result
 
 
 def _section(values: Any, key: str) -> dict[str, Any]:
@@ -116,58 +145,68 @@ def _section(values: Any, key: str) -> dict[str, Any]:
     return values if isinstance(values, dict) else {}
 
 
+def _add_engine_keys(node: Any, group: str) -> None:
+    if isinstance(node, dict):
+        node |= {key: value for key, value in _ENGINE_KEYS[group].items() if key not in node}
+
+
 def _own_values(layer: Layer, choices: Mapping[str, str | None], notes: list[str]) -> dict[str, Any]:
     """The layer's values, less those that were written for an option that is not the chosen one."""
     own = copy.deepcopy(layer.values)
-    per_option = own.pop("per_option", None) or {}
-    if unknown := set(per_option) - set(OPTION_GROUPS):
+    if unknown := set(_section(own, "per_option")) - set(OPTION_GROUPS):
         raise UsageError(f"{layer.name}: per_option.{min(unknown)} must be one of {', '.join(OPTION_GROUPS)}.")
     for group in OPTION_GROUPS:
         owner, chosen = layer.owners.get(group), choices[group]
-        if chosen is None:  # an optional group that the layer may fill by itself
-            continue
-        by_option = per_option.get(group, {})
-        _update(by_option, {str(owner): own.pop(group, None) or {}})
-        own[group] = by_option.get(chosen) or {}
-        dropped = [key for key in by_option[str(owner)] if key not in own[group]]
-        if dropped:
+        if not isinstance(own.get(group) or {}, dict):
+            raise UsageError(f"{layer.name} sets {group}: {own[group]}. An option is picked in the defaults list.")
+        written = own.pop(group, None) or {}
+        kept = _section(own, f"per_option.{group}").get(str(chosen)) or {}
+        if owner == chosen:
+            _update(kept, written)
+        elif (group, chosen) == ("data", "given"):
+            kept |= {key: written[key] for key in BESIDE_GIVEN_DATA if key in written}
+        if dropped := [str(key) for key in written if key not in kept]:
             notes.append(
                 f"{layer.name}: dropped {group}.{', '.join(dropped)}: written for {group}={owner}, not {chosen}"
             )
-    return own
+        own |= {group: kept} if kept else {}
+    own.pop("per_option", None)
+    # An empty section, such as one whose keys are all commented out, changes nothing.
+    return {key: value for key, value in own.items() if value is not None or key in ("resume", "hooks", "phases")}
 
 
 def _apply_rules(below: dict[str, Any], layer: Mapping[str, Any], keep_batch: bool) -> None:
     """Clears what the keys of `layer` make obsolete in the layers `below` it."""
-    if "metric" in (layer.get("eval") or {}):
-        below["eval"]["mode"] = None
-    train = below["train"]
-    given = {key for key, value in (layer.get("train") or {}).items() if value is not None}
+    if "metric" in _section(layer, "eval"):
+        _section(below, "eval")["mode"] = None
+    train = _section(below, "train")
+    given = {key for key, value in _section(layer, "train").items() if value is not None}
     if "effective_batch_size" in given or (keep_batch and given & {"batch_size", "grad_accum"}):
         train["batch_size" if "grad_accum" in given else "grad_accum"] = None
     elif given & {"batch_size", "grad_accum"}:
-        if train["batch_size"] is None and isinstance(train["effective_batch_size"], int):
-            train["batch_size"] = -(-train["effective_batch_size"] // (train["grad_accum"] or 1))
+        effective, passes = train.get("effective_batch_size"), train.get("grad_accum") or 1
+        if train.get("batch_size") is None and isinstance(effective, int) and isinstance(passes, int):
+            train["batch_size"] = -(-effective // passes)
         train["effective_batch_size"] = None
 
 
 def _update(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
+    """Merges `layer` into `values`. A node with another `_target_` inherits no argument, unless it is an option."""
     for key, value in layer.items():
         old = values.get(key)
-        is_patch = isinstance(value, Mapping) and isinstance(old, dict)
-        if is_patch and value.get("_target_", values[key].get("_target_")) == values[key].get("_target_"):
-            _update(values[key], value)
-        elif is_patch and key in OPTION_GROUPS:
-            values[key].update(copy.deepcopy(value))
-        else:
+        if not (isinstance(value, Mapping) and isinstance(old, dict)):
             values[key] = copy.deepcopy(value)
+        elif "_target_" not in old or value.get("_target_", old["_target_"]) == old["_target_"]:
+            _update(old, value)
+        else:
+            values[key] = {**(old if key in OPTION_GROUPS else {}), **copy.deepcopy(dict(value))}
 
 
 def _set(values: dict[str, Any], typed: Typed, choices: Mapping[str, str | None]) -> None:
     *parents, last = path = typed.key.split(".")
-    node: Any = values
-    is_open = f"{typed.key}.".startswith(_OPEN)
+    is_open = f"{typed.key}.".startswith(OPEN_KEYS)
     adds = typed.adds or (is_open and not typed.deletes)
+    node: Any = values
     for depth, part in enumerate(path):
         if isinstance(node, list) and part.isdigit() and int(part) < len(node):
             place: Any = int(part)
@@ -179,30 +218,34 @@ def _set(values: dict[str, Any], typed: Typed, choices: Mapping[str, str | None]
             if isinstance(node, dict) and node.get(place) is None and (adds or last == "_target_"):
                 node[place] = {}
             node = node.get(place) if isinstance(node, dict) else node[place]
-        elif typed.deletes:
-            is_argument = (is_open or path[0] in OPTION_GROUPS) and last not in _ENGINE_KEYS.get(path[0], {})
-            node[place] = None
-            if is_argument or isinstance(node, list):
-                del node[place]
-        elif isinstance(node, list):
+    if not typed.deletes:
+        if isinstance(node, list):
             node[place] = typed.value
         else:
             _update(node, {place: typed.value})
+        return
+    old = node[place] if isinstance(node, list) else node.get(place)
+    if typed.value is not None and typed.value != old:
+        raise UsageError(f"{typed.line} removes that value only, and {typed.key} is {old}. Write ~{typed.key}.")
+    node[place] = None  # a key of the schema stays, and is unset
+    is_argument = is_open or path[0] in OPTION_GROUPS or path[0] not in Config.model_fields
+    if isinstance(node, list) or (is_argument and last not in _ENGINE_KEYS.get(path[0], {})):
+        del node[place]
 
 
 def _unknown_key(typed: Typed, values: Mapping[str, Any], choices: Mapping[str, str | None]) -> str:
-    group, *_, last = [*typed.key.split(".")[:1], *typed.key.split(".")]
+    group, last = typed.key.partition(".")[0], typed.key.rpartition(".")[2]
     keys = [key for key, _ in flatten(values) if not key.endswith("_target_")] + list(choices)
     if group in OPTION_GROUPS:
-        own = [key for key in keys if key.startswith(f"{group}.")]
-        hint = suggest(last, [key.partition(".")[2] for key in own]).replace("mean ", f"mean {group}.")
+        own = [key.partition(".")[2] for key in keys if key.startswith(f"{group}.")]
+        hint = suggest(last, own).replace("mean ", f"mean {group}.")
         return (
             f"Unknown key {typed.key} for {group}={choices.get(group)}.{hint} Its keys are "
-            f"{', '.join(key.partition('.')[2] for key in own)}. Write +{typed.line} to pass its target a new argument."
+            f"{', '.join(own)}. Write +{typed.line} to pass its target a new argument."
         )
     same_name = [key for key in keys if key.endswith(f".{last}")]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(typed.key, keys)
-    return f"Unknown key {typed.key}.{hint or ' --help lists the keys.'}"
+    return f"Unknown key {typed.key}.{hint or ' --help lists the keys, and + adds one of your own.'}"
 
 
 def _choose(

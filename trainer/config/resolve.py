@@ -1,14 +1,16 @@
 """From a request to one checked config."""
 
+import difflib
 import os
+import re
 import sys
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.layers import Merged, Request, Typed, merge
+from trainer.config.layers import Merged, Request, Typed, flatten, merge
 from trainer.config.objective import direction
 from trainer.config.schema import Config, switched_on, validate
 from trainer.errors import UsageError
@@ -16,44 +18,93 @@ from trainer.errors import UsageError
 
 def resolve(request: Request) -> tuple[Config, list[str]]:
     """The config of a new run, and notes for its plan."""
-    return finish(merge(request), request.typed)
+    merged = merge(request)
+    merged.notes += _judge_own_keys(merged.values)
+    return finish(merged, request.typed)
 
 
 def finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
-    """Resolves the interpolations of the merged layers, and checks the result."""
-    try:
-        values: Any = OmegaConf.to_container(OmegaConf.create(merged.values), resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}. Set or correct it.") from None
-    needs_mode = isinstance(values["eval"], dict) and values["eval"]["mode"] is None
+    """Resolves the interpolations of the merged layers, and checks the result.
+
+    Paths are relative to the working directory, and the user's code is imported from there.
+    """
+    if os.fspath(Path.cwd()) not in sys.path:
+        sys.path.append(os.fspath(Path.cwd()))
+    values = _portable(_interpolated(merged), "")
+    if isinstance(data := values["data"], dict):
+        try:
+            data["val_sets"] = switched_on(data.get("val_sets"))
+        except ValueError as error:
+            raise UsageError(f"data.val_sets {error}.") from None
+        values["data"] = {key: value for key, value in data.items() if value or key not in ("test", "val_sets")}
+    needs_mode = isinstance(values["eval"], dict) and values["eval"].get("mode") is None
     if needs_mode:
         values["eval"]["mode"] = "min"
     config = validate(values)
-    if needs_mode:
-        if os.fspath(Path.cwd()) not in sys.path:  # a metric may be the user's own code
-            sys.path.append(os.fspath(Path.cwd()))
-        config.eval.mode = direction(config.eval.metric, config.eval.metrics) or "min"
-    try:
-        config.data["val_sets"] = switched_on(config.data.get("val_sets"))
-    except ValueError as error:
-        raise UsageError(f"data.val_sets {error}.") from None
-    for key in ("test", "val_sets"):
-        if not config.data.get(key):
-            config.data.pop(key, None)
     _check_together(config, {t.key for t in typed if t.value is not None})
-
-    # A run may be resumed from another directory.
-    if config.data.get("path") is not None and str(config.data.get("_target_")).startswith("trainer."):
-        config.data["path"] = _absolute(config.data["path"])
-    if config.train.init_from is not None:
-        config.train.init_from = _absolute(config.train.init_from)
+    if needs_mode and direction(config.eval.metric, config.eval.metrics) == "max":
+        config = config.with_values({"eval.mode": "max"})
     return config, merged.notes
+
+
+def _interpolated(merged: Merged) -> Any:
+    for group, option in merged.values["choices"].items():
+        if option == "???":
+            raise UsageError(f"A run needs a {group}. Pick one with {group}=NAME.")
+    if not re.search(r"\$\{|\?\?\?", repr(merged.values)):  # OmegaConf is slow, and has nothing to do
+        return merged.values
+    try:
+        config = OmegaConf.create(merged.values, flags={"allow_objects": True})
+        OmegaConf.get_cache(config).update(merged.cache)
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True, enum_to_str=True)
+    except RecursionError:
+        raise UsageError("An interpolation refers to a section that contains it. Correct it.") from None
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}. Set or correct it.") from None
+
+
+def _portable(value: Any, key: str) -> Any:
+    """`value` as plain data that can be saved, and resumed from another directory."""
+    if isinstance(value, dict):
+        node = {name: _portable(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+        is_shipped_data = f"{key}.".startswith("data.") and str(node.get("_target_")).startswith("trainer.")
+        path_key = "path" if is_shipped_data else "init_from" if key == "train" else None
+        return node | {path_key: _absolute(node[path_key])} if node.get(path_key) is not None else node
+    if isinstance(value, list | tuple):
+        return [_portable(item, f"{key}.{index}") for index, item in enumerate(value)]
+    if not isinstance(value, str | bytes | int | float | PurePath | None):
+        raise UsageError(f"{key} is a {type(value).__name__}, which cannot be saved. Build it with a _target_.")
+    return str(value) if isinstance(value, PurePath) else value
 
 
 def _absolute(path: Any) -> Any:
     if isinstance(path, list):
         return [_absolute(item) for item in path]
     return os.path.abspath(os.path.expanduser(str(path)))  # noqa: PTH100, PTH111  (symlinks stay as typed)
+
+
+def _judge_own_keys(values: dict[str, Any]) -> list[str]:
+    """Refuses a key of the user's own that is a slip for one of ours, and returns notes on those that may be.
+
+    A key that an interpolation uses, or that is a group, is always meant.
+    """
+    leaves, notes = dict(flatten(values)), []
+    texts = " ".join(map(str, leaves.values()))
+    for key in (str(key) for key in values if key not in Config.model_fields):
+        if key in values["choices"] or any(f"{{{key}{end}" in texts for end in ".}["):
+            continue
+        theirs = values.get(key)
+        for name in difflib.get_close_matches(key, Config.model_fields, n=1, cutoff=0.8):
+            ours = values.get(name)
+            are_sections = isinstance(theirs, dict) and isinstance(ours or {}, dict)
+            if (not ours or theirs.keys() & ours.keys()) if are_sections else type(theirs) is type(ours):  # type: ignore[union-attr]
+                raise UsageError(f"Unknown key {key}. Did you mean {name}? A key of your own needs another name.")
+        ours_too = [
+            leaf for leaf in leaves if leaf.partition(".")[0] in Config.model_fields and leaf.endswith(f".{key}")
+        ]
+        if ours_too and key not in ("name", "path"):
+            notes.append(f"{key} is a key of your own, which nothing in the config uses. Did you mean {ours_too[0]}?")
+    return notes
 
 
 def _check_together(config: Config, typed: set[str]) -> None:

@@ -1,4 +1,4 @@
-"""The typed schema. Defaults live in conf/config.yaml; an option's own keys are its target's business."""
+"""The typed schema. Defaults live in conf/trainer_defaults.yaml; an option's own keys are its target's business."""
 
 import functools
 import operator
@@ -114,13 +114,13 @@ class ParamGroups(_Section):
 
 class Hardware(_Section):
     device: Literal["auto", "cpu", "cuda", "mps"]
-    processes: Count | Literal["auto"]
+    processes: Annotated[Count, Field(le=256)] | Literal["auto"]
     needs_launcher: bool
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     compile: bool
     deterministic: bool
-    threads: Count | None
-    workers: Whole
+    threads: Annotated[Count, Field(le=1024)] | None
+    workers: Annotated[Whole, Field(le=256)]
     loss_scale: Positive | Literal["dynamic"]
     sync_batchnorm: bool
     find_unused_parameters: bool
@@ -166,6 +166,10 @@ class Wandb(_Section):
 
 
 class Config(_Section):
+    """The checked and resolved config of one run. Keys of the user's own are in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow")
+
     choices: dict[str, str | None]
     seed: Annotated[Whole, Field(lt=2**63)]
     resume: str | None
@@ -224,11 +228,11 @@ def _explain(errors: list[Any]) -> str:
     path = [str(part) for part in first["loc"] if "[" not in str(part) and part != "str"]
     key = ".".join(path)
     if first["type"] == "extra_forbidden":
-        parent = Config.model_fields.get(path[0]) if len(path) > 1 else None
-        section: Any = (
-            Rule if "rules" in path else Phase if path[0] == "phases" else parent.annotation if parent else Config
-        )
+        section: Any = {"param_groups": Rule if "rules" in path else ParamGroups, "phases": Phase}.get(path[0])
+        section = section or Config.model_fields[path[0]].annotation
         return f"Unknown key {key}.{suggest(path[-1], section.model_fields)}"
+    if first["type"] == "value_error" and isinstance(first["input"], Mapping):
+        return f"{key} {first['ctx']['error']}."
     if first["type"] == "missing":
         return f"{key} is missing. Set it."
     wanted = [

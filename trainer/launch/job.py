@@ -1,27 +1,45 @@
 """A job: what is handed to the ranks of a run, and what comes back. Imports no torch."""
 
+import contextlib
+import os
+import shlex
+import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from trainer.checkpoint.resume import Start, decide
+from trainer.checkpoint.resume import Start, asked_resume, decide, resolve_saved, saved_run
 from trainer.config.compose import Composer
-from trainer.config.layers import Request
+from trainer.config.hydra_bridge import HydraJob
+from trainer.config.layers import BESIDE_GIVEN_DATA, Request, merge
+from trainer.config.resolve import resolve
 from trainer.config.schema import Config
 from trainer.errors import UsageError
+from trainer.hardware.launcher import Place, given_place
 from trainer.stop import QUIET, Stop
+from trainer.tracking.console import say
 
-_BESIDE_GIVEN = ("data.collate", "data.test", "data.val_sets")
+
+@dataclass(frozen=True)
+class Caller:
+    """Who starts a job: a command, or a script through `trainer.fit`."""
+
+    command: str  # what the user types before the overrides
+    given: Mapping[str, Any] = field(default_factory=dict)  # the script's objects: model, train, val
+    has_config: bool = False  # the script handed over a config, not overrides
+    sets_up_logging: bool = True  # by hydra.job_logging
 
 
 @dataclass(frozen=True)
 class InSweep:
+    """A job's place in its sweep."""
+
     number: int
     name: str  # the overrides in which the jobs differ
-    group: str
-    marker: Path
+    group: str  # the sweep's name, for trackers
+    marker: Path  # the file that tells all jobs to stop
     parallel: bool
 
 
@@ -33,6 +51,7 @@ class Job:
     command: str  # how the user starts us
     given: Mapping[str, Any]  # the objects given to `trainer.fit`: model, train, val
     sweep: InSweep | None = None
+    hydra: HydraJob = field(default_factory=lambda: HydraJob(None, False))  # for a rank in another process to enter
     started: float = field(default_factory=time.time)
 
     @property
@@ -69,31 +88,61 @@ class Outcome:
         return {"failed": 1, "refused": 2}.get(self.status, 0)
 
 
+def program() -> str:
+    """How the user has started this process, for a command that continues a run."""
+    script = Path(sys.argv[0])
+    if script.suffix != ".py" or script.name == "__main__.py":
+        return "trainer-train"
+    launcher = "python"
+    if "TORCHELASTIC_RUN_ID" in os.environ and (place := given_place()):
+        nodes = f" --nnodes {place.size // place.local_size}" if place.size > place.local_size else ""
+        launcher = f"torchrun{nodes} --nproc-per-node {place.local_size}"
+    return f"{launcher} {shlex.quote(sys.argv[0])}"
+
+
+def is_first_rank() -> bool:
+    """Whether this process is alone, or rank 0 of a launcher such as torchrun."""
+    return (given_place() or Place()).rank == 0
+
+
 def prepare(
-    composer: Composer,
-    lines: Sequence[str],
-    folder: Path,
-    folder_is_named: bool,
-    command: str,
-    sweep: InSweep | None = None,
-    given: Mapping[str, Any] | None = None,
+    request: Request, composer: Composer, folder: Path, is_named: bool, caller: Caller, sweep: InSweep | None = None
 ) -> Job | Outcome:
-    """The job to run, or the outcome of a run that `resume=auto` found finished."""
-    request = _with_given(composer.request(lines), given or {})
-    start = decide(request, folder, folder_is_named, sweep is not None, composer.request)
+    """The job to run, or the outcome of a run that `resume=auto` found finished.
+
+    `is_named` says that the user chose the folder's name, which is then never given a number.
+    """
+    with contextlib.chdir(composer.cwd):  # typed paths start there, also under hydra.job.chdir
+        start = decide(_with_given(request, caller), folder, is_named, sweep is not None, composer.request)
     if start.finished is not None:
+        if is_first_rank():
+            say(f"Finished already: {folder}" if sweep else f"Nothing to do: the run in {folder} is finished.")
         return Outcome("finished", start.folder, start.finished)
-    return Job(start, command, given or {}, sweep)
+    return Job(start, caller.command, caller.given, sweep, HydraJob.current(caller.sets_up_logging))
 
 
-def _with_given(request: Request, given: Mapping[str, Any]) -> Request:
+def preview(request: Request, composer: Composer) -> Config:
+    """The config that a request will run with, as far as that is known without its folder."""
+    resume = asked_resume(request)
+    if resume is None or resume == "auto":
+        return resolve(request)[0]
+    return resolve_saved(request, *saved_run(Path(resume).expanduser()), composer.request)[0]
+
+
+def _with_given(request: Request, caller: Caller) -> Request:
     """Objects given to `trainer.fit` take the place of their options."""
+    beside = tuple(f"data.{key}" for key in BESIDE_GIVEN_DATA)
     for group, key in (("model", "model"), ("data", "train")):
-        if key not in given:
+        if key not in caller.given:
             continue
-        keys = [t.key for t in request.typed if t.key.split(".")[0] == group and not t.key.startswith(_BESIDE_GIVEN)]
-        if keys or group in request.picked:
+        keys = [t.key for t in request.typed if t.key.split(".")[0] == group and not t.key.startswith(beside)]
+        node = {"given": type(caller.given[key]).__qualname__}
+        if caller.has_config:  # the script may have built the object from these values, so they are recorded
+            node |= {name: value for name, value in merge(request).values[group].items() if name != "_target_"}
+            layers = [replace(layer, values=layer.values | {group: None}) for layer in request.layers]
+            typed = [t for t in request.typed if t.key.split(".")[0] != group or t.key.startswith(beside)]
+            request = replace(request, layers=layers, typed=typed, picked=request.picked - {group})
+        elif keys or group in request.picked:
             raise UsageError(f"{(keys or [group])[0]} has no effect: the {group} is given as an object. Leave it out.")
-        base = request.base | {group: {"given": type(given[key]).__qualname__}}
-        request = replace(request, base=base, choices=request.choices | {group: "given"})
+        request = replace(request, base=request.base | {group: node}, choices=request.choices | {group: "given"})
     return request

@@ -1,57 +1,54 @@
-"""One run, from its overrides."""
+"""One run, as a Hydra job."""
 
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
-from hydra._internal.callbacks import Callbacks
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import run_job
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, read_write
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 
-from trainer.config.compose import Composer, hydra_folder
-from trainer.launch.job import Outcome, prepare
-from trainer.launch.ranks import is_first_rank, run_ranks
-from trainer.tracking.console import say
+from trainer.checkpoint.resume import asked_resume
+from trainer.config.compose import Composer
+from trainer.config.hydra_bridge import HydraRun, literal
+from trainer.config.layers import Request
+from trainer.launch.job import Caller, Job, Outcome, is_first_rank, prepare
+from trainer.launch.output_folder import claimed, configured_folder
+from trainer.launch.ranks import run_ranks
 
 
-def run_one(
-    composer: Composer,
-    config: DictConfig,
-    lines: Sequence[str],
-    command: str,
-    given: Mapping[str, Any] | None = None,
-) -> Outcome:
-    folder, is_named = hydra_folder(config, "run.dir")
+def run_one(composer: Composer, config: DictConfig, request: Request, caller: Caller) -> Outcome:
+    """Decides on the run and its folder, and runs it with Hydra's callbacks, logging and working directory."""
     config.hydra.mode = RunMode.RUN
 
-    def task(_: DictConfig) -> Outcome | Exception:
-        with read_write(HydraConfig.get()):  # type: ignore[arg-type]
-            HydraConfig.get().runtime.output_dir = os.fspath(folder)
-        try:
-            job = prepare(composer, lines, folder, is_named, command, given=given)
-            if not isinstance(job, Outcome):
-                return run_ranks(job)
-        except Exception as error:  # raised past Hydra, which would add a line of its own
-            return error
-        if is_first_rank():
-            say(f"Nothing to do: the run in {folder} is finished.")
-        return job
+    def prepare_in(folder: Path, is_named: bool) -> Job | Outcome:
+        config.hydra.runtime.output_dir = literal(folder)
+        return prepare(replace(request, cache=OmegaConf.get_cache(config)), composer, folder, is_named, caller)
 
-    callbacks = Callbacks(config)
-    callbacks.on_run_start(config=config, config_name="config")
-    # Hydra makes the folder that it is pointed to, so it is pointed to one that exists.
-    result = run_job(
-        task,
-        config,
-        "hydra.runtime.cwd",
-        None,
-        HydraContext(composer, callbacks),
-        configure_logging=given is None,
+    with HydraRun(config) as hydra, contextlib.ExitStack() as cleanup:
+        folder, is_named = configured_folder(config, "hydra.run.dir")
+        job = prepare_in(folder, is_named and not gives_way(request, config.hydra))
+        if isinstance(job, Outcome):
+            return hydra.report(job)
+        if job.config.dry_run:
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        else:
+            folder = cleanup.enter_context(claimed(job.start.folder, job.start.folder_is_named, "hydra.run.dir"))
+            if is_first_rank():
+                if folder != job.start.folder:  # it got a number, which ${hydra:runtime.output_dir} must have too
+                    job = prepare_in(folder, False)
+                    assert isinstance(job, Job)
+                job = replace(job, start=replace(job.start, folder_is_named=True))
+        with hydra.job(folder, caller.sets_up_logging):
+            return hydra.report(run_ranks(job))
+
+
+def gives_way(request: Request, hydra: DictConfig) -> bool:
+    """Whether `resume` names a run folder, and hydra.run.dir comes from a file, where it is meant for new runs."""
+    resume = asked_resume(request)
+    is_typed = any("hydra.run.dir=" in line for line in OmegaConf.to_container(hydra.overrides.hydra) or ())  # type: ignore[operator]
+    return (
+        not is_typed
+        and resume not in (None, "auto")
+        and Path(hydra.runtime.cwd, Path(str(resume)).expanduser()).is_dir()
     )
-    callbacks.on_run_end(config=config, config_name="config", job_return=result)
-    if isinstance(result.return_value, Exception):
-        raise result.return_value
-    outcome: Outcome = result.return_value
-    return outcome

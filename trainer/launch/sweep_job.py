@@ -1,0 +1,130 @@
+"""One job of a sweep, as Hydra's launcher calls it: in this process, in another, or on another machine."""
+
+import contextlib
+import gc
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from trainer.config.compose import Composer
+from trainer.config.hydra_bridge import plain_list, redact_file
+from trainer.errors import UsageError
+from trainer.hardware.launcher import submitit_job, usable_cores
+from trainer.hardware.share import claim_gpus
+from trainer.launch.job import Caller, InSweep, Outcome, is_first_rank, prepare
+from trainer.launch.ranks import record_failure, run_ranks, show_error
+from trainer.secrets import redact
+from trainer.stop import QUIET, catch_signals, read_marker
+from trainer.tracking.console import say
+from trainer.tracking.folder import holds_run
+
+_MARKER_SECONDS = 0.2
+
+
+@dataclass
+class SweepTask:
+    """The function that Hydra runs for each job. Every error comes back in the outcome."""
+
+    composer: Composer
+    caller: Caller
+    swept: list[str]  # the keys in which the jobs differ
+    marker: Path  # in the sweep's folder
+    fail_fast: bool = False
+
+    def name(self, lines: list[str]) -> str:
+        """The overrides by which a job differs from the others."""
+        return " ".join(line for line in redact(lines) if line.lstrip("+~").partition("=")[0] in self.swept)
+
+    def __call__(self, config: DictConfig) -> Outcome:
+        hydra = HydraConfig.get()
+        lines, folder = plain_list(hydra.overrides.task), Path(hydra.runtime.output_dir)
+        if hydra.output_subdir is not None and is_first_rank():
+            for file in (folder / hydra.output_subdir).glob("*.yaml"):
+                redact_file(file)
+        if code := read_marker(self.marker):
+            outcome = Outcome("not started", stop=code)
+        else:
+            name = self.name(lines) or f"job {hydra.job.num}"
+            outcome = self._run(
+                lines, config, folder, place_in_sweep(hydra, self.marker.parent, name, self.marker.name)
+            )
+        if outcome.stop > QUIET and submitit_job() is None:  # Slurm's signals are meant for one job
+            leave_marker(self.marker, outcome.stop)
+        elif outcome.status in ("failed", "refused") and self.fail_fast:
+            leave_marker(self.marker, QUIET)
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # Hydra made it; it stays only if something is in it
+        outcome.exception = None
+        gc.collect()
+        return outcome
+
+    def _run(self, lines: list[str], config: DictConfig, folder: Path, place: InSweep) -> Outcome:
+        if is_first_rank():
+            say(f"\nJob {place.number}: {place.name}")
+        try:
+            with _interruptible(place):
+                request = replace(self.composer.request(lines), cache=OmegaConf.get_cache(config))
+                job = prepare(request, self.composer, folder, True, self.caller, place)
+                outcome = job if isinstance(job, Outcome) else run_ranks(job)
+        except UsageError as error:
+            cause = redact(str(error))
+            outcome = Outcome("refused", error=cause, report=f"Error: {cause}" if is_first_rank() else "")
+        except KeyboardInterrupt as interrupt:
+            return Outcome("not started", stop=128 + (interrupt.args or [signal.SIGINT])[0])
+        failed_early = outcome.status in ("failed", "refused") and outcome.folder is None
+        if failed_early and is_first_rank() and not holds_run(folder):
+            outcome.folder = folder
+            record_failure(folder, outcome, lines)
+        show_error(outcome)
+        return outcome
+
+
+def place_in_sweep(hydra: Any, folder: Path, name: str, marker: str) -> InSweep:
+    """The current job's place in the sweep in `folder`. A parallel job takes its share of the GPUs here."""
+    slots = int(hydra.launcher.get("n_jobs") or 1)
+    slots = slots if slots > 0 else max(1, usable_cores() + 1 + slots)  # joblib counts from the end
+    if slots > 1:
+        claim_gpus(slots, f"{marker}.{os.getppid()}")
+    return InSweep(hydra.job.num, name, f"{folder.parent.name}/{folder.name}", folder / marker, slots > 1)
+
+
+def leave_marker(marker: Path, code: int) -> None:
+    """Tells all jobs of the sweep to stop."""
+    if code > read_marker(marker):
+        with contextlib.suppress(OSError):
+            marker.write_text(str(code))
+
+
+@contextlib.contextmanager
+def _interruptible(place: InSweep) -> Iterator[None]:
+    """Lets a signal end a job that is still being built, as in tokenising. Once it trains, it takes the signals."""
+    if submitit_job() is not None:  # submitit's own handlers requeue it
+        yield
+        return
+
+    def interrupt(number: int) -> None:
+        if not over.is_set():
+            over.set()
+            raise KeyboardInterrupt(number)
+
+    def pass_on_marker(handler: Any) -> None:
+        while not over.wait(_MARKER_SECONDS) and signal.getsignal(signal.SIGTERM) is handler:
+            if read_marker(place.marker) > QUIET:
+                return signal.raise_signal(read_marker(place.marker) - 128)
+
+    over = threading.Event()
+    with catch_signals(interrupt):
+        listener = threading.Thread(target=pass_on_marker, args=[signal.getsignal(signal.SIGTERM)], daemon=True)
+        if place.parallel and threading.current_thread() is threading.main_thread():
+            listener.start()  # only the sweep's own process may have got the signal
+        try:
+            yield
+        finally:
+            over.set()
