@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import fit
 
+from trainer.data.workers import worker_options
 from trainer.hardware.device import Device
 from trainer.hardware.ranks import _introduce
 from trainer.launch.fork_server import start_process
@@ -26,6 +27,11 @@ def test_expanded_tensors_reach_the_gpu_and_others_keep_their_layout():
     moved = Device(torch.device("cuda", 0), "fp32", 1).put(batch)
     torch.testing.assert_close([tensor.cpu() for tensor in moved], batch, rtol=0, atol=0)
     assert moved[0].is_cuda and moved[1].stride() == batch[1].stride()
+
+
+def test_the_loader_pins_expanded_tensors():
+    (batch,) = torch.utils.data.DataLoader([{"mask": torch.arange(3).expand(4, 3)}], **worker_options(1, pin=True))
+    assert batch["mask"].is_pinned() and batch["mask"].tolist() == [[0, 1, 2]] * 4
 
 
 def test_a_gpu_has_a_name_by_which_ranks_can_tell_it_from_another():

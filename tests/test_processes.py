@@ -9,10 +9,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from forked import Forked, launch
-from helpers import ROOT, assert_close_runs, assert_same_run, checkpoint, fit, lines, summary, wait_for
+from helpers import ROOT, assert_close_runs, assert_same_run, checkpoint, command, fit, lines, summary, wait_for
 
 import trainer
+from trainer.data.workers import stop_workers, worker_options
 from trainer.launch import fork_server
 
 TORCHRUN = ("-m", "torch.distributed.run")
@@ -183,6 +185,56 @@ def test_a_started_process_writes_to_our_output(method, monkeypatch, capfd):
     process = fork_server.start_process(print, "from the child")
     process.join()
     assert (process.exitcode, capfd.readouterr().out) == (0, "from the child\n")
+
+
+def test_ranks_that_disagree_are_refused_in_one_line():
+    ranks = launch_as_ranks(each=[["hardware.precision=fp32"], ["hardware.precision=bf16"]])
+    shown = "".join(ended(rank, 2) for rank in ranks)
+    assert len(shown.splitlines()) == 1 and "cpu in fp32, but rank 1" in shown
+
+
+def test_a_rank_whose_peers_never_start_gives_up_in_one_line(monkeypatch, capfd):
+    for name, value in {"RANK": 0, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}.items():
+        monkeypatch.setenv(name, str(value))
+    assert command("hardware.timeout=0.2") == 1
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "Only 1 of 3 ranks had started" in line
+
+
+@pytest.mark.parametrize("at", [3, -1])  # in the backward pass, and in an exchange of our own
+def test_a_rank_that_hangs_fails_the_run_in_one_line_after_the_timeout(at, capfd):
+    hang = ["task=scripted", f"task.at={at}", "task.action=hang", "task.on_rank=1"]
+    assert command("hydra.run.dir=run", "hardware=ddp_cpu", "hardware.timeout=3", *hang) == 1
+    shown = capfd.readouterr().err
+    assert shown.count("longer than hardware.timeout=3 seconds") == shown.count("Error") == 1, shown
+    assert "Traceback" not in shown and summary("run")["status"] == "failed"
+
+
+@pytest.mark.parametrize("more", [["hardware=cpu"], ["hardware=ddp_cpu"], ["hardware=cpu", "data=stream"]], ids=str)
+def test_a_killed_loader_worker_gives_one_line(more):
+    process = launch(*ENDLESS, "hardware.workers=1", "eval.every=10000", *more, env=SLOW)
+    wait_for(is_training())
+    reader = ranks_of(process)[-1] if "hardware=ddp_cpu" in more else psutil.Process(process.pid)
+    reader.children()[0].kill()
+    shown = ended(process, 1)
+    assert shown.count("A loader worker") == 1 and "Traceback" not in shown, shown
+    assert "A loader worker" in summary("run")["error"]
+
+
+def test_a_worker_copies_expanded_tensors_so_that_they_can_be_pinned_and_ends_when_told():
+    batch = [({"mask": torch.arange(3).expand(4, 3)}, torch.ones(2, 3).T)]
+    options = worker_options(1, pin=True) | {"pin_memory": False}  # pinning itself needs a GPU
+    batches = iter(torch.utils.data.DataLoader([batch, batch], **options))
+    ((named, transposed),) = loaded = next(batches)
+    torch.testing.assert_close(loaded, batch)
+    assert (named["mask"].stride(), transposed.stride()) == ((3, 1), (1, 3))
+    (worker,) = batches._workers  # fails when torch moves what stop_workers relies on
+    stop_workers(batches)
+    assert not worker.is_alive()
+
+
+def test_torch_can_still_abort_all_process_groups():
+    assert callable(torch.distributed.distributed_c10d._abort_process_group)
 
 
 def test_runs_of_the_same_second_get_different_folders():

@@ -1,7 +1,6 @@
 """Reads a map-style data set: this rank's passes of each update, and its part of the validation set."""
 
 import itertools
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,7 +13,7 @@ from trainer.config.plan import Batch
 from trainer.data.base import BatchedDataset
 from trainer.data.order import MicroBatch, Order, passes_of, share
 from trainer.data.seeding import GENERATORS, derive, mix
-from trainer.stop import ignore_signals
+from trainer.data.workers import stop_workers, worker_options
 
 Collate = Callable[[list[Any]], Any]
 
@@ -57,7 +56,7 @@ class Reader:
         return samples
 
     def fixed(self, indices: np.ndarray) -> Any:
-        """A batch that is the same whatever the run's seed."""
+        """Returns a batch that is the same whatever the run's seed."""
         return self.read(indices, mix(indices, derive("fixed")))
 
 
@@ -85,14 +84,14 @@ class _Fixed(Dataset[Any]):
 def training_batches(
     reader: Reader, order: Order, position: int, batch: Batch, rank: int, **workers: Any
 ) -> Iterator[list[MicroBatch]]:
-    """This rank's micro-batches of each update from `position` on."""
+    """Yields this rank's micro-batches of each update from `position` on."""
     return _load(_Updates(reader, order, batch, rank), itertools.count(position), **workers)
 
 
 def validation_batches(
     reader: Reader, batch_size: int, max_samples: int | None, rank: int, ranks: int, **workers: Any
 ) -> Iterator[MicroBatch]:
-    """The ranks take the batches in turn."""
+    """Yields this rank's validation batches. The ranks take them in turn."""
     total = len(reader.dataset)
     chosen = min(total, max_samples or total)
     # Evenly spaced, because the first samples of a sorted data set are all of one class.
@@ -107,31 +106,8 @@ def _load(dataset: Dataset[Any], keys: Iterable[Any], workers: int, pin: bool) -
         return
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        batches = iter(DataLoader(dataset, batch_size=None, sampler=keys, pin_memory=pin, **worker_options(workers)))
+        batches = iter(DataLoader(dataset, sampler=keys, **worker_options(workers, pin)))
     try:
         yield from batches
     finally:
         stop_workers(batches)
-
-
-def worker_options(workers: int) -> dict[str, Any]:
-    options = {"num_workers": workers, "collate_fn": _unchanged, "generator": torch.Generator()}
-    if workers:
-        options |= {"worker_init_fn": _ignore_signals}
-        options |= {"multiprocessing_context": "fork" if sys.platform == "linux" else "spawn"}
-    return options
-
-
-def stop_workers(batches: Any) -> None:
-    if workers := getattr(batches, "_workers", None):
-        batches._shutdown_workers()
-        for worker in workers:
-            worker.kill()  # one that is stuck would not heed torch's SIGTERM
-
-
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-def _ignore_signals(worker: int) -> None:
-    ignore_signals()

@@ -11,9 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 
 from trainer.config.plan import Batch
 from trainer.data.inspect import digest
-from trainer.data.loader import Collate, stop_workers, worker_options
+from trainer.data.loader import Collate
 from trainer.data.order import MicroBatch, passes_of, share
 from trainer.data.seeding import derive, seed_all
+from trainer.data.workers import stop_workers, worker_options
 from trainer.errors import RunError, UsageError
 from trainer.hardware.ranks import Ranks
 
@@ -92,7 +93,7 @@ class Stream:
     def check_workers(self, workers: int) -> None:
         if workers < 2:
             return
-        chunks = iter(DataLoader(_Chunks(self.dataset, _PEEK, 0), batch_size=None, **worker_options(workers)))
+        chunks = iter(DataLoader(_Chunks(self.dataset, _PEEK, 0), **worker_options(workers)))
         firsts = [digest(chunk) for chunk in itertools.islice(chunks, 2)]
         stop_workers(chunks)
         if len(firsts) == 2 and firsts[0] == firsts[1]:
@@ -174,7 +175,7 @@ class StreamBatches:
             warnings.simplefilter("ignore")  # torchdata's own deprecations, which a user cannot act on
             from torchdata.stateful_dataloader import StatefulDataLoader
 
-            self._loader = StatefulDataLoader(chunks, batch_size=None, **worker_options(self._workers))
+            self._loader = StatefulDataLoader(chunks, **worker_options(self._workers))
             if self._saved is not None:
                 self._loader.load_state_dict(self._saved)
             self._chunks, self._saved = iter(self._loader), None

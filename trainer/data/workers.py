@@ -1,8 +1,34 @@
 """The processes in which torch's loaders read data: how they start, how they end, and what to say if one dies."""
 
+import copy
 import re
+import sys
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from trainer.errors import RunError
+from trainer.stop import ignore_signals
+
+
+def worker_options(workers: int, pin: bool = False) -> dict[str, Any]:
+    """Returns the arguments of a loader whose data set gives finished batches."""
+    options = {"num_workers": workers, "pin_memory": pin, "batch_size": None, "generator": torch.Generator()}
+    options["collate_fn"] = _unexpanded if pin else _unchanged
+    if workers:
+        options["worker_init_fn"] = _ignore_signals
+        options["multiprocessing_context"] = "fork" if sys.platform == "linux" else "spawn"
+    return options
+
+
+def stop_workers(batches: Any) -> None:
+    """Ends a loader's workers now. torch has no public way to: it waits for the iterator to be garbage."""
+    if workers := getattr(batches, "_workers", None):
+        batches._shutdown_workers()
+        for worker in workers:
+            worker.kill()  # one that is stuck would not heed torch's SIGTERM
 
 
 def explain_worker_death(error: Exception) -> Exception:
@@ -12,3 +38,25 @@ def explain_worker_death(error: Exception) -> Exception:
         return error
     how = death[1].replace("is killed", "was killed")
     return RunError(f"A loader worker {how}. If memory or /dev/shm ran out, lower hardware.workers.")
+
+
+def _unexpanded(item: Any) -> Any:
+    """Returns `item` with copies in place of its expanded tensors, which torch cannot pin."""
+    if isinstance(item, Tensor):
+        is_expanded = item.layout == torch.strided and not item.is_nested and 0 in item.stride()
+        return item.clone(memory_format=torch.contiguous_format) if is_expanded else item
+    if isinstance(item, MutableMapping):
+        item = copy.copy(item)
+        item.update({key: _unexpanded(value) for key, value in item.items()})
+    elif isinstance(item, list | tuple):
+        parts = [_unexpanded(part) for part in item]
+        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+    return item
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _ignore_signals(worker: int) -> None:
+    ignore_signals()

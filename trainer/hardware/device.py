@@ -36,11 +36,6 @@ class Device:
     precision: str
     threads: int
 
-    @property
-    def is_async(self) -> bool:
-        """Whether reading a value would make the host wait."""
-        return self.torch.type != "cpu"
-
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision == "fp32":
             return contextlib.nullcontext()

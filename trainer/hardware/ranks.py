@@ -42,8 +42,6 @@ class Ranks:
         """Meets the other ranks. From then on, an exchange fails if one of them is `timeout_seconds` late."""
         if self.size == 1:
             return
-        if isinstance(device, torch.device):
-            device = Device(device, "fp32", 1)
         self._timeout_seconds = timeout_seconds
         _check_agreement(self._meet(_introduce(device)))
         backend, timeout = "nccl" if device.torch.type == "cuda" else "gloo", timedelta(seconds=timeout_seconds)
@@ -53,7 +51,6 @@ class Ranks:
     def _meet(self, introduction: dict[str, str]) -> list[dict[str, str]]:
         """Returns every rank's introduction. It needs no process group, which ranks that disagree could not form."""
         seconds = min(self._timeout_seconds, _MEETING_SECONDS)
-        advice = "Start the same command on every rank, as srun and torchrun do, or raise hardware.timeout."
         if self._place.store_file is not None:
             self._store = dist.FileStore(self._place.store_file, -1)
         else:
@@ -68,7 +65,10 @@ class Ranks:
             waited = time.monotonic() - start
             if waited > seconds:
                 arrived = self._store.add("arrived", 0)
-                raise RunError(f"Only {arrived} of {self.size} ranks had started after {seconds:g} s. {advice}")
+                raise RunError(
+                    f"Only {arrived} of {self.size} ranks had started after {seconds:g} seconds. Look at the others' "
+                    "output, and start the same command on every rank, as srun and torchrun do."
+                )
             time.sleep(min(0.001 + waited / 20, 0.2))
         return [json.loads(text) for text in self._store.multi_get(keys)]
 
@@ -105,7 +105,10 @@ class Ranks:
         return self.start_maximum(values)()
 
     def start_maximum(self, values: list[int]) -> Callable[[], list[int]]:
-        """Begins `maximum` in the background, and returns a function that waits for its result."""
+        """Begins `maximum` in the background, and returns a function that waits for its result.
+
+        A rank that does not need the result need not call it: gloo keeps the exchange alive until it is done.
+        """
         if self.size == 1:
             return lambda: values
         result = _start_reduce(
