@@ -1,14 +1,12 @@
 """Says which part of a run's config decides its result. Runs that agree in that part are seeds of one setting."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
+from trainer.config import CONF
 from trainer.report.files import read_mapping
 from trainer.report.runs import Run
 
-_PACKAGE = Path(__file__).parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 GROUPS = ("optimizer", "scheduler", "model", "data", "task", "hardware", "recipe", "experiment")
 SECTIONS = (*GROUPS, "train", "lr_scaling", "param_groups", "eval", "phases", "hooks")
 BOOKKEEPING = (
