@@ -1,17 +1,21 @@
 """TensorBoard, read back by its own readers, and the MLflow example."""
 
 import html
+import importlib.util
 import io
 import math
 import re
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ROOT, TESTS, fit, lines
 from PIL import Image
 from wandb_standin import run_info
 
+import trainer
 from trainer.errors import UsageError
 from trainer.tracking.tensorboard import TensorBoard
 
@@ -102,3 +106,55 @@ def test_tensorboard_names_its_extra_when_it_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(UsageError, match=re.escape(".[tensorboard]")):
         TensorBoard()
+
+
+class Draws:
+    def after_evaluation(self, run):
+        run.log_image("drawn", PIXELS[..., 0])
+        run.log_text("said", f"step {run.step}")
+
+
+def fail_and_resume(*overrides, between=lambda: None):
+    """Fails in update 7, and resumes from the checkpoint of step 4."""
+    fails_once = ["task=scripted", "task.at=7", "task.action=raise", f"task.once={Path.cwd()}/failed"]
+    with pytest.raises(Exception, match="my task is broken"):
+        fit("run", "train.max_steps=8", "+hooks.draws._target_=test_trackers.Draws", *fails_once, *overrides)
+    between()
+    trainer.fit(["resume=run"])
+
+
+def curve(name):
+    return [(line["step"], pytest.approx(line[name], rel=1e-6)) for line in lines("run", name)]
+
+
+def test_tensorboard_has_a_resumed_runs_metrics(capsys):
+    pytest.importorskip("tensorboard")
+    fail_and_resume("tracker=tensorboard", between=age_event_files)
+    fit("other", "resume=run", "eval.only=true")
+    assert "Training goes on without" not in capsys.readouterr().out
+    for name in ("train/loss", "lr", "val/loss"):
+        assert shown()[name] == curve(name)
+    steps = {tag: [step for step, _ in points] for tag, points in shown().items()}
+    assert steps["train/loss"] == steps["train_seconds"] == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert steps["drawn"] == steps["said/text_summary"] == [4, 8]
+
+
+def test_the_mlflow_example_continues_one_run(monkeypatch, capsys):
+    if importlib.util.find_spec("mlflow") is None:
+        pytest.skip("needs mlflow-skinny")
+    example = ROOT / "examples/own_tracker"
+    monkeypatch.syspath_prepend(example)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    for conf in (TESTS / "conf", example / "conf"):
+        shutil.copytree(conf, "conf", dirs_exist_ok=True)
+    monkeypatch.setattr("helpers.TOY", ["--config-dir", "conf", "experiment=toy"])
+    fail_and_resume("tracker=mlflow")
+    assert "Training goes on without" not in capsys.readouterr().out
+
+    client = importlib.import_module("mlflow").MlflowClient("sqlite:///mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("hydra-trainer").experiment_id])
+    assert run.info.status == "FINISHED" and run.data.params["effective_batch_size"] == "8"
+    for name in ("train/loss", "val/loss"):
+        assert [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, name)] == curve(name)
+    images = [file.path for file in client.list_artifacts(run.info.run_id, "drawn")]
+    assert images == ["drawn/00000004.png", "drawn/00000008.png"]

@@ -109,7 +109,9 @@ def test_auto_without_a_login_records_everything_offline(tmp_path, server, capfd
     assert "&lt;script&gt;é&lt;/script&gt;" in page.read_text()
     drawn = list(folder.glob("wandb/offline-run-*/files/media/images/**/*.png"))
     assert [np.asarray(Image.open(file)).tolist() for file in drawn] == [pixels.tolist()] * len(odd_names)
-    assert all(saved.series(f"{name}._type") == [(2, "image-file")] for name in [*odd_names[:3], "media/step", "media/_step"])
+    assert all(
+        saved.series(f"{name}._type") == [(2, "image-file")] for name in [*odd_names[:3], "media/step", "media/_step"]
+    )
     assert saved.series("memory_mb")[0][1] > 10 and len(saved.series("memory_mb")) == 1
     table, model = ({entry.path: entry.local_path for entry in a.manifest.contents} for a in saved.artifacts)
     images = [np.asarray(Image.open(path)).tolist() for name, path in table.items() if name.endswith(".png")]

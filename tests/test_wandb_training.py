@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 from helpers import command, fit, launch, lines, summary
-from wandb_standin import KEY, read_offline, server  # noqa: F401
+from wandb_standin import KEY, forked_clients, read_offline, server  # noqa: F401
 
 import trainer
 
-pytestmark = pytest.mark.usefixtures("server")
+pytestmark = pytest.mark.usefixtures("server", "forked_clients")
 
 SHORT = ["train.max_steps=8"]
 
@@ -18,6 +18,7 @@ SHORT = ["train.max_steps=8"]
 def test_a_failed_run_resumes_as_the_same_run_and_branches_as_a_new_one(server, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setenv("WANDB_RUN_ID", "first")
+    monkeypatch.setattr("sys.argv", ["train.py", "+model.token=not-for-upload-1"])
     fails_once = ["task=scripted", "task.at=7", "task.action=raise", f"task.once={Path.cwd()}/failed"]
     with pytest.raises(Exception, match="my task is broken"):
         fit("run", *SHORT, *fails_once, "wandb.mode=auto", "optimizer=gmuon", f"wandb.name={KEY}")
@@ -33,6 +34,7 @@ def test_a_failed_run_resumes_as_the_same_run_and_branches_as_a_new_one(server, 
     assert run.series("samples_per_s") and run.series("memory_mb")
     assert run.summary["best/val/loss"] == result["best"]["val/loss"]
     assert all(run.config[name] == result[name] for name in ("lr", "effective_batch_size"))
+    assert not any(b"not-for-upload" in body for _, body in server.requests)
     assert not any(KEY.encode() in file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
 
     trainer.fit(["resume=run/checkpoints/step_00000004.pt", "hydra.run.dir=branch"])
@@ -56,6 +58,11 @@ def test_two_ranks_make_one_run_with_a_table_of_predictions():
     assert run.config["world_size"] == 2 and run.summary["val/loss"] == summary("run")["val/loss"]
     (table,) = Path("run").glob("wandb/offline-run-*/files/media/table/samples/*.json")
     assert "prediction" in json.loads(table.read_text())["columns"]
+
+
+def test_a_name_that_wandb_refuses_leaves_no_folder(capsys):
+    assert command("hydra.run.dir=run", "wandb.mode=offline", f"wandb.tags=[{'t' * 65}]") == 2
+    assert "64 characters" in capsys.readouterr().err and not Path("run").exists()
 
 
 def test_disabled_imports_no_wandb():

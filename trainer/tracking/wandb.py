@@ -24,7 +24,7 @@ from typing import IO, Any
 from trainer.errors import UsageError
 from trainer.secrets import redact
 from trainer.stop import SIGNALS
-from trainer.tracking.tracker import RunInfo, Tracker
+from trainer.tracking.tracker import EVALUATION_PREFIXES, RunInfo, Tracker
 
 _LOCAL_SECONDS = 60.0  # to import the client and write its files, on a busy machine
 _CHECKPOINT_SECONDS_PER_PARAMETER = 8e-6  # weights, EMA and optimizer state, 16 bytes, at 2 MB/s
@@ -88,11 +88,12 @@ class WandbTracker(Tracker):
         self._send("media", (step, name, [columns, *rows]))
 
     def update_summary(self, summary: Mapping[str, Any]) -> None:
-        values = {name: value for name, value in summary.items() if name == "step" or name.startswith(("val", "test/"))}
+        values = {name: summary[name] for name in summary if name == "step" or name.startswith(EVALUATION_PREFIXES)}
         values |= {f"best/{name}": value for name, value in (summary.get("best") or {}).items()}
         # Null stands for a non-finite value. Left out, a diverged run would show its last good loss.
         values = {name: math.nan if value is None else value for name, value in values.items()}
-        self._send("summary", values | {"status": summary.get("status"), "error": summary.get("error")})
+        error = redact(summary["error"]) if summary.get("error") else None
+        self._send("summary", values | {"status": summary.get("status"), "error": error})
 
     def finish(self, summary: Mapping[str, Any], best_checkpoint: Path | None, hurry: bool) -> None:
         self.update_summary(summary)
@@ -132,7 +133,7 @@ class WandbTracker(Tracker):
     def _send(self, kind: str, content: Any) -> None:
         if self._queue:
             with self._warn_on_error():
-                self._queue.write(pickle.dumps((kind, content if kind == "log" else redact(content))))
+                self._queue.write(pickle.dumps((kind, content if kind in ("log", "summary") else redact(content))))
                 self._queue.flush()
                 if self._client:
                     self._client.read_output()
