@@ -1,6 +1,7 @@
 """WandbTracker with the real client: offline by its files, online against the stand-in."""
 
 # ruff: noqa: F811
+import gc
 import json
 import math
 import os
@@ -186,6 +187,8 @@ def test_sweep_jobs_are_separate_runs_and_leak_nothing(tmp_path, monkeypatch):
         return children(), me.num_fds(), threading.enumerate(), dict(os.environ), handlers, generators
 
     monkeypatch.setenv("WANDB_RUN_ID", "mine")
+    monkeypatch.setattr("trainer.tracking.wandb.subprocess", subprocess)  # not forked: the real way must not leak
+    gc.collect()
     before = state()
     for job in "01":
         open_run(tmp_path / job, [], group="sweep").finish(FINISHED, None, hurry=False)  # never started
