@@ -150,6 +150,12 @@ def test_a_second_sigterm_ends_a_launchers_rank_that_waits_for_a_stopped_one():
     assert first.wait(timeout=10) == 143
 
 
+def test_a_launchers_rank_says_in_one_line_that_another_has_died():
+    first, _ = launch_as_ranks(*ENDLESS, "task.at=3", "task.action=SIGKILL", "task.on_rank=1")
+    shown = ended(first, 1)
+    assert "Rank 0 lost another rank" in shown and "Traceback" not in shown, shown
+
+
 def test_ctrl_z_suspends_all_ranks_fg_continues_them_and_sigterm_wakes_one_to_save():
     process = launch(*ENDLESS, "hardware=ddp_cpu", "hardware.workers=1", env=SLOW, new_session=False)
     wait_for(is_training())

@@ -19,7 +19,9 @@ from trainer.hardware.device import Device
 from trainer.hardware.launcher import Place, meeting_point
 
 _MEETING_SECONDS = 1800  # at most; ranks that start at all do so within minutes of each other
-_TIMED_OUT = r"Timed out waiting \d+ms|[wW]ait timeout|collective operation timeout"  # gloo, the store, NCCL
+# torch raises plain RuntimeErrors for these, in gloo's words, the store's or NCCL's.
+_TIMED_OUT = r"Timed out waiting \d+ms|timeout caused pair closure|[wW]ait timeout|collective operation timeout"
+_CUT_OFF = r"gloo.*Connection (closed|reset) by peer"
 _runs = itertools.count()
 _stores: dict[tuple[str, int], Any] = {}
 
@@ -83,13 +85,17 @@ class Ranks:
                 dist.destroy_process_group()
 
     def explain_timeout(self, error: Exception) -> Exception:
-        """Returns a RunError in place of torch's error for an exchange that timed out, and any other as it is."""
-        if self.size == 1 or not isinstance(error, RuntimeError) or not re.search(_TIMED_OUT, str(error)):
-            return error
-        return RunError(
-            f"Rank {self.rank} waited for the others longer than hardware.timeout={self._timeout_seconds:g} seconds. "
-            "One of them hangs; or, if it only needs longer (to prepare data, say), raise hardware.timeout."
-        )
+        """Returns a RunError in place of torch's error for a rank that is late or gone, and any other as it is."""
+        text = str(error) if self.size > 1 and isinstance(error, RuntimeError) else ""
+        limit = f"hardware.timeout={self._timeout_seconds:g} seconds"
+        if re.search(_TIMED_OUT, text):
+            return RunError(
+                f"Rank {self.rank} waited for the others longer than {limit}. "
+                "One of them hangs; or, if it only needs longer (to prepare data, say), raise hardware.timeout."
+            )
+        if re.search(_CUT_OFF, text):
+            return RunError(f"Rank {self.rank} lost another rank, which has died or has given up after {limit}.")
+        return error
 
     def first_error(self, message: str) -> tuple[int, str]:
         """Returns the rank that failed first, and its message. The errors of the others only follow from it."""

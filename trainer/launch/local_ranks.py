@@ -151,7 +151,9 @@ def _rank_main(payload: bytes, stop: Stop, place: Place, parent: Connection) -> 
     threading.Thread(target=_obey, args=(parent, stop), daemon=True).start()
     from trainer.launch.rank import run_rank
 
-    outcome = run_rank(cloudpickle.loads(payload), place, stop, lambda event, value: parent.send((event, value)))
+    job: Job = cloudpickle.loads(payload)
+    job.hydra.enter()
+    outcome = run_rank(job, place, stop, lambda event, value: parent.send((event, value)))
     outcome.exception = None
     with contextlib.suppress(OSError):  # whoever read our output may have gone
         sys.stdout.flush()

@@ -1,8 +1,6 @@
 """The ranks of a run: this process alone, one of a launcher's ranks, or the parent of ranks of its own."""
 
 import contextlib
-import os
-import sys
 from pathlib import Path
 
 from trainer.config.plan import plan_batch
@@ -18,8 +16,6 @@ from trainer.tracking.folder import RunFolder
 
 def run_ranks(job: Job) -> Outcome:
     """Runs the job on the ranks that its config and the launcher call for, and returns how it went."""
-    if os.fspath(Path.cwd()) not in sys.path:  # the user's own code, also under the installed command
-        sys.path.append(os.fspath(Path.cwd()))
     place, hardware = given_place(), job.config.hardware
     if place is None and hardware.needs_launcher:
         raise UsageError(
@@ -51,10 +47,6 @@ def run_ranks(job: Job) -> Outcome:
             record_failure(outcome.folder, outcome)
         requeue_if_preempted(job, outcome)
     return outcome
-
-
-def is_first_rank() -> bool:
-    return (given_place() or Place()).rank == 0
 
 
 def record_failure(path: Path, outcome: Outcome, overrides: list[str] | None = None) -> None:
