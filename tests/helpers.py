@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 import trainer
 from trainer.cli import train
@@ -14,6 +15,9 @@ TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SHARED = ROOT.parent / "shared" / "data"
 TOY = ["--config-dir", str(TESTS / "conf"), "experiment=toy"]
+POINTS = ["data=points", "model=small"]
+GAN = [*POINTS, "task=gan", "optimizer@phases.critic.optimizer=adamw", "phases.critic.match='task.critic.*'"]
+GAN += ["phases.critic.optimizer.eps=1e-3"]
 TIMINGS = ("samples_per_s", "tokens_per_s", "train_seconds")
 ENV = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(TESTS)])}
 
@@ -59,16 +63,25 @@ def checkpoint(folder):
     return torch.load(max(Path(folder).glob("checkpoints/step_*.pt")), weights_only=True)
 
 
+def outputs(folder):
+    """The predictions and the media of a run."""
+    predictions = {path.stem: load_file(path) for path in Path(folder).glob("predictions/*")}
+    return predictions, {path.name: path.read_bytes() for path in Path(folder).glob("media/*")}
+
+
 def assert_same_run(one, other):
     """Bit for bit."""
     assert lines(one) == lines(other)
     a, b = checkpoint(one), checkpoint(other)
     for part in ("step", "model", "task", "ema"):
         torch.testing.assert_close(a[part], b[part], rtol=0, atol=0)
-    torch.testing.assert_close(a["optimizer"]["state"], b["optimizer"]["state"], rtol=0, atol=0)
+    for x, y in zip((a, *a["phases"].values()), (b, *b["phases"].values()), strict=True):
+        torch.testing.assert_close(x["optimizer"]["state"], y["optimizer"]["state"], rtol=0, atol=0)
     assert summary(one)["best"] == summary(other)["best"]
     a, b = (torch.load(Path(folder) / "checkpoints" / "best.pt") for folder in (one, other))
     torch.testing.assert_close((a["step"], a["model"]), (b["step"], b["model"]), rtol=0, atol=0)
+    torch.testing.assert_close(outputs(one)[0], outputs(other)[0], rtol=0, atol=0)
+    assert outputs(one)[1] == outputs(other)[1]
 
 
 def assert_close_runs(one, other):
@@ -76,6 +89,11 @@ def assert_close_runs(one, other):
     torch.testing.assert_close(checkpoint(one)["model"], checkpoint(other)["model"], rtol=0, atol=1e-5)
     for key in ("train/loss", "grad_norm", "val/loss"):
         torch.testing.assert_close(column(one, key), column(other, key), rtol=1e-4, atol=1e-5)
+
+
+def hook(name, target, **keys):
+    """The override that adds one of research.py's hooks."""
+    return f"hooks.{name}={{{','.join(f'{k}:{v}' for k, v in {'_target_': f'research.{target}', **keys}.items())}}}"
 
 
 def options(group):

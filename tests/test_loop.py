@@ -48,7 +48,11 @@ def test_weights_ema_and_metrics_equal_a_plain_loop(name):
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.SGD(groups, momentum=0.8) if name == "sgd" else torch.optim.AdamW(groups, betas=(0.9, 0.99))
+    optimizer = (
+        torch.optim.SGD(groups, momentum=0.8)
+        if name == "sgd"
+        else torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-3)
+    )
     losses, counts, norms = [], [], []
     for t, inputs in enumerate(recorded("seen")):
         for group in groups:

@@ -92,11 +92,12 @@ def test_synchronised_batchnorm_equals_one_ranks():
     assert column("apart", "train/loss") != pytest.approx(column("one", "train/loss"), rel=1e-3)
 
 
-def test_gradients_can_travel_in_16_bits():
+def test_gradients_can_travel_in_16_bits(capfd):
     fit("one", "optimizer=sgd")
     fit("two", "optimizer=sgd", TWO, "hardware.grad_dtype=bf16")
     assert column("two", "grad_norm") == pytest.approx(column("one", "grad_norm"), rel=0.02)
     assert column("two", "grad_norm") != pytest.approx(column("one", "grad_norm"), rel=1e-5)
+    assert capfd.readouterr().err == ""
 
 
 def test_ddp_exchanges_each_gradient_once_and_during_the_last_backward_pass():
@@ -129,7 +130,9 @@ def test_ddp_exchanges_each_gradient_once_and_during_the_last_backward_pass():
     assert_close_runs("one", "two")
     torch.testing.assert_close(model.state_dict(), checkpoint("two")["model"], rtol=0, atol=0)
     sent = [line.split() for line in Path("sent.1").read_text().splitlines()]
-    assert sum(int(size) for size, _, _ in sent) == 3 * sum(p.numel() for p in model.parameters())
+    assert sum(int(size) for size, _, _ in sent) == 3 * (
+        sum(p.numel() for p in model.parameters()) + 1
+    )  # and the anchor
     assert {passes for _, passes, _ in sent} == {"2", "4", "6"}
     assert {passes for _, passes, done in sent if done == "False"} == {"4", "6"}  # the first update only looks
 

@@ -14,6 +14,7 @@ from trainer.hardware.device import Device
 # SplitMix64's constants (Steele et al., 2014), as the int64 numbers with the same bits.
 _STRIDE, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _COUNTERS_PER_DRAW = 2**40
+_STEP = r"L\[.*\.step$"  # as torch.compile names an attribute `step` of an argument
 
 
 class Context:
@@ -67,8 +68,14 @@ class Context:
                 raise UsageError(f"context.collect was given {name} twice for one batch. Use two names.")
             self._collected[name] = rows
 
+    def _prepare_to_compile(self) -> None:
+        """A compiled task takes the keys as an input, and `step` as a variable, or it would be compiled anew."""
+        self._sample_keys()
+        if _STEP not in (sources := torch.compiler.config.dynamic_sources):
+            torch.compiler.config.dynamic_sources = ",".join(filter(None, [sources, _STEP]))
+
     def _sample_keys(self) -> Tensor:
-        """Made on first use. A compiled task needs them made beforehand."""
+        """Made on first use, so that a task that draws nothing pays nothing."""
         if self._keys is None:
             keys = mix(self._places, derive("context", self._seed, self.phase, self.training))
             self._keys = self._device.put(torch.from_numpy(keys.view(np.int64)))  # (B,)

@@ -61,7 +61,7 @@ class Updater:
         for index, ((batch, context), counts) in enumerate(zip(micro_batches, known, strict=True), 1):
             is_last = index == len(micro_batches)
             if self._is_compiled:
-                context._sample_keys()
+                context._prepare_to_compile()
             loss, count, metrics = learner.score(batch, context, parallel.forward, is_last=is_last)
             if counts := bool(count > 0) if counts is None else counts:
                 update.scores.append(({**metrics, "loss": loss.detach()}, count))

@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +28,7 @@ class Parallel:
         self._module = module
 
     def forward(self, *inputs: Any, is_last: bool) -> Any:
-        """Calls the module. `is_last` marks this rank's last micro-batch of the update."""
+        """Calls the module, which returns its loss first. `is_last` marks this rank's last micro-batch of the update."""
         return self._module(*inputs)
 
     def backward(self, loss: Tensor, weight: float) -> None:
@@ -47,9 +49,11 @@ class Replicated(Parallel):
 
     def __init__(self, module: nn.Module, hardware: Hardware, ranks: Ranks) -> None:
         self._ranks, self._parameters = ranks, [p for p in module.parameters() if p.requires_grad]
+        self._module = _Anchored(module, self._parameters[0].device)
+        _use_up_ddps_advice(self._parameters[0].device)
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         self._ddp = DistributedDataParallel(
-            _OrNothing(module, self._parameters[0]),
+            self._module,
             # Also keeps DDP from regrouping its buckets after one update: a resumed run would add in another order.
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
@@ -70,7 +74,7 @@ class Replicated(Parallel):
             return self._ddp(*inputs)
 
     def backward(self, loss: Tensor, weight: float) -> None:
-        if loss.requires_grad and (weight or self._syncs_batchnorm):  # BatchNorm's exchange needs every rank
+        if weight or self._syncs_batchnorm:  # BatchNorm's exchange needs every rank
             if self._overlaps is None:
                 self._in_graph |= _leaves(loss)
             loss.backward(torch.full_like(loss, weight))
@@ -81,8 +85,8 @@ class Replicated(Parallel):
             # Reentrant checkpointing hides parameters from the graph. DDP would send their buckets too early.
             self._overlaps = all(p.grad is None or p in self._in_graph for p in self._parameters)
         if not self._is_exchanged:
-            self._ddp().backward()
-        self._is_exchanged = False
+            self._ddp()[0].backward()
+        self._is_exchanged, self._module.anchor.grad = False, None
 
     def start_sums(self, values: Sequence[Any]) -> Callable[[], Sequence[Any]]:
         zero = torch.zeros((), device=self._parameters[0].device)
@@ -94,25 +98,31 @@ def parallelise(module: nn.Module, hardware: Hardware, ranks: Ranks) -> Parallel
     return Parallel(module) if ranks.size == 1 else Replicated(module, hardware, ranks)
 
 
-class _OrNothing(nn.Module):
-    """Called without inputs, it makes a pass that adds no gradient: so a rank with no samples joins the exchange."""
+class _Anchored(nn.Module):
+    """Adds a parameter that stays zero to the loss. Called without inputs, it makes a pass of that parameter alone.
 
-    def __init__(self, module: nn.Module, anchor: Tensor) -> None:
+    So a rank with no samples, or with nothing to count, still has a backward pass with which to join the exchange.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
         super().__init__()
-        self.module, self._anchor = module, (anchor,)
+        self.module, self.anchor = module, nn.Parameter(torch.zeros((), device=device))
 
-    def forward(self, *inputs: Any) -> Any:
-        return self.module(*inputs) if inputs else _NoGradient.apply(*self._anchor)
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        loss, *rest = self.module(*inputs) if inputs else [0.0]
+        return loss + self.anchor, *rest
 
 
-class _NoGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, parameter: Tensor) -> Tensor:
-        return torch.zeros((), device=parameter.device)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> None:
-        return None
+def _use_up_ddps_advice(device: torch.device) -> None:
+    """Once a process, DDP's C++ side advises against find_unused_parameters. It is not the user's to turn off."""
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        DistributedDataParallel(_Anchored(nn.Identity(), device), find_unused_parameters=True, init_sync=False)()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def _average_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

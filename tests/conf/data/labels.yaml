@@ -1,0 +1,2 @@
+train: {_target_: research.Labels, size: 40}
+val: {_target_: research.Labels, size: 21, seed: 1}

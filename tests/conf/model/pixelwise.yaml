@@ -1,0 +1,4 @@
+_target_: torch.nn.Conv2d
+in_channels: 2
+out_channels: 3
+kernel_size: 1

@@ -1,0 +1,3 @@
+_target_: research.mlp
+inputs: 5
+outputs: 5

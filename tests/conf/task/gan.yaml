@@ -1,0 +1,2 @@
+_target_: research.Gan
+record: null
