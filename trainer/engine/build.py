@@ -5,37 +5,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainer.checkpoint.resume import Resumption
 from trainer.checkpoint.state import revived
 from trainer.checkpoint.weights import load_weights, read_weights
 from trainer.config.instantiate import filled, instantiate, is_ours, locate, required
-from trainer.config.plan import Plan, plan_batch, plan_phase, plan_run
-from trainer.config.schema import Config, Rule, Scheduler
+from trainer.config.plan import Plan, plan_batch, plan_run
+from trainer.config.schema import Config
 from trainer.data.base import BatchedDataset
 from trainer.data.seeding import seed_all
 from trainer.engine import checks
+from trainer.engine.build_phases import build_phases
 from trainer.engine.data import Data
 from trainer.engine.ema import Ema
 from trainer.engine.evaluate import Evaluator
 from trainer.engine.hooks import Hooks
 from trainer.engine.learner import Learner
-from trainer.engine.optimizer import build_groups, build_optimizer, first_matches, settle_ns_dtype
-from trainer.engine.phase import MAIN, Phase, config_key, share_out, train_only
-from trainer.engine.probe import Probe, misfit, probe
+from trainer.engine.optimizer import settle_ns_dtype
+from trainer.engine.phase import MAIN, config_key
+from trainer.engine.probe import misfit, probe
 from trainer.engine.run import Progress, Run
-from trainer.engine.schedule import Schedule
-from trainer.engine.update import Updater
 from trainer.errors import UsageError
 from trainer.hardware.device import Device
-from trainer.hardware.parallel import parallelise
 from trainer.hardware.ranks import Ranks
-from trainer.optim.groups import as_saved
-from trainer.optim.muon import MuonBase
 
 _DATA_SIZES = ("vocab_size", "block_size", "num_classes", "in_channels", "image_size", "in_features", "out_features")
-_CONSTANT = {"_target_": "trainer.schedules.noop", "interval": "step"}
 
 
 def build(config: Config, given: Mapping[str, Any], ranks: Ranks, device: Device, resumed: Resumption | None) -> Run:
@@ -57,7 +52,7 @@ def build(config: Config, given: Mapping[str, Any], ranks: Ranks, device: Device
         for module, part in ((learner.model, "model"), (learner.task_module, "task")):
             load_weights(module, revived(resumed.state[part]), str(resumed.path))
     has_all_weights = initial is not None and _start_from(learner, *initial, notes)
-    phases = _phases(config, plan, learner, seen, data, ranks, resumed, notes)
+    phases = build_phases(config, plan, learner, _compiled(config, learner, data), ranks, seen, resumed, notes)
     ranks.copy_from_first(learner.buffers())  # DDP has shared the parameters out
 
     moving = {p for phase in phases for p in phase.moving_parameters()}
@@ -84,9 +79,9 @@ def _settled(config: Config, plan: Plan, data: Data, device: Device, notes: list
     values: dict[str, Any] = {"train.effective_batch_size": plan.batch.effective}
     if config.choices["model"] != "given":
         values["model"] = _with_sizes(config.model, "model", data)
-    for name, settings in {MAIN: config, **config.phases}.items():
-        key = config_key(name, "optimizer")
-        values |= settle_ns_dtype(settings.optimizer, key, config.hardware.precision, device.torch)  # type: ignore[attr-defined]
+    optimizers = {MAIN: config.optimizer} | {name: phase.optimizer for name, phase in config.phases.items()}
+    for name, settings in optimizers.items():
+        values |= settle_ns_dtype(settings, config_key(name, "optimizer"), config.hardware.precision, device.torch)
     if data.val is None and config.eval.metric == "val/loss":
         metric = values["eval.metric"] = f"{data.validations[0].prefix()}loss" if data.validations else "train/loss"
         notes.append(f"there is no {'data.val' if data.validations else 'validation data'}, so eval.metric is {metric}")
@@ -130,6 +125,13 @@ def _task(node: Mapping[str, Any]) -> Any:
     return task
 
 
+def _compiled(config: Config, learner: Learner, data: Data) -> Any:
+    if not config.hardware.compile:
+        return learner
+    # Shapes that turn dynamic along the way would give a resumed run other kernels.
+    return torch.compile(learner, dynamic=False if isinstance(data.splits.train, BatchedDataset) else None)
+
+
 def _read_initial(path: Path) -> tuple[Path, dict[str, Any]]:
     try:
         return read_weights(path)
@@ -147,68 +149,6 @@ def _start_from(learner: Learner, path: Path, saved: Mapping[str, Any], notes: l
         return False
     load_weights(learner.task_module, revived(task) if own else {}, f"train.init_from={path}", same_model=False)
     return True
-
-
-def _phases(
-    config: Config,
-    plan: Plan,
-    learner: Learner,
-    seen: Probe,
-    data: Data,
-    ranks: Ranks,
-    resumed: Resumption | None,
-    notes: list[str],
-) -> list[Phase]:
-    """Each is built while only its own parameters require gradients."""
-    names = {p: aliases for p, aliases in learner.parameter_names().items() if p.requires_grad}
-    rule_of = first_matches(config.param_groups.rules, names)
-    frozen = [p for p, rule in rule_of.items() if rule.frozen]
-    trained = {p: aliases for p, aliases in names.items() if p not in rule_of or not rule_of[p].frozen}
-    shares = share_out(config, trained)
-    module: Any = learner
-    if config.hardware.compile:
-        # Shapes that turn dynamic along the way would give a resumed run other kernels.
-        module = torch.compile(learner, dynamic=False if isinstance(data.splits.train, BatchedDataset) else None)
-    count = ranks.from_first(seen.count_per_sample) * plan.batch.effective
-
-    phases = []
-    for name, parameters in shares.items():
-        # The rules that decide on no parameter, or freeze some, are `main`'s to check and to apply.
-        train_only([*parameters, *(frozen if name == MAIN else [])], list(names))
-        rules = [rule for rule in config.param_groups.rules if _concerns(rule, name, parameters, rule_of)]
-        settings: Any = config if name == MAIN else config.phases[name]
-        own_plan = plan if name == MAIN else plan_phase(config, plan, settings)
-        key, lr = config_key(name, "optimizer"), own_plan.peak_lr
-        groups = build_groups(settings.optimizer, key, config.param_groups.no_decay, rules, learner, lr)
-        if (
-            resumed
-            and name == MAIN
-            and (kept := as_saved(groups, resumed.state["optimizer"]["param_groups"])) is not groups
-        ):
-            groups = kept
-            notes.append("the parameters stay in the optimizer's groups that this run began with")
-        optimizer = build_optimizer(settings.optimizer, key, _label(config, name, "optimizer"), groups, lr)
-        if isinstance(optimizer, MuonBase) and ranks.size > 1:
-            optimizer.distribute()
-        if isinstance(optimizer, MuonBase) and config.hardware.compile and learner.device.torch.type == "cuda":
-            optimizer.compile()
-        scheduler, label = settings.scheduler or Scheduler.model_validate(_CONSTANT), _label(config, name, "scheduler")
-        schedule = Schedule(scheduler, config_key(name, "scheduler"), label, own_plan, optimizer, config.eval.mode)
-        updater = Updater(config, learner, parallelise(module, config.hardware, ranks), optimizer, ranks, count)
-        when = () if name == MAIN else (settings.start_step, settings.every)
-        phases.append(Phase(name, own_plan, parameters, optimizer, schedule, updater, *when))
-    train_only(list(trained), list(names))
-    return phases
-
-
-def _concerns(rule: Rule, phase: str, parameters: list[Tensor], rule_of: Mapping[Tensor, Rule]) -> bool:
-    if rule.frozen or not any(rule is other for other in rule_of.values()):
-        return phase == MAIN
-    return any(rule_of.get(p) is rule for p in parameters)
-
-
-def _label(config: Config, phase: str, part: str) -> str:
-    return f"{part}={config.choices[part]}" if phase == MAIN else config_key(phase, part)
 
 
 def _progress(resumed: Resumption) -> Progress:

@@ -3,17 +3,15 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.config.plan import Plan
-from trainer.config.schema import Config
 from trainer.engine.schedule import Schedule
 from trainer.engine.update import Update, Updater
-from trainer.errors import RunError, UsageError, suggest
+from trainer.errors import RunError
 
 MAIN = "main"
 _MAX_SKIPPED_IN_A_ROW = 50
@@ -107,26 +105,3 @@ def train_only(parameters: Sequence[Tensor], trained: Sequence[Tensor]) -> None:
     own = set(parameters)
     for p in trained:
         p.requires_grad = p in own
-
-
-def share_out(config: Config, names: Mapping[Tensor, list[str]]) -> dict[str, list[Tensor]]:
-    """The parameters of each phase, `main` first. `names` has the trainable parameters."""
-    owners = dict.fromkeys(names, MAIN)
-    for phase, settings in config.phases.items():
-        for pattern in [settings.match] if isinstance(settings.match, str) else settings.match:
-            matched = [p for p, aliases in names.items() if any(fnmatchcase(name, pattern) for name in aliases)]
-            if not matched:
-                known = [name for aliases in names.values() for name in aliases]
-                parts = {f"{name[:end]}.*" for name in known for end, letter in enumerate(name) if letter == "."}
-                hint = suggest(pattern, parts) or f" The names begin: {', '.join(known[:5])}."
-                raise UsageError(f"phases.{phase}.match={pattern} matches no parameter that is trained.{hint}")
-            for p in matched:
-                if owners[p] not in (MAIN, phase):
-                    raise UsageError(
-                        f"phases.{owners[p]} and phases.{phase} both match {names[p][0]}. Narrow one of the two."
-                    )
-                owners[p] = phase
-    shares = {phase: [p for p in names if owners[p] == phase] for phase in (MAIN, *config.phases)}
-    if config.phases and not shares[MAIN]:
-        raise UsageError("The phases take every parameter, and leave none to the main optimizer. Narrow their match.")
-    return shares

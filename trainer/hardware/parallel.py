@@ -28,7 +28,7 @@ class Parallel:
         self._module = module
 
     def forward(self, *inputs: Any, is_last: bool) -> Any:
-        """Calls the module, which returns its loss first. `is_last` marks this rank's last micro-batch of the update."""
+        """Calls the module, which returns its loss first. `is_last` marks this rank's last micro-batch."""
         return self._module(*inputs)
 
     def backward(self, loss: Tensor, weight: float) -> None:
