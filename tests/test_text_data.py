@@ -223,7 +223,7 @@ def test_a_run_on_the_working_directory_resumes(tmp_path, monkeypatch, folder):
 
 
 @pytest.mark.parametrize("fault", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
-def test_jobs_share_one_whole_cache_entry_even_without_locks(cache, monkeypatch, fault):
+def test_jobs_share_one_whole_cache_entry_even_without_locks(tmp_path, cache, monkeypatch, fault):
     def no_locks(*_):
         raise OSError(fault, os.strerror(fault))
 
@@ -240,7 +240,9 @@ def test_jobs_share_one_whole_cache_entry_even_without_locks(cache, monkeypatch,
         folders = list(pool.map(lambda _: cached("entry", prepare), range(2)))
     assert [(folder / "file").read_text() for folder in folders] == ["whole"] * 2
     assert len(prepared) == (2 if fault else 1) and not list(cache.glob("*partial*"))
-    assert read(write(cache.parent / "a.txt", "text")) == "text"
+    running = text(write(tmp_path / "a.txt", "a" * 100))
+    assert read(write(tmp_path / "a.txt", "changed")) == "changed"
+    assert set(ids_of(pickle.loads(pickle.dumps(running.train)))) == {ord("a")}
 
 
 def test_the_fingerprint_follows_content_and_settings_but_not_the_path(tmp_path):

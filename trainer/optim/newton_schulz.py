@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.optim._settings import check, checked
 from trainer.optim.checks import is_list, is_number
-from trainer.optim.dtypes import DTYPES, fastest_dtype, native_bf16  # noqa: F401
+from trainer.optim.dtypes import DTYPES, fastest_dtype
 
 Coefficients = tuple[tuple[float, ...], ...]  # (a, b, c) per iteration
 
