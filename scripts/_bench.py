@@ -1,5 +1,6 @@
 """What the benchmarks share: taking turns, and printing the results."""
 
+import argparse
 import contextlib
 import io
 import json
@@ -13,6 +14,15 @@ from pathlib import Path
 from typing import Any
 
 TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "train.py")]
+
+
+def add_beside(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="also time another checkout, in the same turns")
+
+
+def commands(beside: Path | None) -> dict[str, list[str]]:
+    """How to start this checkout and the other one, by a suffix for the contender's name."""
+    return {"": TRAIN} | ({f" ({beside.name})": [sys.executable, str(beside.resolve() / "train.py")]} if beside else {})
 
 
 def processor() -> str:

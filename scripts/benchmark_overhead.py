@@ -11,18 +11,23 @@ import copy
 import json
 import logging
 import math
+import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
 import torch.nn.functional as F
-from _bench import fit_quietly, in_turn, report, seconds_per_update
+from _bench import add_beside, fit_quietly, in_turn, report, seconds_per_update
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from trainer.models.gpt import GPT
@@ -154,10 +159,20 @@ def lightning(case: Case) -> float:
     return 1e3 * (times[1] - times[0]) / (case.steps - WARMUP)
 
 
+def ours_of(checkout: Path) -> Callable[[Case], float]:
+    """`ours` in a process that imports `trainer` from the checkout."""
+    sys.path.insert(0, str(checkout.resolve()))  # which a spawned process takes over
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    pool.submit(int).result()
+    sys.path.pop(0)
+    return lambda case: pool.submit(ours, case).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    add_beside(parser)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch", "lightning.fabric"):
@@ -172,11 +187,16 @@ def main() -> None:
         "Tiny MLP, a TensorDataset": Case(MLP(16, 4, 32), TensorDataset(*points), 32, 2000, options.device),
         "Tiny MLP, sample by sample": Case(MLP(16, 4, 32), OneByOne(*points), 32, 2000, options.device),
     }
+    loops = {"bare": bare, "ours": ours, "lightning": lightning}
+    if options.beside:
+        loops |= {"ours": ours_of(Path(__file__).parents[1]), options.beside.name: ours_of(options.beside)}
     for title, case in cases.items():
-        results = in_turn({loop.__name__: partial(loop, case) for loop in (bare, ours, lightning)}, options.rounds)
+        results = in_turn({name: partial(loop, case) for name, loop in loops.items()}, options.rounds)
         report(title, "ms per update", results, "bare")
-        floor, own, peer = map(statistics.median, results.values())
-        print(f"overhead per update: ours {own - floor:+.3f} ms, Lightning {peer - floor:+.3f} ms")
+        floor = statistics.median(results.pop("bare"))
+        print(
+            "overhead per update:", ", ".join(f"{n} {statistics.median(v) - floor:+.3f} ms" for n, v in results.items())
+        )
 
 
 if __name__ == "__main__":

@@ -6,14 +6,14 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from _bench import TRAIN, in_turn, report, seconds_per_update, training_lines
+from _bench import add_beside, commands, in_turn, report, seconds_per_update, training_lines
 
 BATCH = 32
 
 
-def samples_per_second(overrides: list[str], ranks: int) -> float:
+def samples_per_second(start: list[str], ranks: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        command = [*TRAIN, *overrides, f"hardware.processes={ranks}", f"hydra.run.dir={folder}"]
+        command = [*start, f"hardware.processes={ranks}", f"hydra.run.dir={folder}"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return BATCH / seconds_per_update(training_lines(Path(folder)), after=10)
 
@@ -22,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    add_beside(parser)
     options = parser.parse_args()
     common = [
         f"hardware.device={options.device}",
@@ -30,8 +31,12 @@ def main() -> None:
     ]
     common += ["train.max_steps=50", "eval.max_samples=2", "log.sample_tokens=0", "wandb.mode=disabled"]
     for optimizer in ("adamw", "gmuon"):
-        measure = partial(samples_per_second, [*common, f"optimizer={optimizer}"])
-        results = in_turn({"1 rank": partial(measure, 1), "2 ranks": partial(measure, 2)}, options.rounds)
+        contenders = {
+            name + suffix: partial(samples_per_second, [*train, *common, f"optimizer={optimizer}"], ranks)
+            for suffix, train in commands(options.beside).items()
+            for name, ranks in (("1 rank", 1), ("2 ranks", 2))
+        }
+        results = in_turn({**contenders}, options.rounds)
         report(f"optimizer={optimizer}, effective batch {BATCH}", "samples/s", results, "1 rank")
 
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 from functools import partial
 
-from _bench import TRAIN, in_turn, report
+from _bench import add_beside, commands, in_turn, report
 
 FLOOR = "import torch; torch.optim.AdamW(torch.nn.Linear(8, 8).to('{}').parameters()); print('step 1/', flush=True)"
 
@@ -27,22 +27,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    add_beside(parser)
     options = parser.parse_args()
-    ours = [
-        *TRAIN,
-        "optimizer=gmuon",
-        "log.every=1",
-        "train.max_steps=2",
-        "eval.max_samples=1",
-        "log.sample_tokens=0",
-    ]
+    ours = ["optimizer=gmuon", "log.every=1", "train.max_steps=2", "eval.max_samples=1", "log.sample_tokens=0"]
     ours.append(f"hardware.device={options.device}")
-    commands = {
-        "torch": [sys.executable, "-c", FLOOR.format(options.device)],
-        "ours, W&B disabled": [*ours, "wandb.mode=disabled"],
-        "ours, W&B offline": [*ours, "wandb.mode=offline"],
-    }
-    contenders = {name: partial(until_first_update, command) for name, command in commands.items()}
+    starts = {"torch": [sys.executable, "-c", FLOOR.format(options.device)]}
+    for suffix, train in commands(options.beside).items():
+        starts |= {f"W&B {mode}{suffix}": [*train, *ours, f"wandb.mode={mode}"] for mode in ("disabled", "offline")}
+    contenders = {name: partial(until_first_update, command) for name, command in starts.items()}
     in_turn({**contenders}, 1)  # fills the caches
     report("Start-up", "s", in_turn({**contenders}, options.rounds), "torch")
 

@@ -15,6 +15,7 @@ from helpers import ROOT, summary
 from trainer.cli import export, train
 from trainer.config.layers import flatten
 from trainer.data.text import python_source
+from trainer.generate import main as generate
 from trainer.report.command import main as report
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -37,7 +38,9 @@ def test_the_readmes_commands_run():
             steps = 40 if "dry_run=true" in words else 2 if "resume=runs/two" in words else 1
             assert train([*words, *SMALL, f"train.max_steps={steps}"]) == 0, words
         elif program.startswith("trainer-"):
-            assert {"trainer-export": export, "trainer-report": report}[program](words) == 0, words
+            assert {"trainer-export": export, "trainer-report": report, "trainer-generate": generate}[program](
+                words
+            ) == 0, words
         else:
             continue
         ran += 1

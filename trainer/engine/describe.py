@@ -7,7 +7,7 @@ from typing import Any
 from trainer.config.objective import direction
 from trainer.data.inspect import digest
 from trainer.data.loader import Reader
-from trainer.engine.phase import MAIN, Phase, group_names
+from trainer.engine.phase import MAIN, Phase, config_key, group_names
 from trainer.engine.run import Run
 from trainer.optim.muon import MuonBase
 from trainer.tracking.console import plot, table, wrapped
@@ -97,7 +97,8 @@ def _phase(run: Run, phase: Phase) -> Iterator[tuple[str, str]]:
     keys = [f"{key}={value}" for key, value in settings.node.items() if key[0] != "_" and value]
     optimizer = phase.optimizer
     how = optimizer.describe() if isinstance(optimizer, MuonBase) else f"{type(optimizer).__name__}({', '.join(keys)})"
-    yield "rate", f"{plan.peak_lr:.4g} = {plan.lr_derivation}"
+    derivation = plan.lr_derivation.replace("optimizer.lr", config_key(phase.name, "optimizer.lr"))
+    yield "rate", f"{plan.peak_lr:.4g} = {derivation}"
     yield "optimizer", f"{config.choices['optimizer']}: {how}" if is_main else how
     yield "schedule", (f"{config.choices['scheduler']}: " if is_main else "") + phase.schedule.describe()
     yield from (("" if index else "groups", line) for index, line in enumerate(_groups(run, phase).split("\n")))
