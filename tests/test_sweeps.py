@@ -9,7 +9,8 @@ import pytest
 import torch
 import toys
 import yaml
-from helpers import assert_same_run, column, command, fit, launch, summary, wait_for
+from forked import launch
+from helpers import assert_same_run, column, command, fit, summary, wait_for
 
 from trainer.cli import train
 from trainer.report.command import main as report
@@ -130,3 +131,49 @@ def test_parallel_jobs_stop_on_a_signal_and_give_what_they_give_alone(hardware):
     assert command(*[word for word in words if "launcher" not in word], "resume=auto") == 0
     fit("alone", *common)
     assert_same_run("alone", "sweep/0")
+
+
+@pytest.mark.parametrize(
+    "launcher", [[], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]], ids=["basic", "joblib"]
+)
+def test_a_signal_ends_a_sweep_whose_job_is_still_preparing_its_data(launcher):
+    process = launch(*SWEEP, *launcher, "seed=0,1,2", "data.train={_target_:hydra_parts.slow_data,flag:preparing}")
+    wait_for(Path("preparing").exists)
+    process.terminate()
+    assert process.wait(timeout=30) == 143 and not Path("sweep").exists(), process.shown()
+
+
+def test_a_job_that_is_refused_under_submitit_shows_why_and_keeps_its_logs():
+    process = launch(*SWEEP, "hydra/launcher=submitit_local", "data=text", "data.path=nowhere.txt")
+    assert process.wait(timeout=90) == 2
+    assert "Error in job 0:" in process.shown() and "nowhere.txt" in process.shown()
+    assert "nowhere.txt" in next(Path("sweep").glob(".submitit/*/*.err")).read_text()
+
+
+def test_submitted_jobs_go_on_when_the_shell_hangs_up():
+    process = launch(*SWEEP, "hydra/launcher=submitit_local", "task=scripted", env={"TOY_PAUSE": "0.1"})
+    wait_for(Path("sweep/.submitit").exists)
+    process.send_signal(signal.SIGHUP)
+    assert process.wait(timeout=90) == 0 and statuses() == ["finished"], process.shown()
+
+
+def test_a_launcher_that_cannot_submit_is_one_line(capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert command("hardware=slurm") == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "srun" in line and not list(Path().iterdir())
+
+
+def test_options_and_keys_of_the_users_own_can_be_swept():
+    words = [
+        "+size=4,5",
+        "model.width=${size}",
+        "train.max_steps=1",
+        "hydra.sweep.subdir=${hydra.job.override_dirname}",
+    ]
+    names = "+hydra.job.config.override_dirname.exclude_keys=[experiment,model.width,train.max_steps]"
+    assert command(*SWEEP, *words, names, "scheduler=glob(no*)", "hydra.sweeper.max_batch_size=1") == 0
+    for size in (4, 5):
+        assert (
+            yaml.safe_load(Path(f"sweep/+size={size},scheduler=noop/config.yaml").read_text())["model"]["width"] == size
+        )

@@ -84,7 +84,9 @@ def _nearest_options(composer: Composer, values: Mapping[str, Any]) -> Request:
             if alike:
                 picks.append(f"{group}={min(alike, key=lambda name: len(list(_changes(options[name], node))))}")
             else:
-                foreign[group] = str(node["_target_"])
+                foreign[group] = {"_target_": node["_target_"]}
+        elif isinstance(node, dict) and group == "data" and "train" in node:
+            foreign[group] = {}
     request = composer.request(picks)
-    base = request.base | {group: {"_target_": target} for group, target in foreign.items()}
-    return replace(request, base=base, choices=request.choices | foreign)
+    names = {group: str(node.get("_target_", "own")) for group, node in foreign.items()}
+    return replace(request, base=request.base | foreign, choices=request.choices | names)

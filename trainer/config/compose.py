@@ -144,7 +144,7 @@ class Composer(Loader):
                 adds, line = override.is_add() or override.is_force_add(), str(override.input_line)
                 typed.append(Typed(override.key_or_group, override.value(), line, adds, override.is_delete()))
 
-        key = (*(s.path for s in self.get_sources()), self.config_name, *settings, *(str(o.input_line) for o in picks))
+        key = (*self.identity, *settings, *(str(o.input_line) for o in picks))
         if key not in self._composed:
             if key not in _COMPOSED or not _COMPOSED[key].composition.is_current():
                 with _plain_hydra_errors():
@@ -180,7 +180,7 @@ class Composer(Loader):
                 lines[absent[1]] = f"+{lines[absent[1]]}"
                 continue
             files, config = composition.files, composition.config()
-            chosen = dict(config.hydra.runtime.choices)
+            chosen: Any = OmegaConf.to_container(config.hydra.runtime.choices)
             # In Hydra the primary config's picks would beat those of an experiment that is typed.
             wanted = combine(file.picks for file in files if "experiment" in picked and _is_in(file, "experiment"))
             lost = {g: f"{g}='{name}'" for g, name in wanted.items() if chosen.get(g, name) != name and g not in lines}
@@ -324,5 +324,5 @@ def _plain_hydra_errors() -> Iterator[None]:
         raise UsageError(cause.replace("it's in your config search path", "--config-dir gives its folder")) from None
     except (HydraException, OmegaConfBaseException, ValueError, KeyError, OSError) as error:
         reason = error.__cause__ if error.__cause__ and not isinstance(error, OmegaConfBaseException) else ""
-        cause = re.sub(r"\s+(reference|object)_type=\S+", "", f"{error} {reason}")
+        cause = re.sub(r"\n\s+(reference|object)_type=.*", "", f"{error} {reason}")
         raise UsageError(f"Cannot compose the config: {' '.join(cause.split())}") from None

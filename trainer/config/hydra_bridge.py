@@ -65,7 +65,7 @@ def search_path(folders: Sequence[tuple[str, str]]) -> ConfigSearchPath:
     # A user's application has set these already, and keeps them.
     if type(hydra.version.getbase()) is object:
         hydra.version.setbase("1.3")
-    if JobRuntime().get("name") == "UNKNOWN_NAME":
+    if not HydraConfig.initialized():
         JobRuntime().set("name", "train")
     setup_globals()
     path = create_config_search_path(None)
@@ -137,6 +137,10 @@ class _Repository(ConfigRepository):
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)
         self.sources = [_Folder(s.provider, s.path) if s.scheme() == "file" else s for s in self.sources]
+        self._path = config_search_path
+
+    def __deepcopy__(self, memo: Any) -> "_Repository":
+        return _Repository(self._path)  # a true copy, which each composition takes, would hold the whole ConfigStore
 
 
 class Loader(ConfigLoaderImpl):
@@ -146,6 +150,7 @@ class Loader(ConfigLoaderImpl):
         super().__init__(path)
         self.repository = _Repository(path)
         self.config_name = config_name
+        self.identity = (*(source.path for source in self.get_sources()), config_name, JobRuntime().get("name"))
 
     def compose(self, lines: Sequence[str], arrange: Callable[[list[File]], list[File]] = list) -> Composition:
         """Merges the files in the order that `arrange` gives them. A group that is still ??? is passed over."""
@@ -188,6 +193,8 @@ class Loader(ConfigLoaderImpl):
             }
             is_hydras = default.package.partition(".")[0] == "hydra"
             values: Any = {} if is_hydras else OmegaConf.to_container(loaded.config, enum_to_str=True)
+            if not default.package and not isinstance(values, dict):
+                raise UsageError(f"{default.config_path}.yaml must hold keys with their values, and holds a list.")
             file = File(tuple(lineage[:-1]), default.package, nested(default.package, values), picks)
             by_file[id(file)] = default
             self._files.append(file)

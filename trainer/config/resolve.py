@@ -58,7 +58,7 @@ def _interpolated(merged: Merged) -> Any:
         OmegaConf.get_cache(config).update(merged.cache)
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True, enum_to_str=True)
     except RecursionError:
-        raise UsageError("An interpolation refers to a section that contains it. Correct it.") from None
+        raise UsageError("Sections contain each other through interpolations. Correct one of them.") from None
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}. Set or correct it.") from None
 

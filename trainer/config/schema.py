@@ -43,17 +43,17 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
 
 
 class _Option(BaseModel):
     """The engine's own keys. Any other key is an argument of the option's `_target_`."""
 
-    model_config = ConfigDict(extra="allow", defer_build=True)
+    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
 
     @property
     def node(self) -> dict[str, Any]:
-        """The target and its arguments. What is set in it is saved with the config."""
+        """The target and its arguments."""
         assert self.model_extra is not None
         return self.model_extra
 

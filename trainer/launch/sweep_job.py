@@ -116,10 +116,11 @@ def _interruptible(place: InSweep) -> Iterator[None]:
 
     def pass_on_marker(handler: Any) -> None:
         while not over.wait(_MARKER_SECONDS) and signal.getsignal(signal.SIGTERM) is handler:
-            if read_marker(place.marker) > QUIET:
-                return signal.raise_signal(read_marker(place.marker) - 128)
+            if (code := read_marker(place.marker)) > QUIET:
+                signal.pthread_kill(thread, code - 128)
+                return
 
-    over = threading.Event()
+    over, thread = threading.Event(), threading.get_ident()
     with catch_signals(interrupt):
         listener = threading.Thread(target=pass_on_marker, args=[signal.getsignal(signal.SIGTERM)], daemon=True)
         if place.parallel and threading.current_thread() is threading.main_thread():

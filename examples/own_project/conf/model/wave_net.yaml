@@ -1,0 +1,3 @@
+# Two hidden layers
+_target_: waves.WaveNet
+width: 64

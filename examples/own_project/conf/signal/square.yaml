@@ -1,0 +1,3 @@
+# A wave with steep edges
+frequency: 2.0
+sharpness: 8.0
