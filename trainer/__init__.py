@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trainer.errors import UsageError
 
 if TYPE_CHECKING:
+    from omegaconf import DictConfig
     from torch import nn
 
     from trainer.checkpoint.trained import Info
@@ -18,10 +19,11 @@ __all__ = ["UsageError", "fit", "load", "load_info"]
 
 
 def fit(
-    overrides: Sequence[str] = (), model: Any = None, train_data: Any = None, val_data: Any = None
+    overrides: "Sequence[str] | DictConfig" = (), model: Any = None, train_data: Any = None, val_data: Any = None
 ) -> dict[str, Any]:
-    """Train one run and return its summary. `overrides` is a list, as on the command line.
+    """Train one run and return its summary.
 
+    `overrides` is a list, as on the command line, or the config that your own `@hydra.main` function was given.
     A given `model` (trained in place) or data set replaces the configured one.
     A mistake raises `UsageError`; a failed run raises its error.
     """

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainer.checkpoint.stored_config import leaves, map_texts, restored
-from trainer.config.layers import WARMUP_LENGTHS, Request, Typed, flatten, merge
+from trainer.config.layers import OPTION_GROUPS, WARMUP_LENGTHS, Request, Typed, combine, flatten, merge
 from trainer.config.resolve import finish
 from trainer.config.schema import Config
 from trainer.errors import UsageError
@@ -15,6 +15,7 @@ from trainer.secrets import what_is_withheld
 Recompose = Callable[[list[str]], Request]
 
 _NOT_INHERITED = {"resume": None, "dry_run": False, "train.time_limit": None, "eval.only": False}
+_UNSET = ("auto", None)
 _PLACEMENT = ("device", "processes", "needs_launcher", "threads")
 
 
@@ -23,55 +24,56 @@ def overlay(
 ) -> tuple[Config, list[str]]:
     """The stored config with the command's overrides and options over it, and notes for the plan."""
     stored = restored(saved)
+    old = dict(flatten(stored))
     base = map_texts(lambda _, text: text.replace("${", "\\${"), stored)  # it is resolved already, so this is text
     choices = base.pop("choices")
-    composed = merge(request, strict=False).values  # what the command would give as a new run
-    switched = {
-        group: request.choices[group] for group in request.picked if request.choices[group] != choices.get(group)
-    }
+    switched = {key: request.choices[key] for key in request.picked if request.choices[key] != choices.get(key)}
     choices |= switched
+    composed = merge(request, strict=False).values  # what the command would give as a new run
     if "hardware" in switched:  # other devices, and unless its file says otherwise the same arithmetic
         base["hardware"] |= {key: request.base["hardware"][key] for key in _PLACEMENT}
-    if "tracker" in switched:
-        base["tracker"] = composed["tracker"]
-    if "scheduler" in switched:  # a recipe may carry values for the new schedule
+    if "scheduler" in switched:  # the run's recipe may carry values for the new schedule
         picks = [f"{group}={choices[group]}" for group in ("scheduler", "recipe") if choices[group]]
-        base["scheduler"] = _with_same_warmup(merge(recompose(picks)).values["scheduler"], base["scheduler"])
+        composed["scheduler"] = merge(recompose(picks)).values["scheduler"]
+    places = {key: key.rpartition("@")[2] for key in switched if key.partition("@")[0] in OPTION_GROUPS}
+    for place in places.values():
+        _replace_option(base, composed, place)
 
-    # These count as typed too: a credential that the command has in a file, and what a file that it picks states.
-    asked = dict(leaves(composed)) | dict(flatten(composed))
+    def is_new(typed: Typed) -> bool:
+        # Repeating the first command changes nothing, even where the engine has filled in an `auto` since.
+        is_repeated = old.get(typed.key, ...) == typed.value or (typed.line in saved_lines and typed.value in _UNSET)
+        return not is_repeated or typed.key.startswith(tuple(f"{place}." for place in (*switched, *places.values())))
+
+    def with_typed(values: Mapping[str, Any]) -> list[Typed]:
+        implied = [Typed(key, value, "", adds=True) for key, value in values.items() if key not in typed_keys]
+        return list(filter(is_new, (*implied, *request.typed)))
+
+    # These count as typed too: what a picked file states, and a credential that the command has in a file.
+    typed_keys, asked = {typed.key for typed in request.typed}, dict(leaves(composed)) | dict(flatten(composed))
+    files = [request.picked_values[key] for key in request.picked & {"hardware", *switched} - places.keys()]
     withheld = [key for key, value in leaves(stored) if what_is_withheld(value)]
-    keys = [key for key in withheld if asked.get(key) is not None] + _stated_keys(request)
-    implied = _NOT_INHERITED | {key: asked[key] for key in keys if key in asked}
-    typed_keys = {typed.key for typed in request.typed}
-    if any(key.partition(".")[0] not in Config.model_fields for key in (*keys, *typed_keys)):
+    keys = [*dict(flatten(combine(files))), *(key for key in withheld if asked.get(key) is not None)]
+    implied = {key: asked[key] for key in keys if key in asked} | _NOT_INHERITED
+    if any(typed.key.partition(".")[0] not in Config.model_fields for typed in with_typed(implied)):
         implied = _interpolations_of_own_keys(saved_lines, recompose) | implied
-    candidates = [Typed(key, value, "", adds=True) for key, value in implied.items() if key not in typed_keys]
 
-    # Repeating the first command changes nothing, even where the engine has filled in an `auto` since.
-    old = dict(flatten(stored))
-    typed = [
-        t
-        for t in (*candidates, *request.typed)
-        if t.key.partition(".")[0] in switched
-        or not (old.get(t.key, ...) == t.value or (t.line in saved_lines and t.value in ("auto", None)))
-    ]
-    config, notes = finish(
-        merge(replace(request, base=base, layers=[], typed=typed, choices=choices), keep_batch=True), typed
-    )
+    request = replace(request, base=base, layers=[], typed=with_typed(implied), choices=choices)
+    config, notes = finish(merge(request, keep_batch=True), request.typed)
     for key, value in leaves(config.model_dump()):
         if key in withheld and key not in (*typed_keys, *implied) and (lack := what_is_withheld(value)):
             raise UsageError(f"Cannot resume: {key} {lack}, or set the key to null.")
     return config, notes
 
 
-def _with_same_warmup(new: dict[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
+def _replace_option(base: dict[str, Any], composed: dict[str, Any], place: str) -> None:
+    """Takes the option at the dotted key `place` from `composed`. A new schedule keeps the warm-up of the old."""
+    *sections, last = place.split(".")
+    for section in sections:
+        base[section] = base.get(section) or {}
+        base, composed = base[section], composed.get(section) or {}
+    old, new = base.get(last) or {}, composed.get(last)
     warmup = (*WARMUP_LENGTHS, "start_lr", "warmup_from_zero")
-    return new | {key: old[key] for key in warmup} if all(key in old and key in new for key in warmup) else new
-
-
-def _stated_keys(request: Request) -> list[str]:
-    return []
+    base[last] = new | {key: old[key] for key in warmup} if new and old.keys() & new.keys() >= {*warmup} else new
 
 
 def _interpolations_of_own_keys(saved_lines: list[str], recompose: Recompose) -> dict[str, str]:
