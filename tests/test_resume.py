@@ -308,7 +308,7 @@ def test_a_folder_that_another_process_holds_is_refused(stopped):
     stopped()
     locked, release = os.pipe(), os.pipe()
     if (child := os.fork()) == 0:
-        fcntl.lockf(os.open("run/.lock", os.O_WRONLY), fcntl.LOCK_EX)
+        fcntl.flock(os.open("run/.lock", os.O_WRONLY), fcntl.LOCK_EX)
         os.write(locked[1], b"x")
         os.read(release[0], 1)
         os._exit(0)

@@ -67,6 +67,7 @@ def write(name, values):
         ("loss", "data.val_sets.other.size=5", False),
         ("loss", "phases.head.optimizer.weight_decay=0.5", False),
         ("loss", "scheduler@phases.head.scheduler=linear", False),
+        ("loss", "+task.class_axis=-1", False),
         ("loss", "eval.mode=max", True),
         ("loss", "eval.metric=val/other/loss", True),
         ("other/loss", "data.val_sets.other.size=5", True),

@@ -21,11 +21,11 @@ __all__ = ["UsageError", "fit", "load", "load_info"]
 def fit(
     overrides: "Sequence[str] | DictConfig" = (), model: Any = None, train_data: Any = None, val_data: Any = None
 ) -> dict[str, Any]:
-    """Train one run and return its summary.
+    """Trains one run and returns its summary.
 
-    `overrides` is a list, as on the command line, or the config that your own `@hydra.main` function was given.
-    A given `model` (trained in place) or data set replaces the configured one.
-    A mistake raises `UsageError`; a failed run raises its error.
+    `overrides` is a list, as on the command line, or the config of your own `@hydra.main` or `hydra.compose`. Inside a
+    Hydra job, such a run is written into that job's output folder. A given `model` (trained in place) or data set
+    replaces the configured one. A mistake raises `UsageError`; a failed run raises its error.
     """
     from trainer.launch.api import fit  # here, so that `trainer.optim` imports no Hydra
 
@@ -33,7 +33,7 @@ def fit(
 
 
 def load(path: str | Path, ema: bool = False) -> "nn.Module":
-    """Return the trained model of a checkpoint, or of a run folder's newest one, in eval mode and on the CPU.
+    """Returns the trained model of a checkpoint, or of a run folder's newest one, in eval mode and on the CPU.
 
     With `ema` it has the averaged weights. The data is not needed, and the random state is left as it was.
     """
@@ -44,7 +44,7 @@ def load(path: str | Path, ema: bool = False) -> "nn.Module":
 
 
 def load_info(path: str | Path) -> "Info":
-    """Return what using that model takes, as a dict: its tokenizer, or class names, image size and normalisation."""
+    """Returns what using that model takes, as a dict: its tokenizer, or class names, image size and normalisation."""
     from trainer.checkpoint.trained import Info
     from trainer.checkpoint.weights import read_checkpoint
 

@@ -2,16 +2,17 @@
 
 import argparse
 import math
-import signal
-from collections.abc import Sequence
 from pathlib import Path
 
+from trainer.cli import command
 from trainer.errors import UsageError
-from trainer.secrets import redact
 from trainer.tracking.console import say
 
+_RANGES = {"length": (0, math.inf), "temperature": (0, math.inf), "top_k": (1, math.inf), "seed": (0, 2**63)}
 
-def main(argv: Sequence[str] | None = None) -> int:
+
+@command
+def main(words: list[str]) -> int:
     parser = argparse.ArgumentParser("trainer-generate", description="Continue a prompt with a trained language model.")
     parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT")
     parser.add_argument("prompt", metavar="PROMPT")
@@ -20,29 +21,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--top-k", type=int, help="draw from this many likeliest tokens only (default: all)")
     parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same text (default: %(default)s)")
     parser.add_argument("--ema", action="store_true", help="the EMA weights in place of the raw ones")
-    arguments = parser.parse_args(argv)
-    try:
-        _check(arguments)
-        say(_continued(arguments))
-    except UsageError as error:
-        say(f"Error: {redact(str(error))}", error=True)
-        return 2
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    return 0
-
-
-def _check(arguments: argparse.Namespace) -> None:
-    for name, low, high in (
-        ("length", 0, math.inf),
-        ("temperature", 0, math.inf),
-        ("top_k", 1, math.inf),
-        ("seed", 0, 2**63),
-    ):
+    arguments = parser.parse_args(words)
+    for name, (low, high) in _RANGES.items():
         value = getattr(arguments, name)
         if value is not None and not low <= value < high:
             below = "" if high == math.inf else f" and below {high}"
             raise UsageError(f"--{name.replace('_', '-')} {value} must be a number, at least {low}{below}.")
+    say(_continued(arguments))
+    return 0
 
 
 def _continued(arguments: argparse.Namespace) -> str:

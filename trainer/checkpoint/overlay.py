@@ -60,7 +60,8 @@ def overlay(
     request = replace(request, base=base, layers=[], typed=with_typed(implied), choices=choices)
     config, notes = finish(merge(request, keep_batch=True), request.typed)
     for key, value in leaves(config.model_dump()):
-        if key in withheld and key not in (*typed_keys, *implied) and (lack := what_is_withheld(value)):
+        is_used = key.partition(".")[0] in Config.model_fields.keys() - {"wandb"}  # else it is only recorded
+        if is_used and key in withheld and key not in (*typed_keys, *implied) and (lack := what_is_withheld(value)):
             raise UsageError(f"Cannot resume: {key} {lack}, or set the key to null.")
     return config, notes
 

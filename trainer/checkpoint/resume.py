@@ -38,12 +38,14 @@ _KINDS = {
     "test": "data.test.*",
     # Learning rate, length and schedule, which may change only under a schedule that is a function of the step.
     "curve": "optimizer.lr optimizer.blr optimizer.adamw_lr lr_scaling.* train.max_* scheduler.* choices.scheduler",
-    # Each of these scores needs a further evaluation.
+    # They need a further evaluation, even where only a path has changed.
     "sets": "data.val_sets.*",
     # They leave the result as it is. The fingerprint judges data that has moved.
     "free": "hardware.* train.batch_size train.grad_accum eval.batch_size eval.every log.* checkpoint.* wandb.*"
     " tracker.* choices.* data.*path data.*root data.*dir data.*folder *.cache_dir",
-    "training": "train.clip_grad_norm train.ema_decay eval.* hooks.* optimizer." + " optimizer.".join(_GROUP_SETTINGS),
+    # They need further updates or evaluations.
+    "training": "train.clip_grad_norm train.ema_decay task.class_axis eval.* hooks.* "
+    + " ".join(f"optimizer.{name}" for name in _GROUP_SETTINGS),
 }
 _FIXED_GROUPS = ("optimizer", "model", "data", "task", "recipe", "experiment")
 # Overrides that do not make a sweep's job another job.
@@ -144,6 +146,8 @@ class Changes:
         if "loss" not in names and not goal.metrics.keys() & names:  # it may be what a hook returns
             kept = {f"hooks.{name}": hooks[name] for name in hooks if name in self._saved["hooks"]}
             prefixes += [f"{key}." for key, node in kept.items() if hasattr(locate(node, key), "after_evaluation")]
+        if 1 in self.values.get("task.class_axis", ()):  # release 0.1 took the last axis where both fit
+            prefixes.append("task.class_axis.")
         prefixes += ["eval.metric.", "eval.mode.", "eval.max_samples."]
         return [key for key in self.values if f"{key}.".startswith(tuple(prefixes))]
 
