@@ -11,7 +11,6 @@ import trainer
 from trainer import UsageError
 from trainer.config.layers import flatten
 
-TEST_SET = "data.test={_target_: toys.Tokens, size: 9, seed: 2}"
 PHASE = [
     "phases.head.match=head.*",
     "optimizer@phases.head.optimizer=sgd",
@@ -22,7 +21,6 @@ EVERYTHING = [
     *PHASE,
     "data.val_sets.other={_target_: toys.Tokens, size: 9, seed: 3}",
     "hooks.score={_target_: test_resume_changes.Score, value: 1}",
-    "eval.every=1",
 ]
 ONE_UPDATE = "train.time_limit=1e-6"
 
@@ -37,11 +35,10 @@ class Score:
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Runs that stopped at step 2, by their objective."""
+    """Runs of one update, by their objective."""
     folder = tmp_path_factory.mktemp("runs")
     for name in ("loss", "other/loss", "score"):
-        fit(folder / name, *EVERYTHING, f"eval.metric=val/{name}", ONE_UPDATE)
-        trainer.fit([f"resume={folder / name}", ONE_UPDATE])
+        fit(folder / name, *EVERYTHING, f"eval.metric=val/{name}", "train.max_steps=1")
     return folder
 
 
@@ -62,7 +59,7 @@ def write(name, values):
         ("loss", "eval.predictions=true", False),
         ("loss", "tracker=tensorboard", False),
         ("loss", "+paths.root=elsewhere", False),
-        ("loss", TEST_SET, False),
+        ("loss", "data.test={_target_: toys.Tokens}", False),
         ("loss", "hooks.score.value=2", False),
         ("loss", "data.val_sets.other.size=5", False),
         ("loss", "phases.head.optimizer.weight_decay=0.5", False),
@@ -75,7 +72,7 @@ def write(name, values):
     ],
 )
 def test_a_change_is_shown_and_resets_only_a_score_that_it_makes_incomparable(objective, change, resets, runs, capsys):
-    trainer.fit([f"resume={runs / objective}", change, "dry_run=true"])
+    trainer.fit([f"resume={runs / objective}", change, "train.max_steps=4", "dry_run=true"])
     plan = capsys.readouterr().out
     assert f"changed {change.partition('=')[0].lstrip('+')}" in plan
     assert ("best score is reset" in plan) == resets
@@ -89,7 +86,7 @@ def test_a_change_is_shown_and_resets_only_a_score_that_it_makes_incomparable(ob
         ("phases.head.every=2", "phases.head.every"),
         ("phases.head=null", "phases.head"),
         ("optimizer@phases.head.optimizer=adamw", "phases.head.optimizer"),
-        ("phases.head.optimizer.nesterov=false", "phases.head.optimizer.nesterov"),
+        ("phases.head.optimizer.nesterov=true", "phases.head.optimizer.nesterov"),
         ("scheduler@phases.head.scheduler=step", "phases.head.scheduler.*keep their own state"),
         ("phases.up={match: up.*, optimizer: {_target_: torch.optim.SGD, lr: 0.1}}", "phases.up"),
     ],
@@ -108,13 +105,14 @@ def test_a_phases_rate_settings_and_schedule_take_effect(runs):
 
 
 def test_a_finished_run_is_tested_or_evaluated_anew_and_trains_no_further():
-    same = ["resume=auto", "train.max_steps=2"]
+    same = ["resume=auto", "train.max_steps=2", "data=points", "model=mlp", "task=classification"]
     fit("run", *same)
-    metric = "eval.metrics.hit={_target_: torchmetrics.Accuracy, task: multiclass, num_classes: 11, ignore_index: -100}"
+    metric = "eval.metrics.hit={_target_: torchmetrics.Accuracy, task: multiclass, num_classes: 3}"
     with pytest.raises(UsageError, match=r"eval\.metrics\.hit.* has no effect.*eval\.only=true"):
         trainer.fit(["resume=run", metric])
-    more = [metric, TEST_SET, "eval.predictions=true"]
-    evaluated = trainer.fit(["resume=run", "eval.only=true", *more, EVERYTHING[-3], "hydra.run.dir=again"])
+    more = [metric, "data.test={_target_: toys.Points, seed: 2}", "eval.predictions=true"]
+    other = "data.val_sets.other={_target_: toys.Points, seed: 3}"
+    evaluated = trainer.fit(["resume=run", "eval.only=true", *more, other, "hydra.run.dir=again"])
     assert {"val/hit", "val/other/loss", "test/hit"} <= evaluated.keys()
     assert fit("run", *same, *more)["test/hit"] == evaluated["test/hit"]
     assert len(lines("run", "train/loss")) == 2
