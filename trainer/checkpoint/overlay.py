@@ -24,11 +24,12 @@ def overlay(
 ) -> tuple[Config, list[str]]:
     """The stored config with the command's overrides and options over it, and notes for the plan."""
     stored = restored(saved)
-    old = dict(flatten(stored))
     base = map_texts(lambda _, text: text.replace("${", "\\${"), stored)  # it is resolved already, so this is text
     choices = base.pop("choices")
     switched = {key: request.choices[key] for key in request.picked if request.choices[key] != choices.get(key)}
     choices |= switched
+
+    # An option that is picked anew takes the old one's place.
     composed = merge(request, strict=False).values  # what the command would give as a new run
     if "hardware" in switched:  # other devices, and unless its file says otherwise the same arithmetic
         base["hardware"] |= {key: request.base["hardware"][key] for key in _PLACEMENT}
@@ -39,31 +40,40 @@ def overlay(
     for place in places.values():
         _replace_option(base, composed, place)
 
-    def is_new(typed: Typed) -> bool:
-        # Repeating the first command changes nothing, even where the engine has filled in an `auto` since.
-        is_repeated = old.get(typed.key, ...) == typed.value or (typed.line in saved_lines and typed.value in _UNSET)
-        return not is_repeated or typed.key.startswith(tuple(f"{place}." for place in (*switched, *places.values())))
-
-    def with_typed(values: Mapping[str, Any]) -> list[Typed]:
-        implied = [Typed(key, value, "", adds=True) for key, value in values.items() if key not in typed_keys]
-        return list(filter(is_new, (*implied, *request.typed)))
-
-    # These count as typed too: what a picked file states, and a credential that the command has in a file.
-    typed_keys, asked = {typed.key for typed in request.typed}, dict(leaves(composed)) | dict(flatten(composed))
+    # These count as typed: what any other picked file states, and a credential that the command has in a file.
+    asked = dict(leaves(composed)) | dict(flatten(composed))
     files = [request.picked_values[key] for key in request.picked & {"hardware", *switched} - places.keys()]
     withheld = [key for key, value in leaves(stored) if what_is_withheld(value)]
     keys = [*dict(flatten(combine(files))), *(key for key in withheld if asked.get(key) is not None)]
     implied = {key: asked[key] for key in keys if key in asked} | _NOT_INHERITED
-    if any(typed.key.partition(".")[0] not in Config.model_fields for typed in with_typed(implied)):
-        implied = _interpolations_of_own_keys(saved_lines, recompose) | implied
 
-    request = replace(request, base=base, layers=[], typed=with_typed(implied), choices=choices)
+    # Repeating the first command changes nothing, even where the engine has filled in an `auto` since.
+    old, replaced = dict(flatten(stored)), tuple(f"{place}." for place in (*switched, *places.values()))
+
+    def is_new(typed: Typed) -> bool:
+        is_repeated = old.get(typed.key, ...) == typed.value or (typed.line in saved_lines and typed.value in _UNSET)
+        return not is_repeated or typed.key.startswith(replaced)
+
+    typed = _with_implied(request.typed, implied)
+    if any(entry.key.partition(".")[0] not in Config.model_fields for entry in filter(is_new, typed)):
+        typed = _with_implied(typed, _interpolations_of_own_keys(saved_lines, recompose))
+    request = replace(request, base=base, layers=[], typed=list(filter(is_new, typed)), choices=choices)
     config, notes = finish(merge(request, keep_batch=True), request.typed)
-    for key, value in leaves(config.model_dump()):
-        is_used = key.partition(".")[0] in Config.model_fields.keys() - {"wandb"}  # else it is only recorded
-        if is_used and key in withheld and key not in (*typed_keys, *implied) and (lack := what_is_withheld(value)):
-            raise UsageError(f"Cannot resume: {key} {lack}, or set the key to null.")
+    _require_credentials(config, set(withheld) - {entry.key for entry in typed})
     return config, notes
+
+
+def _with_implied(typed: list[Typed], values: Mapping[str, Any]) -> list[Typed]:
+    """`typed`, after an override for each of the `values` whose key it does not set."""
+    keys = {entry.key for entry in typed}
+    return [*(Typed(key, value, "", adds=True) for key, value in values.items() if key not in keys), *typed]
+
+
+def _require_credentials(config: Config, withheld: set[str]) -> None:
+    used = Config.model_fields.keys() - {"wandb"}  # W&B's labels and the user's own keys are only recorded
+    for key, value in leaves(config.model_dump()):
+        if key in withheld and key.partition(".")[0] in used and (lack := what_is_withheld(value)):
+            raise UsageError(f"Cannot resume: {key} {lack}, or set the key to null.")
 
 
 def _replace_option(base: dict[str, Any], composed: dict[str, Any], place: str) -> None:
