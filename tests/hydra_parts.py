@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -17,6 +17,19 @@ seen = []
 class Server:
     port: int = 80
     root: Path = Path("/srv")
+
+
+@dataclass(frozen=True)
+class Locked:
+    level: int = 1
+
+
+@dataclass
+class Primary:
+    defaults: list = field(default_factory=lambda: ["trainer_defaults", "_self_"])
+    server: Server = field(default_factory=Server)
+    locked: Locked = field(default_factory=Locked)
+    train: dict = field(default_factory=lambda: {"max_steps": 5})
 
 
 class Spy:

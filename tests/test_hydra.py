@@ -18,7 +18,7 @@ from forked import launch
 from helpers import ENV, ROOT, TESTS, TOY, assert_same_run, command, fit, summary
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra_parts import Server, seen
+from hydra_parts import Primary, Server, seen
 from omegaconf import OmegaConf
 
 import trainer
@@ -184,8 +184,13 @@ def test_the_search_path_and_structured_configs(project, refusal):
     ConfigStore.instance().store(group="trainer_test_server", name="plain", node=Server, package="server")
     assert config("+trainer_test_server=plain", "server.port=81")["server"] == {"port": 81, "root": "/srv"}
     assert "server.port" in refusal(*OWN, "+trainer_test_server=plain", "server.port=high")
+    ConfigStore.instance().store(name="trainer_test_primary", node=Primary)
+    values = resolve(Composer("conf", "trainer_test_primary").load(["seed=2", "server.port=82"])[1])[0].model_dump()
+    assert (values["seed"], values["server"]["port"], values["train"]["max_steps"]) == (2, 82, 5)
+    assert "read-only" in refusal(*OWN, "-cn", "trainer_test_primary", "locked.level=2")
 
 
+@pytest.mark.skipif(not hydra.__version__.startswith("1.3"), reason="Hydra 1.4 has no resolvers in a defaults list")
 def test_a_pick_that_depends_on_the_environment_is_not_remembered(project, monkeypatch):
     write(config=PRIMARY.replace("paths: local", "paths: ${oc.env:SITE}"))
     for site, root in (("local", "runs"), ("cluster", "far")):
@@ -286,6 +291,7 @@ def test_the_flags(project, shown, monkeypatch):
     assert "paths/local" in shown(*OWN, "--info", "defaults") and "paths: local" in shown(*OWN, "-i", "defaults-tree")
     assert str(Path("conf").resolve()) in shown(*OWN, "--info", "searchpath")
     assert "BasicSweeper" in shown(*OWN, "--info", "plugins") and "max_epochs: 0.5" in shown(*OWN, "--info")
+    assert "optimizer/adamw" in shown(*OWN, "optimizer=AdamW", "optimizer@phases.a.optimizer=sgd", "--info", "defaults")
     assert "hydra/launcher" in shown("--hydra-help")
     assert all(text in shown(*OWN, "--help") for text in ("local*", "cluster", "root logs"))
     assert shown(*OWN, "--help", "hydra.help.template=mine") == "mine\n"

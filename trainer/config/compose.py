@@ -11,6 +11,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
@@ -32,6 +33,7 @@ class _Options:
 
     composition: Composition
     request: Request
+    lines: list[str]  # the overrides that Hydra was given
     schemas: list[str]  # the user's keys that have a structured config
 
 
@@ -124,7 +126,16 @@ class Composer(Loader):
         config.merge_with(redact(values))
         return config
 
+    def compute_defaults_list(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *_: Any, **__: Any
+    ) -> Any:
+        """For --info."""
+        return super().compute_defaults_list(
+            config_name, self._request(self.parse(overrides))[0].lines, RunMode.MULTIRUN
+        )
+
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        """The config of one job, for a launcher."""
         config = self.load([*plain_list(master_config.hydra.overrides.hydra), *sweep_overrides])[0]
         config.hydra.sweep.dir, config.hydra.mode = literal(master_config.hydra.sweep.dir), master_config.hydra.mode
         OmegaConf.copy_cache(master_config, config)  # one ${now:...} for all jobs
@@ -201,7 +212,7 @@ class Composer(Loader):
         schemas = [
             key for key in own if OmegaConf.get_type(config, key) not in (dict, list, str, int, float, bool, None)
         ]
-        return _Options(composition, request, schemas)
+        return _Options(composition, request, [*settings, *lines.values()], schemas)
 
     def _pick_line(self, pick: Override, settings: list[str]) -> str:
         """A group's override as Hydra wants it."""

@@ -1,5 +1,6 @@
 """The answers to --help and --cfg."""
 
+import sys
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -76,10 +77,5 @@ def config_text(job: dict[str, Any], hydra: Any, package: str | None, resolve: b
             known = map(str, shown) if isinstance(shown, dict) else ()
             raise UsageError(f"--package {package} is not in the config.{suggest(part, known)}")
         shown = shown[part]
-    if isinstance(shown, dict | list):
-        return (
-            OmegaConf.to_yaml(shown)
-            if hydra is not None
-            else yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
-        )
-    return yaml.safe_dump(shown, allow_unicode=True).removesuffix("...\n").rstrip()
+    can_print = "utf" in str(getattr(sys.stdout, "encoding", "")).lower()  # else YAML's escapes keep the text whole
+    return yaml.dump(shown, sort_keys=False, allow_unicode=can_print).removesuffix("...\n").rstrip()

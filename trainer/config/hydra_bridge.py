@@ -143,6 +143,12 @@ class _Repository(ConfigRepository):
         return _Repository(self._path)  # a true copy, which each composition takes, would hold the whole ConfigStore
 
 
+class _Application(Hydra):
+    def compose_config(self, config_name: str | None, overrides: list[str], *_: Any, **__: Any) -> DictConfig:
+        """Goes through `load_configuration`, which Hydra 1.4 would pass by."""
+        return self.config_loader.load_configuration(config_name, overrides, RunMode.RUN)
+
+
 class Loader(ConfigLoaderImpl):
     """Hydra's config loader, which also hands out the single files of what it composes."""
 
@@ -205,7 +211,7 @@ class Loader(ConfigLoaderImpl):
 
     def answer(self, flags: argparse.Namespace) -> str:
         """What Hydra prints for --info, --shell-completion, --hydra-help or --help."""
-        application, root = Hydra(JobRuntime().get("name"), self), logging.getLogger()
+        application, root = _Application(JobRuntime().get("name"), self), logging.getLogger()
         handlers, level = root.handlers[:], root.level
         root.handlers.clear()
         with contextlib.redirect_stdout(io.StringIO()) as text, as_hydra_config(None):

@@ -79,7 +79,7 @@ class Sweep:
                 code = self._run_jobs(folder / f".stop-{os.urandom(4).hex()}")
             finally:
                 ran = any(row.outcome.status not in ("refused", "planned", "not started") for row in self._rows)
-                has_logs = any(folder.glob(".submitit/*/*.err"))
+                has_logs = any(folder.glob(".submitit/*/*"))
                 if is_new and is_first_rank() and not (ran or has_logs or any(folder.glob("**/[!.]*/config.yaml"))):
                     shutil.rmtree(folder, ignore_errors=True)
         statuses = [row.outcome.status for row in self._rows]
