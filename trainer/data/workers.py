@@ -15,8 +15,8 @@ from trainer.stop import ignore_signals
 
 def worker_options(workers: int, pin: bool = False) -> dict[str, Any]:
     """Returns the arguments of a loader whose data set gives finished batches."""
-    options = {"num_workers": workers, "pin_memory": pin, "batch_size": None, "generator": torch.Generator()}
-    options["collate_fn"] = _unexpanded if pin else _unchanged
+    options: dict[str, Any] = {"num_workers": workers, "batch_size": None, "generator": torch.Generator()}
+    options |= {"pin_memory": pin, "collate_fn": _unexpanded if pin else _unchanged}
     if workers:
         options["worker_init_fn"] = _ignore_signals
         options["multiprocessing_context"] = "fork" if sys.platform == "linux" else "spawn"

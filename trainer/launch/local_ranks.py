@@ -4,6 +4,7 @@ import contextlib
 import copyreg
 import io
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -37,7 +38,8 @@ def run_local_ranks(job: Job, size: int) -> Outcome:
         ) from None
     # The ranks meet in a file that torch locks, and a cluster's TMPDIR may be on a file system without locks.
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-    with tempfile.TemporaryDirectory(prefix="trainer-", dir=memory) as meeting, contextlib.closing(_Team()) as team:
+    meeting = Path(tempfile.mkdtemp(prefix="trainer-", dir=memory))
+    with contextlib.closing(_Team(meeting)) as team:
         for rank in range(size):
             team.start(payload.getvalue(), job.new_stop(), Place(rank, size, rank, size, f"{meeting}/store"))
         return team.watch()
@@ -57,7 +59,8 @@ class _Pickler(cloudpickle.Pickler):
 class _Team:
     """The ranks as their parent sees them: it passes signals on to them, and hears how they fare."""
 
-    def __init__(self) -> None:
+    def __init__(self, meeting: Path) -> None:
+        self._meeting = meeting
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
         self._stop = Stop()
@@ -106,6 +109,7 @@ class _Team:
 
     def _kill(self) -> None:
         self._send(signal.SIGKILL)
+        shutil.rmtree(self._meeting, ignore_errors=True)
 
     def _on_signal(self, number: int) -> None:
         self._stop.on_signal(number)
@@ -148,7 +152,7 @@ def _rank_main(payload: bytes, stop: Stop, place: Place, parent: Connection) -> 
     os.environ.update(RANK=rank, WORLD_SIZE=size, LOCAL_RANK=rank, LOCAL_WORLD_SIZE=size)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     keep_freed_memory()
-    threading.Thread(target=_obey, args=(parent, stop), daemon=True).start()
+    threading.Thread(target=_obey, args=(parent, stop, Path(str(place.store_file)).parent), daemon=True).start()
     from trainer.launch.rank import run_rank
 
     job: Job = cloudpickle.loads(payload)
@@ -160,8 +164,10 @@ def _rank_main(payload: bytes, stop: Stop, place: Place, parent: Connection) -> 
     parent.send(("done", outcome))
 
 
-def _obey(parent: Connection, stop: Stop) -> None:
+def _obey(parent: Connection, stop: Stop, meeting: Path) -> None:
     with contextlib.suppress(EOFError, OSError):
         while True:
             stop.record(parent.recv())
-    os.killpg(0, signal.SIGKILL)  # the parent is gone
+    # The parent is gone.
+    shutil.rmtree(meeting, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
