@@ -29,6 +29,7 @@ from trainer.engine.run import Progress, Run
 from trainer.errors import UsageError
 from trainer.hardware.device import Device
 from trainer.hardware.ranks import Ranks
+from trainer.hardware.workarounds import mend_average_pools
 
 _DATA_SIZES = ("vocab_size", "block_size", "num_classes", "in_channels", "image_size", "in_features", "out_features")
 
@@ -128,6 +129,7 @@ def _task(node: Mapping[str, Any]) -> Any:
 def _compiled(config: Config, learner: Learner, data: Data) -> Any:
     if not config.hardware.compile:
         return learner
+    mend_average_pools(learner)
     # Shapes that turn dynamic along the way would give a resumed run other kernels.
     return torch.compile(learner, dynamic=False if isinstance(data.splits.train, BatchedDataset) else None)
 

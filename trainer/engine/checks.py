@@ -34,7 +34,7 @@ def check_batch(config: Config, plan: Plan, data: Data) -> None:
 def check_objective(config: Config, data: Data, evaluator: Evaluator, hooks: Hooks, phases: Sequence[Phase]) -> None:
     goal = config.eval
     if not data.validations:
-        needs = {"eval.only": goal.only and not data.tests, "eval.patience": goal.patience}
+        needs: dict[str, object] = {"eval.only": goal.only and not data.tests, "eval.patience": goal.patience}
         needs |= {
             "eval.metrics": goal.metrics and not data.tests,
             "eval.predictions": goal.predictions and not data.tests,

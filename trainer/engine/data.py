@@ -93,7 +93,12 @@ class Data:
     def _held_out(self, name: str, reader: loader.Reader | Stream, limit: int | None) -> HeldOut:
         if isinstance(reader, Stream):
             return HeldOut(name, partial(reader.validation_batches, max_samples=limit), None)
-        options = {"max_samples": limit, "rank": self._ranks.rank, "ranks": self._ranks.size, **self._workers}
+        options: dict[str, Any] = {
+            "max_samples": limit,
+            "rank": self._ranks.rank,
+            "ranks": self._ranks.size,
+            **self._workers,
+        }
         return HeldOut(name, partial(loader.validation_batches, reader, **options), len(reader.dataset))
 
 

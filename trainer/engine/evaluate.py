@@ -41,7 +41,7 @@ class Evaluator:
         self._learner, self._ranks, self._seed, self._max_steps = learner, ranks, config.seed, plan.max_steps
         self._batch_size = config.eval.batch_size or config.train.batch_size or plan.batch.micro
         self._metrics = build_metrics(config.eval.metrics, probe.collected, learner.device.torch)
-        self._finalize = getattr(learner.task, "finalize", lambda means: None)
+        self._finalize: Any = getattr(learner.task, "finalize", lambda means: None)
         self.finalizes_rows = finalizes_rows(learner.task)
         self._is_collecting = needs_rows(config, learner.task)
         self._predicts = config.eval.predictions

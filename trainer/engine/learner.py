@@ -89,7 +89,7 @@ class Learner(nn.Module):
         for module in self.modules():
             if {p in trained for p in module.parameters()} == {False}:
                 kept |= {module} if module in self._given_in_eval else set(filter(has_statistics, module.modules()))
-            for child in self._given_in_eval.intersection(filter(has_statistics, module.children())):
+            for child in set(filter(has_statistics, module.children())) & self._given_in_eval:
                 if module not in self._given_in_eval or child in without_gradients:
                     kept.add(child)
         self._kept_in_eval = list(kept)

@@ -58,7 +58,7 @@ class Loop:
                     run.ema.update()
                 self._record.advance(progress.step)
                 if line is not None:
-                    self._log(line | {"grad_norm": update.grad_norm})
+                    self._log(line | {"grad_norm": update.grad_norm()})
                 self._evaluate_and_call_hooks()
                 if not (self._is_finished() or self._stopping):
                     self._save(regular=self._is_due(config.checkpoint.every, progress.step))
@@ -101,7 +101,7 @@ class Loop:
             self._speed.samples += sum(len(micro_batch.places) for micro_batch in micro_batches)
             for phase in others:
                 if phase.is_due(progress.step) and not (own := self._run_phase(phase, micro_batches, line)).skipped:
-                    run.window.add({phase.label("grad_norm"): own.grad_norm}, 1)
+                    run.window.add({phase.label("grad_norm"): own.grad_norm()}, 1)
         if others:
             train_only(self._trained, self._trained)
         if run.ranks.size > 1:

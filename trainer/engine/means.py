@@ -22,10 +22,9 @@ class Means:
 
     def add(self, sums: Mapping[str, Any], count: Any, prefix: str = "") -> None:
         """`sums` holds numbers, arrays or tensors of any shape."""
-        count = _wide(count)
         for name, value in sums.items():
-            old, value = self._totals.get(prefix + name), _wide(value)
-            self._totals[prefix + name] = (value, count) if old is None else (old[0] + value, old[1] + count)
+            total, counted = self._totals.get(prefix + name, (None, None))
+            self._totals[prefix + name] = _plus(total, value), _plus(counted, count)
 
     def state_dict(self) -> MeansState:
         """Waits for the device."""
@@ -65,6 +64,13 @@ def _parts(metrics: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, float
             yield from _parts(value if isinstance(value, Mapping) else dict(enumerate(value)), f"{prefix}{name}/")
         else:
             yield f"{prefix}{name}", float(value)
+
+
+def _plus(total: Any, value: Any) -> Any:
+    is_alike = isinstance(total, Tensor) and isinstance(value, Tensor)
+    if is_alike and (total.shape, total.device) == (value.shape, value.device):
+        return total.add_(value)
+    return _wide(value) if total is None else total + _wide(value)
 
 
 def _wide(value: Any, device: torch.device | None = None) -> Any:

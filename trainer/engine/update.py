@@ -5,6 +5,7 @@ the count of a task that cannot tell beforehand whether it has any.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -29,8 +30,11 @@ class Update:
 
     stop: int = 0  # the ranks' common answer to the request to stop
     skipped: str | None = None  # the reason
-    grad_norm: Any = None  # before clipping
+    scaled_norm: tuple[Any, Any] = (0.0, 1.0)  # the gradient's norm before clipping, times a scale; that scale
     scores: list[tuple[dict[str, Any], Any]] = field(default_factory=list)  # this rank's sums and their count
+
+    def grad_norm(self) -> Any:
+        return self.scaled_norm[0] / self.scaled_norm[1]
 
 
 class Updater:
@@ -47,7 +51,8 @@ class Updater:
         # The true count is known only after the last pass. Dividing by a guess keeps 16-bit gradients in range.
         self._expected_count = count
         self.loss_scale = LossScale.of(config.hardware.loss_scale) if learner.device.precision == "fp16" else None
-        self._health: Any = 0.0  # a sum that stays finite as long as every loss and gradient has been
+        # Zero times every loss and gradient norm: NaN once one of them has not been finite.
+        self._health = torch.zeros((), device=learner.device.torch)
 
     def __call__(self, micro_batches: Sequence[tuple[Any, Context]], stop_request: Callable[[], int]) -> Update:
         learner, parallel, update = self._learner, self._parallel, Update()
@@ -98,25 +103,25 @@ class Updater:
                 f"{unused} got no gradient. Make the loss depend on it, freeze it, "
                 "or set hardware.find_unused_parameters=true."
             )
-        norm = update.grad_norm = total_norm(grads) / scale
+        norm = total_norm(grads)
+        update.scaled_norm = norm, scale
+        # scale × max(1, (the true norm + 1e-6) / clip). With or without a clip, it is not finite if the norm is not.
+        divisor = torch.add(norm, scale, alpha=1e-6).float().div_(self._clip or math.inf).clamp_(min=scale)
         if self.loss_scale is not None:
-            is_finite = bool((norm + loss_sum).isfinite())
+            is_finite = bool((divisor + loss_sum).isfinite())
             self.loss_scale.adapt(overflowed=not is_finite)
             if not is_finite:
                 return False
-        self._health = self._health + norm + loss_sum
-        # Either way the divisor is not finite if the norm is not.
-        excess = norm * 0 + 1 if self._clip is None else ((norm + 1e-6) / self._clip).clamp_(min=1.0)
-        torch._foreach_div_(grads, excess * scale)
+        self._health.addcmul_(divisor, loss_sum, value=0)
+        torch._foreach_div_(grads, divisor)
         if self.loss_scale is None:
             for grad in grads:  # keeps NaN from the weights until `check_finite`; torch has no foreach call for it
                 grad.nan_to_num_(0.0, 0.0, 0.0)
         return True
 
     def check_finite(self) -> None:
-        """Fails the run if a loss or a gradient has not been finite since the last check. Waits for the device."""
-        health, self._health = self._health, 0.0
-        if not torch.as_tensor(health).isfinite():
+        """Fails the run if a loss or a gradient has not been finite. Waits for the device."""
+        if not self._health.isfinite():
             raise RunError(
                 "The run diverged: the loss or its gradient is not finite (NaN or infinity). "
                 "Lower the learning rate, lengthen the warm-up, or check the data."

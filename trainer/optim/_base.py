@@ -122,6 +122,10 @@ def uniform_batches(rows: Sequence[Sequence[Tensor]]) -> Iterator[tuple[list[int
     Those kernels take one real dtype and one dense layout per row, and on a CPU do not check the layout.
     Other rows, such as those with 16-bit momentum, are lent as copies, a few at a time, and written back.
     """
+    tensors = [t for row in rows for t in row]
+    if len({t.dtype for t in tensors}) == 1 and not tensors[0].is_complex() and all(map(Tensor.is_contiguous, tensors)):
+        yield list(range(len(rows))), _columns(rows)  # the usual case, at a fraction of the cost
+        return
     direct: list[int] = []
     lent: list[list[int]] = []
     elements = _COPY_ELEMENTS

@@ -98,14 +98,16 @@ class SGD(_Fused, torch.optim.SGD):
 def adamw_update(optimizer: BaseOptimizer, group: Group, params: list[Tensor]) -> None:
     amsgrad = group.get("amsgrad", False)
     squares = ("exp_avg_sq", "max_exp_avg_sq") if amsgrad else ("exp_avg_sq",)
-    rows, steps = [], []
-    for p in params:
-        state = optimizer.state[p]
+    states = [optimizer.state[p] for p in params]
+    rows = []
+    for p, state in zip(params, states, strict=True):
         if "step" not in state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=p.device)
-        steps.append(state["step"])
-        moments = [optimizer._second_moment(p, key, group) for key in squares]
-        rows.append([gradient(p), p, optimizer._momentum(p, "exp_avg", group), *moments])
+        moments = [state.get(key) for key in ("exp_avg", *squares)]
+        if group["momentum_dtype"] or any(moment is None or moment.dtype != p.dtype for moment in moments):
+            moments = [optimizer._momentum(p, "exp_avg", group)]
+            moments += [optimizer._second_moment(p, key, group) for key in squares]
+        rows.append([gradient(p), p, *moments])
     for indices, (grads, weights, first, second, *maxima) in uniform_batches(rows):
         adamw(
             weights,
@@ -113,7 +115,7 @@ def adamw_update(optimizer: BaseOptimizer, group: Group, params: list[Tensor]) -
             first,
             second,
             maxima[0] if amsgrad else [],
-            [steps[index] for index in indices],
+            [states[index]["step"] for index in indices],
             amsgrad=amsgrad,
             beta1=group["betas"][0],
             beta2=group["betas"][1],

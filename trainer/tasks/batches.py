@@ -46,7 +46,7 @@ def predict(model: nn.Module, batch: Any) -> Tensor:
 
 
 def at_least_fp32(outputs: Tensor) -> Tensor:
-    return outputs if outputs.dtype == torch.float64 else outputs.float()
+    return outputs if outputs.dtype in (torch.float32, torch.float64) else outputs.float()
 
 
 def misfit(outputs: Tensor, targets: Tensor, wanted: str) -> UsageError:
@@ -58,4 +58,5 @@ def misfit(outputs: Tensor, targets: Tensor, wanted: str) -> UsageError:
 
 def any_counted(targets: Tensor, ignored: int = IGNORE) -> bool:
     """Asked of a batch on the host, so that no device has to be waited for to learn of an empty update."""
-    return bool(((targets.float() if targets.dtype == torch.bfloat16 else targets).numpy(force=True) != ignored).any())
+    values = (targets.float() if targets.dtype == torch.bfloat16 else targets).numpy(force=True)
+    return bool(values.size and (values.item(0) != ignored or (values != ignored).any()))

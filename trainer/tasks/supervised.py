@@ -31,7 +31,7 @@ class Classification:
 
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
         logits, targets = self._logits_and_targets(model, batch)  # (B, ..., C), (B, ...)
-        rows, labels = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1)  # (N, C), (N,)
+        rows, labels = logits.flatten(0, -2), targets.flatten()  # (N, C), (N,)
         smoothing = self.label_smoothing if model.training else 0.0
         loss = F.cross_entropy(rows, labels, reduction="sum", label_smoothing=smoothing)
         if context is not None and context._is_collecting:
@@ -69,7 +69,7 @@ class Classification:
                 "or on the last. Say which: +task.class_axis=1 or +task.class_axis=-1."
             )
         if fits_last:
-            return at_least_fp32(logits), targets.reshape(shape[:-1]).long()
+            return at_least_fp32(logits), (targets if targets.ndim < logits.ndim else targets[..., 0]).long()
         return at_least_fp32(logits.movedim(1, -1)), targets.long()
 
     def _predictions(self, logits: Tensor) -> Tensor:
