@@ -8,7 +8,7 @@ from helpers import GAN, POINTS, assert_close_runs, assert_same_run, checkpoint,
 from test_same_run import COMMON, FEATURES
 
 import trainer
-from trainer.engine import build
+from trainer.engine import build_phases
 from trainer.hardware.parallel import Replicated
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -89,7 +89,7 @@ def test_ddp_over_nccl_gives_the_same_run_and_never_waits(grad_dtype, monkeypatc
     common = [*GAN, "hardware=gpu", "optimizer=gmuon", "train.effective_batch_size=8", "train.batch_size=4"]
     common += ["log.every=null", "eval.every=null", "checkpoint.every=null", f"hardware.grad_dtype={grad_dtype}"]
     fit("plain", *common)
-    monkeypatch.setattr(build, "parallelise", Replicated)
+    monkeypatch.setattr(build_phases, "parallelise", Replicated)
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         counts = [synchronisations(f"run{steps}", *common, f"train.max_steps={steps}") for steps in (3, 4, 12)]
