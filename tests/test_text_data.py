@@ -26,6 +26,7 @@ from helpers import fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainer.data import decoding
 from trainer.data.cache import cached
 from trainer.data.text import files, python_source, text, windows
 from trainer.data.text.token_formats import locate_ids
@@ -105,7 +106,7 @@ def test_the_stored_tokenizer_gives_a_prompt_the_ids_of_the_training_text(tmp_pa
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them_give_the_clean_text(tmp_path, monkeypatch, encoding, newline):
-    monkeypatch.setattr(files, "_READ_CHARACTERS", 3)  # splits characters and CRLF
+    monkeypatch.setattr(decoding, "_READ_CHARACTERS", 3)  # splits characters and CRLF
     mark = "\ufeff" if "16" in encoding else ""
     lines = f"\n{json.dumps({'id': 1, 'text': PROSE}, ensure_ascii=False)}\n \n" + '{"text": "a\u2028b"}'
     for name, content, clean in [("a.txt", PROSE, PROSE), ("a.JSONL", lines, f"{PROSE}\n\na\u2028b")]:
@@ -149,7 +150,7 @@ def test_folders_and_globs_are_sorted_and_skip_junk(tmp_path, caplog):
 @pytest.mark.parametrize("tiny_reads", [False, True])
 def test_a_bad_file_is_named_with_the_place(tmp_path, monkeypatch, name, content, message, tiny_reads):
     if tiny_reads:
-        monkeypatch.setattr(files, "_READ_CHARACTERS", 11)
+        monkeypatch.setattr(decoding, "_READ_CHARACTERS", 11)
     with pytest.raises(UsageError, match=f"{name}.*{message}"):
         text(write(tmp_path / name, content))
 
@@ -180,19 +181,19 @@ def test_a_json_line_longer_than_one_read_gives_its_field(tmp_path_factory, cont
     record = {"meta": [{"text": "no"}], "a": "text", "text": content, "z": content}
     file = write(tmp_path_factory.getbasetemp() / "a.jsonl", (json.dumps(record, ensure_ascii=ascii_only) + "\n") * 2)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_READ_CHARACTERS", step)
+        patch.setattr(decoding, "_READ_CHARACTERS", step)
         assert ["".join(found) for found in files.read_documents(file, "text", int)] == [content] * 2
 
 
 @pytest.mark.parametrize("end", ["", '"', r'\x"}', r'\ud83d and more"}', '"} 1'])
 def test_a_bad_json_line_longer_than_one_read_is_named(tmp_path, monkeypatch, end):
-    monkeypatch.setattr(files, "_READ_CHARACTERS", 7)
+    monkeypatch.setattr(decoding, "_READ_CHARACTERS", 7)
     with pytest.raises(UsageError, match="line 2"):
         text(write(tmp_path / "a.jsonl", '{"text": "a"}\n{"text": "' + "b" * 99 + end))
 
 
 def test_a_repeated_field_is_read_as_json_reads_it_at_any_length(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_READ_CHARACTERS", 7)
+    monkeypatch.setattr(decoding, "_READ_CHARACTERS", 7)
     assert read(write(tmp_path / "a.jsonl", '{"text": "' + "b" * 99 + '", "text": "last"}')) == "last"
 
 
@@ -258,7 +259,7 @@ def test_the_cache_is_reused_notices_a_change_and_spares_tokens_in_use(tmp_path,
     file = write(tmp_path / "a.txt", "a" * 100)
     running = text(file)
     with monkeypatch.context() as patch:
-        patch.setattr(files, "_decode", None)
+        patch.setattr(files, "read_pieces", None)
         assert text(file, block_size=8).fingerprint
     before = file.stat()
     for letter in "bcd":

@@ -1,7 +1,9 @@
 """The errors that are shown as one message, without a traceback."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class UsageError(Exception):
@@ -16,3 +18,15 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """' Did you mean X?' for the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def import_extra(module: str, extra: str, user: str) -> Any:
+    """Imports a module of the optional dependency group `extra`, which `user` (a key or a file) needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise UsageError(
+            f'{user} needs the {package} package: run `pip install {package}`, or `pip install ".[{extra}]"` '
+            "in the checkout."
+        ) from None

@@ -1,4 +1,4 @@
-# Your own plain text or JSON Lines: data.path=FILE, FOLDER or GLOB
+# Your own text, JSON Lines, CSV, TSV or Parquet: data.path=FILE, FOLDER or GLOB
 defaults:
   - override /task@_global_.task: language_model
 
@@ -7,4 +7,4 @@ path: null
 tokenizer: bytes  # bytes, chars, or a Hugging Face name or folder
 block_size: 64  # tokens per sample
 val_fraction: 0.1  # held out from the end; 0 for no validation
-text_field: text  # for JSON Lines
+text_field: text  # the field or column, in files of rows

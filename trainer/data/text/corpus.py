@@ -14,8 +14,10 @@ import numpy as np
 
 from trainer.data._checks import check
 from trainer.data.base import Splits
-from trainer.data.text.files import find_files, is_json_lines, read_documents
-from trainer.data.text.token_cache import TOKENS_FILE, Advance, keep_for, prepared
+from trainer.data.decoding import Advance
+from trainer.data.rows import has_rows
+from trainer.data.text.files import find_files, read_documents
+from trainer.data.text.token_cache import TOKENS_FILE, keep_for, prepared
 from trainer.data.text.tokenizers import Bytes, Characters, Tokenizer, named_tokenizer
 from trainer.data.text.windows import check_window_keys, hold_out, window_splits
 from trainer.errors import UsageError
@@ -30,17 +32,17 @@ def text(
     val_fraction: float = 0.1,
     text_field: str = "text",
 ) -> Splits:
-    """A file, folder or glob of plain text or JSON Lines."""
+    """A file, folder or glob of plain text, JSON Lines, CSV, TSV or Parquet."""
     if path is None or path == "" or isinstance(path, list | dict):
         raise UsageError(f"data=text needs data.path=FILE, FOLDER or 'GLOB', but data.path is {path!r}.")
     check_window_keys(block_size, val_fraction)
     check.require("tokenizer", tokenizer, bool(tokenizer), "bytes, chars or a Hugging Face name")
     source, field = Path(str(path)).expanduser().absolute(), str(text_field)
     files = find_files(source)
-    if field != "text" and not any(map(is_json_lines, files)):
+    if field != "text" and not any(map(has_rows, files)):
         raise UsageError(
-            f"data.text_field={field} has no effect: {path} has no file named *.jsonl. "
-            "Rename the files if they are JSON Lines, or drop the key."
+            f"data.text_field={field} has no effect: {path} has no file named *.jsonl, *.csv, *.tsv or *.parquet. "
+            "Rename the files if they are such, or drop the key."
         )
     fixed = None if tokenizer == "chars" else named_tokenizer(str(tokenizer))
 

@@ -14,12 +14,11 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from trainer.data.cache import cache_root, cached, entry_name, file_lock
+from trainer.data.decoding import Advance
 from trainer.errors import UsageError
 
 TOKENS_FILE = "tokens.bin"
-_FORMAT = 1  # raise it when the same input would give other tokens
-
-Advance = Callable[[int], None]  # reports how many more bytes of input have been read
+_FORMAT = 2  # raise it when the same input would give other tokens
 
 
 def prepared(

@@ -8,8 +8,9 @@ import numpy as np
 
 from trainer.data._checks import check
 from trainer.data.base import Splits
+from trainer.data.decoding import Advance
 from trainer.data.pickles import load_inert
-from trainer.data.text.token_cache import Advance, prepared
+from trainer.data.text.token_cache import prepared
 from trainer.data.text.token_formats import locate_ids
 from trainer.data.text.tokenizers import Characters, Tokenizer, named_tokenizer
 from trainer.data.text.windows import check_window_keys, hold_out, window_splits
