@@ -89,13 +89,17 @@ class GPT(nn.Module):
             self.head.weight = self.embedding.weight
 
     def forward(self, input_ids: Tensor) -> Tensor:
+        return self.head(self.hidden_states(input_ids))  # (B, T, V)
+
+    def hidden_states(self, input_ids: Tensor) -> Tensor:
+        """Returns what goes into the head, so that the loss of a large vocabulary can apply it in chunks."""
         x = self.embedding(input_ids)  # (B, T, C)
         for distance, table in enumerate(self.lookback, 1):
             x = x + table(F.pad(input_ids, (distance, 0))[:, :-distance])
         turns = self._turns(x)
         for block in self.blocks:
             x = block(x, turns)
-        return self.head(self.norm(x))  # (B, T, V)
+        return self.norm(x)
 
     def _turns(self, x: Tensor) -> Tensor:
         dtype = torch.promote_types(x.dtype, torch.float32)
