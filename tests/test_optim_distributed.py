@@ -1,4 +1,5 @@
 import datetime
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -87,7 +88,9 @@ def test_ranks_share_the_work_and_end_like_one_process(ranks, case):
 
 def test_the_shares_are_balanced_by_cost_not_by_count():
     params = [nn.Parameter(torch.zeros(side, side)) for side in [10] * 8 + [20]]
-    (wave,) = _stacks.waves(GMuon(params, matrices="all_2d")._all_matrices(), ranks=2)
+    optimizer = GMuon(params, matrices="all_2d")
+    optimizer._process_group = Mock(size=lambda: 2)
+    (wave,) = _stacks.waves(optimizer._all_matrices())
     assert [sum(map(len, share)) for share in wave] == [1, 8]
 
 

@@ -258,7 +258,8 @@ for optimizer in (GMuon(model), Muon(model), AdamW(model.parameters()), SGD(mode
     torch.save(optimizer.state_dict(), io.BytesIO())
     optimizer.load_state_dict(optimizer.state_dict())
 ours = [m for m in sys.modules.keys() - before if m.startswith("trainer.") and "trainer.optim" not in m]
-print(ours + [name for name in ("hydra", "omegaconf", "torch._dynamo") if name in sys.modules])
+heavy = ("hydra", "omegaconf", "torch._dynamo", "torch.distributed.tensor")
+print(ours + [name for name in heavy if name in sys.modules])
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.strip() == "[]", done.stderr

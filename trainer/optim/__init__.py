@@ -2,6 +2,7 @@
 
 from trainer.optim.muon import GMuon, Muon
 from trainer.optim.newton_schulz import orthogonalize
+from trainer.optim.shards import is_right_on_shards, local
 from trainer.optim.standard import SGD, AdamW
 
-__all__ = ["SGD", "AdamW", "GMuon", "Muon", "orthogonalize"]
+__all__ = ["SGD", "AdamW", "GMuon", "Muon", "is_right_on_shards", "local", "orthogonalize"]

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from trainer.optim import _torch
 from trainer.optim.dtypes import DTYPES
+from trainer.optim.shards import is_sharded, local, placed_like
 
 Group = dict[str, Any]
 _T = TypeVar("_T")
@@ -73,12 +74,13 @@ class BaseOptimizer(Optimizer):
                     self.state[p][key] = _restored(p, key, value)
 
     def _buffer(self, p: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+        """Returns this rank's share of a state tensor, which is stored whole or sharded as its parameter is."""
         state = self.state[p]
         if key not in state:
             state[key] = torch.zeros_like(p, dtype=dtype)
         elif state[key].dtype != dtype:
             state[key] = state[key].to(dtype)
-        return state[key]
+        return local(state[key])
 
     def _momentum(self, p: Tensor, key: str, group: Group) -> Tensor:
         name = group["momentum_dtype"]
@@ -99,12 +101,15 @@ def _restored(p: Tensor, key: str, value: Any) -> Any:
             f"The saved {key} has shape {tuple(value.shape)}, but its parameter has {tuple(p.shape)}. "
             "Load the state into an optimizer of the model that it was saved from."
         )
-    return torch.empty_like(p, dtype=value.dtype).copy_(value)
+    return torch.empty_like(p, dtype=value.dtype).copy_(placed_like(p, value) if is_sharded(p) else value)
 
 
 def gradient(p: Tensor) -> Tensor:
+    """Returns the dense gradient of this rank's share of the parameter."""
     grad = p.grad
     assert grad is not None
+    if is_sharded(grad):
+        return local(placed_like(p, grad))
     return grad.to_dense() if grad.is_sparse else grad
 
 

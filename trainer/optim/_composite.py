@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from trainer.optim import _roles, _stacks, _torch
+from trainer.optim import _exchange, _roles, _stacks, _torch, shards
 from trainer.optim._base import BaseOptimizer, Group, buckets, gradient, uniform_batches
+from trainer.optim._orthogonality import Orthogonality
 from trainer.optim._settings import checked
-from trainer.optim._stacks import Matrix, Stack
+from trainer.optim._stacks import Matrix, Stack, Wave
 from trainer.optim.dtypes import DTYPES, fastest_dtype
 from trainer.optim.groups import param_groups
 from trainer.optim.newton_schulz import newton_schulz, operations, without_autocast
@@ -35,7 +36,7 @@ class MuonBase(BaseOptimizer):
     # These belong to one process, and a copy starts without them.
     _process_group: dist.ProcessGroup | None = None
     _compiled: Callable[..., Tensor] | None = None
-    _plan: tuple[Any, list[Any]] | None = None
+    _plan: tuple[Any, list[Wave]] | None = None
 
     def __init__(self, params: nn.Module | ParamsT, **settings: Any) -> None:
         defaults = checked(**settings)
@@ -79,6 +80,7 @@ class MuonBase(BaseOptimizer):
         """From now on orthogonalise each matrix on one rank only, and exchange the results.
 
         All ranks must have the same settings and gradients, as they do under DDP, and step together.
+        Sharded matrices need no such call: their mesh names their ranks.
         """
         if not dist.is_initialized():
             raise ValueError("distribute() needs ranks. Call torch.distributed.init_process_group() first.")
@@ -148,6 +150,10 @@ class MuonBase(BaseOptimizer):
                     f"Muon takes real matrices, but {name} is {p.dtype} of shape {tuple(p.shape)}. "
                     "Put it in a group with algorithm='adam'."
                 )
+            self._ranks(name, p)
+
+    def _ranks(self, name: str, p: Tensor) -> shards.Ranks:
+        return shards.ranks_of(name, p) if shards.is_sharded(p) else shards.Ranks(replicas=self._process_group)
 
     def _update(self, group: Group, params: list[Tensor]) -> None:
         if group["algorithm"] == "adam":
@@ -162,16 +168,22 @@ class MuonBase(BaseOptimizer):
 
     def _update_all(self) -> None:
         super()._update_all()
-        errors: dict[str, list[Tensor]] = {}
-        for stack, updates in self._orthogonalised():
-            self._apply(stack, updates.float())
-            if self.measure_orthogonality:
-                for matrix, error in zip(stack, _squared_errors(updates), strict=True):
-                    errors.setdefault(self.param_groups[matrix.group]["name"], []).append(error)
-        self.orthogonality = {
-            name: torch.stack([error.to(values[0].device) for error in values]).mean().sqrt()
-            for name, values in errors.items()
-        }
+        meter = Orthogonality() if self.measure_orthogonality else None
+
+        def orthogonalise(stack: Stack, directions: Tensor) -> Tensor:
+            with without_autocast(directions.device):
+                updates = self._newton_schulz(directions, stack[0])
+            if meter:
+                meter.add_owned(stack, updates)
+            return updates
+
+        for wave in self._waves():  # one at a time, so that temporary memory stays bounded
+            results = _exchange.updates(wave, self._fill, orthogonalise)
+            if meter:
+                meter.add_wave(results)
+            for stack, updates in results:
+                self._apply(stack, updates.float())
+        self.orthogonality = meter.by_group([group["name"] for group in self.param_groups]) if meter else {}
 
     def _apply(self, stack: Stack, updates: Tensor) -> None:
         for alike in buckets(zip(stack, updates.unbind(), strict=True), lambda pair: (pair[0].group, pair[0].fans)):
@@ -184,23 +196,15 @@ class MuonBase(BaseOptimizer):
                 steps, factor = list(torch._foreach_mul(steps, factor)), 1.0
             torch._foreach_add_(weights, steps, alpha=factor)
 
-    def _orthogonalised(self) -> Iterator[tuple[Stack, Tensor]]:
-        """Stacks with their updates, a few at a time, so that temporary memory stays bounded."""
+    def _waves(self) -> list[Wave]:
         key = [
             (g["ns_dtype"], g["ns_coefficients"], g["split_qkv"], [id(p) for p in g["params"] if p.grad is not None])
             for g in self.param_groups
             if g["algorithm"] == "muon"
         ]
-        ranks = self._process_group
         if self._plan is None or self._plan[0] != key:
-            matrices = [matrix for matrix in self._all_matrices() if matrix.param.grad is not None]
-            self._plan = key, _stacks.waves(matrices, ranks.size()) if ranks else _stacks.stacks(matrices)
-        plan: list[Any] = self._plan[1]  # waves or stacks
-        for work in plan:
-            if ranks:
-                yield from _stacks.exchange(work, self._compute, ranks)
-            else:
-                yield work, self._compute(work)
+            self._plan = key, _stacks.waves(matrix for matrix in self._all_matrices() if matrix.param.grad is not None)
+        return self._plan[1]
 
     def _all_matrices(self) -> Iterator[Matrix]:
         for index, group in enumerate(self.param_groups):
@@ -209,19 +213,14 @@ class MuonBase(BaseOptimizer):
             dtype = DTYPES[group["ns_dtype"]]
             coefficients = tuple(map(tuple, group["ns_coefficients"]))
             for name, p, layout in zip(group["param_names"], group["params"], group["layouts"], strict=True):
-                shape = len(p), p.numel() // len(p)
-                parts: list[tuple[int, int, int] | None] = [None]
-                if group["split_qkv"] and (dim := _roles.qkv_dim(name, p)) is not None:
-                    side = min(shape)
-                    shape, parts = (side, side), [(dim, third * side, side) for third in range(3)]
-                fans = (shape[1], shape[0]) if layout in self._transposed else shape
-                for part in parts:
-                    yield Matrix(p, index, part, shape, fans, operations(*shape, self._gram), dtype, coefficients)
+                ranks = self._ranks(name, p)
+                qkv_dim = _roles.qkv_dim(name, p) if group["split_qkv"] else None
+                for shape, part, bounds in _stacks.parts(p, qkv_dim, ranks):
+                    fans = (shape[1], shape[0]) if layout in self._transposed else shape
+                    cost = operations(*shape, self._gram)
+                    yield Matrix(p, index, part, ranks, bounds, shape, fans, cost, dtype, coefficients)
 
-    def _compute(self, stack: Stack) -> Tensor:
-        first = stack[0]
-        device = first.param.device
-        directions = torch.empty(len(stack), *first.shape, dtype=torch.float32, device=device)
+    def _fill(self, stack: Stack, directions: Tensor) -> None:
         pairs = zip(stack, directions.unbind(), strict=True)
         for alike in buckets(pairs, lambda pair: (pair[0].group, self.state[pair[0].param]["step"])):
             grads = [matrix.of(gradient(matrix.param)) for matrix, _ in alike]
@@ -229,8 +228,6 @@ class MuonBase(BaseOptimizer):
             slots = [slot.view_as(grad) for (_, slot), grad in zip(alike, grads, strict=True)]
             like = alike[0][0]
             self._direction(self.param_groups[like.group], self.state[like.param]["step"], grads, buffers, slots)
-        with without_autocast(device):
-            return self._newton_schulz(directions, first)
 
     def _newton_schulz(self, directions: Tensor, like: Matrix) -> Tensor:
         run = self._compiled or newton_schulz
@@ -244,7 +241,7 @@ class MuonBase(BaseOptimizer):
     @staticmethod
     def _decay(group: Group, params: list[Tensor]) -> None:
         if group["weight_decay"]:
-            torch._foreach_mul_(params, 1 - learning_rate(group) * group["weight_decay"])
+            torch._foreach_mul_([shards.local(p) for p in params], 1 - learning_rate(group) * group["weight_decay"])
 
     def _accumulate(self, buffers: list[Tensor], grads: list[Tensor], momentum: float) -> None:
         """Add the gradients into the momentum buffers."""
@@ -267,12 +264,3 @@ class MuonBase(BaseOptimizer):
 def learning_rate(group: Group) -> Any:
     """A number, or a tensor of no dimensions, which is never read on the host."""
     return group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
-
-
-def _squared_errors(updates: Tensor) -> Tensor:
-    """The mean of (singular value² − 1)² for each matrix. Unlike an SVD, it needs no synchronisation."""
-    x = updates.float()
-    with without_autocast(x.device):
-        gram = x.mT @ x if x.shape[1] > x.shape[2] else x @ x.mT  # (B, short, short)
-    gram.diagonal(dim1=1, dim2=2).sub_(1)
-    return gram.square().sum((1, 2)) / gram.shape[1]  # (B,)

@@ -52,7 +52,7 @@ def _matrices(layer: nn.Module, name: str) -> list[Tensor]:
     """
     parts = [p for alias, p in _aliases(layer) if alias == name]
     direction = max(reversed(parts), key=Tensor.numel, default=None)
-    return [p for p in parts if p is direction or p.squeeze().ndim >= 2]
+    return [p for p in parts if p is direction or sum(side > 1 for side in p.shape) >= 2]
 
 
 def _plain_name(name: str) -> str:

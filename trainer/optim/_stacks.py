@@ -1,19 +1,20 @@
-"""Which matrices are orthogonalised together, on which rank, and how the ranks exchange the results."""
+"""Which matrices are orthogonalised together, and on which rank."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from trainer.optim._base import buckets
 from trainer.optim.newton_schulz import Coefficients
+from trainer.optim.shards import Ranks, local, rank, row_bounds, size
 
 # The most elements in one stack, unless a single matrix has more. A CPU gains nothing from large stacks.
 _CPU_STACK_ELEMENTS = 2**22
 _GPU_STACK_ELEMENTS = 2**26
-# The ranks exchange their results once they have about this many elements, and a matrix each.
+# Replicas exchange their results once they have about this many elements, and a matrix each.
+# Ranks with shards are there to save memory, so they do when each has about a stack.
 _EXCHANGE_ELEMENTS = 2**27
 
 
@@ -23,7 +24,9 @@ class Matrix:
 
     param: Tensor
     group: int
-    part: tuple[int, int, int] | None  # (dim, start, length)
+    part: tuple[int, int, int] | None  # (dim, start, length) within this rank's share of the parameter
+    ranks: Ranks
+    bounds: tuple[int, ...]  # shard s has the rows from bounds[s] to bounds[s + 1]
     shape: tuple[int, int]
     fans: tuple[int, int]  # (out, in)
     cost: int
@@ -34,35 +37,64 @@ class Matrix:
     def elements(self) -> int:
         return self.shape[0] * self.shape[1]
 
+    def rows_on(self, shard: int) -> range:
+        return range(self.bounds[shard], self.bounds[shard + 1])
+
     def of(self, tensor: Tensor) -> Tensor:
-        """This matrix's share of a tensor shaped like the parameter."""
-        return tensor.narrow(*self.part) if self.part else tensor
+        """This rank's rows of this matrix, in a tensor shaped like the parameter or like its shard."""
+        return local(tensor).narrow(*self.part) if self.part else local(tensor)
 
 
 Stack = list[Matrix]
-Wave = list[list[Stack]]  # each rank's stacks between two exchanges
+Wave = list[list[Stack]]  # each rank's stacks between two exchanges, one replica's ranks after another's
+
+
+def parts(
+    p: Tensor, qkv_dim: int | None, ranks: Ranks
+) -> Iterator[tuple[tuple[int, int], tuple[int, int, int] | None, tuple[int, ...]]]:
+    """Yields the `shape`, `part` and `bounds` of each matrix in a parameter: three if it has a `qkv_dim`, else one."""
+    shape = len(p), p.numel() // len(p)
+    bounds, side = row_bounds(len(p), size(ranks.shards)), min(shape)
+    if qkv_dim is None:
+        yield shape, None, tuple(bounds)
+        return
+    for start in range(0, 3 * side, side):
+        if qkv_dim == 1:
+            yield (side, side), (1, start, side), tuple(bounds)
+        else:  # a shard can end in the middle of one third, or hold none of it
+            top, bottom = bounds[rank(ranks.shards) :][:2]
+            first, last = (min(max(row, top), bottom) - top for row in (start, start + side))
+            yield (side, side), (0, first, last - first), tuple(min(max(row - start, 0), side) for row in bounds)
 
 
 def stacks(matrices: Iterable[Matrix]) -> list[Stack]:
     """Matrices that can go through Newton-Schulz together, in the fewest and evenest stacks that fit."""
     result = []
-    for alike in buckets(matrices, lambda m: (m.shape, m.param.device, m.dtype, m.coefficients)):
-        limit = _CPU_STACK_ELEMENTS if alike[0].param.is_cpu else _GPU_STACK_ELEMENTS
-        count = -(-len(alike) // max(limit // alike[0].elements, 1))
+    for alike in buckets(matrices, lambda m: (m.shape, m.bounds, m.param.device, m.dtype, m.coefficients)):
+        count = -(-len(alike) // max(_stack_elements(alike[0]) // alike[0].elements, 1))
         result += [alike[first::count] for first in range(count)]
     return result
 
 
-def waves(matrices: Iterable[Matrix], ranks: int) -> list[Wave]:
+def _stack_elements(matrix: Matrix) -> int:
+    return _CPU_STACK_ELEMENTS if matrix.param.is_cpu else _GPU_STACK_ELEMENTS
+
+
+def waves(matrices: Iterable[Matrix]) -> list[Wave]:
     """Share the matrices out: the costliest first, each to the rank with the least work in its wave."""
-    result = []
-    for alike in buckets(matrices, lambda m: (m.param.device, m.dtype)):
+    result: list[Wave] = []
+    for alike in buckets(matrices, lambda m: (m.ranks, m.param.device, m.dtype)):
+        replicas, shards = size(alike[0].ranks.replicas), size(alike[0].ranks.shards)
+        if (ranks := replicas * shards) == 1:
+            result += [[[stack]] for stack in stacks(alike)]
+            continue
+        limit = shards * _stack_elements(alike[0]) if shards > 1 else _EXCHANGE_ELEMENTS
         pending = sorted(alike, key=lambda m: (m.cost, m.shape))
         while pending:
             shares: list[list[Matrix]] = [[] for _ in range(ranks)]
             loads = [0] * ranks
             taken = elements = 0
-            while pending and (elements < _EXCHANGE_ELEMENTS or taken % ranks):
+            while pending and (elements < limit or taken % ranks):
                 matrix = pending.pop()
                 rank = loads.index(min(loads))
                 shares[rank].append(matrix)
@@ -71,26 +103,3 @@ def waves(matrices: Iterable[Matrix], ranks: int) -> list[Wave]:
                 elements += matrix.elements
             result.append([stacks(share) for share in shares])
     return result
-
-
-def exchange(
-    wave: Wave, compute: Callable[[Stack], Tensor], process_group: dist.ProcessGroup
-) -> Iterator[tuple[Stack, Tensor]]:
-    """Compute this rank's stacks, and yield every rank's with their results, after one collective."""
-    first = wave[0][0][0]
-    longest = max(sum(len(stack) * stack[0].elements for stack in share) for share in wave)
-    received = torch.empty(len(wave), longest, dtype=first.dtype, device=first.param.device)
-    sent = torch.empty_like(received[0])
-    for stack, slot in _slots(wave[dist.get_rank(process_group)], sent):
-        slot.copy_(compute(stack))
-    dist.all_gather(list(received), sent, group=process_group)
-    for share, row in zip(wave, received, strict=True):
-        yield from _slots(share, row)
-
-
-def _slots(share: list[Stack], flat: Tensor) -> Iterator[tuple[Stack, Tensor]]:
-    start = 0
-    for stack in share:
-        stop = start + len(stack) * stack[0].elements
-        yield stack, flat[start:stop].view(len(stack), *stack[0].shape)
-        start = stop

@@ -12,6 +12,7 @@ from trainer.optim._base import Group, gradient, uniform_batches
 from trainer.optim._composite import MuonBase, learning_rate
 from trainer.optim._stacks import Matrix
 from trainer.optim.newton_schulz import GRAM_EPS, resolve_coefficients
+from trainer.optim.shards import local
 from trainer.optim.standard import adamw_update
 
 __all__ = ["GMuon", "Muon", "MuonBase"]
@@ -158,7 +159,7 @@ class Muon(MuonBase):
         self._decay(group, params)
         counts = [self._count_step(p) for p in params]
         rows = [
-            (gradient(p), p, self._momentum(p, "exp_avg", group), self._second_moment(p, "exp_avg_sq", group))
+            (gradient(p), local(p), self._momentum(p, "exp_avg", group), self._second_moment(p, "exp_avg_sq", group))
             for p in params
         ]
         for indices, (grads, weights, first, second) in uniform_batches(rows):

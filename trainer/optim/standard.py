@@ -11,6 +11,7 @@ from torch.optim.sgd import sgd
 from trainer.optim._base import BaseOptimizer, Group, gradient, uniform_batches
 from trainer.optim._settings import checked
 from trainer.optim._torch import UnscalesIfFused
+from trainer.optim.shards import local
 
 _FUSED_DEVICES = {"cpu", "cuda", "mps", "xpu"}
 
@@ -80,10 +81,10 @@ class SGD(_Fused, torch.optim.SGD):
         started = [p for p in params if "momentum_buffer" in self.state.get(p, ())]
         new = [p for p in params if "momentum_buffer" not in self.state.get(p, ())]
         for subset, dampening in ((started, group["dampening"]), (new, 0.0)):
-            rows = [[gradient(p), p] for p in subset]
+            rows = [[gradient(p), local(p)] for p in subset]
             if group["momentum"]:
-                for row in rows:
-                    row.append(self._momentum(row[1], "momentum_buffer", group))
+                for p, row in zip(subset, rows, strict=True):
+                    row.append(self._momentum(p, "momentum_buffer", group))
             for _, (grads, weights, *buffers) in uniform_batches(rows):
                 sgd(
                     weights,
@@ -107,7 +108,7 @@ def adamw_update(optimizer: BaseOptimizer, group: Group, params: list[Tensor]) -
         if group["momentum_dtype"] or any(moment is None or moment.dtype != p.dtype for moment in moments):
             moments = [optimizer._momentum(p, "exp_avg", group)]
             moments += [optimizer._second_moment(p, key, group) for key in squares]
-        rows.append([gradient(p), p, *moments])
+        rows.append([gradient(p), local(p), *map(local, moments)])
     for indices, (grads, weights, first, second, *maxima) in uniform_batches(rows):
         adamw(
             weights,
