@@ -58,7 +58,9 @@ def test_finalize_and_the_predictions_have_each_sample_once_in_order():
     val, written = toys.Points(21, seed=1), outputs("run")[0]
     chances = outputs_of(checkpoint("run")["model"], val).softmax(1)
     torch.testing.assert_close(written, {"val": {"preds": chances, "target": val.y, "inputs": val.x}})
-    assert (result["val/rows"], result["val/drift"]) == pytest.approx((21, (chances[:, 0] * torch.arange(21)).mean()))
+    assert (result["val/rows"], result["val/drift"]) == pytest.approx(
+        (21, (chances[:, 0] * torch.arange(21)).mean().item())
+    )
 
 
 def test_further_sets_are_logged_by_name_and_the_test_takes_the_best_weights():
