@@ -54,6 +54,10 @@ hardware:
   find_unused_parameters: true
   grad_dtype: null
   timeout: 7200
+  shard_size: null
+  shard_modules: null
+  recompute: false
+  trust_optimizer: false
 
 eval:
   every: 200

@@ -16,7 +16,7 @@ Recompose = Callable[[list[str]], Request]
 
 _NOT_INHERITED = {"resume": None, "dry_run": False, "train.time_limit": None, "eval.only": False}
 _UNSET = ("auto", None)
-_PLACEMENT = ("device", "processes", "needs_launcher", "threads")
+_PLACEMENT = ("device", "processes", "needs_launcher", "threads", "shard_size")
 
 
 def overlay(

@@ -181,6 +181,7 @@ def _apply_rules(below: dict[str, Any], layer: Mapping[str, Any], keep_batch: bo
         _section(below, "eval")["mode"] = None
     train = _section(below, "train")
     given = {key for key, value in _section(layer, "train").items() if value is not None}
+    keep_batch = keep_batch or _section(layer, "train").get("batch_size") == "auto"
     if "effective_batch_size" in given or (keep_batch and given & {"batch_size", "grad_accum"}):
         train["batch_size" if "grad_accum" in given else "grad_accum"] = None
     elif given & {"batch_size", "grad_accum"}:

@@ -1,7 +1,7 @@
 """The batch, the length and the peak rate of a run, as plain numbers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.config.schema import Config, Optimizer, Phase
 from trainer.errors import UsageError
@@ -21,6 +21,10 @@ class Batch:
         """The most samples that one rank takes in one pass."""
         return math.ceil(self.effective / (self.ranks * self.passes))
 
+    def in_passes_of(self, size: int) -> "Batch":
+        """The same batch in the fewest micro-batches of at most `size` samples."""
+        return replace(self, passes=math.ceil(self.effective / (self.ranks * size)))
+
     def passes_for(self, samples: int) -> int:
         """The micro-batches a rank makes of a batch of `samples`. An epoch's short last batch takes the fewest."""
         return self.passes if samples >= self.effective else math.ceil(samples / (self.ranks * self.micro))
@@ -38,11 +42,9 @@ class Plan:
 
 
 def plan_batch(config: Config, ranks: int) -> Batch:
-    effective, size, passes = (
-        config.train.effective_batch_size,
-        config.train.batch_size,
-        config.train.grad_accum,
-    )
+    """`train.batch_size=auto` starts from one pass."""
+    effective, passes = config.train.effective_batch_size, config.train.grad_accum
+    size = None if config.train.batch_size == "auto" else config.train.batch_size
     if effective is None:
         assert size is not None
         return Batch(size * ranks * (passes or 1), ranks, passes or 1, depends_on_ranks=True)
@@ -93,3 +95,13 @@ def _peak_lr(config: Config, optimizer: Optimizer, batch_size: int) -> tuple[flo
         "none": (1.0, ""),
     }[rule]
     return blr * factor, f"blr {blr:g}{formula} (lr_scaling.rule={rule})"
+
+
+def shard_size(config: Config, ranks: int) -> int:
+    """The number of ranks over which one copy of the model is spread."""
+    size = ranks if config.hardware.shard_size == "all" else config.hardware.shard_size or 1
+    if ranks % size:
+        raise UsageError(
+            f"hardware.shard_size={size} does not divide the {ranks} rank(s). Change it, or hardware.processes."
+        )
+    return size

@@ -120,6 +120,11 @@ def _check_together(config: Config, typed: set[str]) -> None:
         raise UsageError("The run has no length. Set train.max_steps or train.max_epochs.")
     if train.effective_batch_size is None and train.batch_size is None:
         raise UsageError("The run has no batch size. Set train.effective_batch_size.")
+    if train.batch_size == "auto":
+        if train.effective_batch_size is None or train.grad_accum:
+            raise UsageError("train.batch_size=auto divides train.effective_batch_size. Set that, and no grad_accum.")
+        if config.hardware.sync_batchnorm:
+            raise UsageError("hardware.sync_batchnorm needs a fixed micro-batch. Give train.batch_size a number.")
     if optimizer.lr and (keys := sorted(key for key in typed if key.startswith("lr_scaling."))):
         raise UsageError(
             f"{keys[0]} has no effect: optimizer.lr={optimizer.lr:g} is used as given. "

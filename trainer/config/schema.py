@@ -82,7 +82,7 @@ class Train(_Section):
     max_steps: Count | None
     max_epochs: Positive | None
     effective_batch_size: Count | None
-    batch_size: Count | None
+    batch_size: Count | Literal["auto"] | None
     grad_accum: Count | None
     drop_last: bool
     clip_grad_norm: Positive | None
@@ -126,6 +126,10 @@ class Hardware(_Section):
     find_unused_parameters: bool
     grad_dtype: Literal["fp32", "bf16", "fp16"] | None
     timeout: Positive = 7200.0
+    shard_size: Count | Literal["all"] | None = None
+    shard_modules: str | list[str] | None = None
+    recompute: bool = False
+    trust_optimizer: bool = False
 
 
 class Eval(_Section):
