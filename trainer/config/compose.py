@@ -269,7 +269,8 @@ def _plain_folder(folder: Path, name: str) -> Path:
 
 def _is_folder(override: Override) -> bool:
     """Whether it only names the output folder, which is set afterwards so that runs can share a composition."""
-    return override.key_or_group in ("hydra.run.dir", "hydra.sweep.dir") and not override.is_sweep_override()
+    keys = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
+    return override.key_or_group in keys and not override.is_sweep_override()
 
 
 def _pick_key(pick: Override) -> str:

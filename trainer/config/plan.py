@@ -74,17 +74,18 @@ def plan_run(config: Config, batch: Batch, train_samples: int | None) -> Plan:
         if steps_per_epoch is None or train.max_epochs is None:
             raise UsageError("A stream has no length, so train.max_epochs cannot work. Set train.max_steps.")
         max_steps = max(1, math.floor(train.max_epochs * steps_per_epoch + 1e-9))
-    return Plan(batch, steps_per_epoch, max_steps, *_peak_lr(config, config.optimizer, size))
+    return Plan(batch, steps_per_epoch, max_steps, *peak_lr(config, config.optimizer, size))
 
 
 def plan_phase(config: Config, plan: Plan, phase: Phase) -> Plan:
     """A further optimizer's plan, counted in its own updates."""
     updates = max(1, math.ceil((plan.max_steps - phase.start_step) / phase.every))
     per_epoch = plan.steps_per_epoch and math.ceil(plan.steps_per_epoch / phase.every)
-    return Plan(plan.batch, per_epoch, updates, *_peak_lr(config, phase.optimizer, plan.batch.effective))
+    return Plan(plan.batch, per_epoch, updates, *peak_lr(config, phase.optimizer, plan.batch.effective))
 
 
-def _peak_lr(config: Config, optimizer: Optimizer, batch_size: int) -> tuple[float, str]:
+def peak_lr(config: Config, optimizer: Optimizer, batch_size: int) -> tuple[float, str]:
+    """Returns the optimizer's peak learning rate at this effective batch, and how it was derived."""
     if optimizer.lr:
         return optimizer.lr, "optimizer.lr, used as given"
     blr, rule, reference = optimizer.blr, config.lr_scaling.rule, config.lr_scaling.reference_batch_size
