@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "train.py")]
+RESULTS_FILE = "BENCHMARK_RESULTS"  # an environment variable
 
 
 def add_beside(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +50,13 @@ def in_turn(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str
 
 
 def report(title: str, unit: str, results: dict[str, list[float]], baseline: str) -> None:
-    """Print each contender's median, its range, and its median divided by the baseline's."""
+    """Print each contender's median, its range, and its median divided by the baseline's.
+
+    The same goes as a line of JSON to the file that RESULTS_FILE names, if any.
+    """
+    if path := os.environ.get(RESULTS_FILE):
+        with Path(path).open("a") as file:
+            print(json.dumps({"title": title, "unit": unit, "results": results, "baseline": baseline}), file=file)
     reference = statistics.median(results[baseline])
     rows = [["", f"median {unit}", "min", "max", f"ratio to {baseline}"]]
     for name, values in results.items():

@@ -24,7 +24,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import lightning as L
 import torch
 import torch.nn.functional as F
 from _bench import add_beside, fit_quietly, in_turn, report, seconds_per_update
@@ -117,6 +116,10 @@ def bare(case: Case) -> float:
 
 
 def lightning(case: Case) -> float:
+    import lightning as L
+
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     times = []
 
     class Module(L.LightningModule):
@@ -172,22 +175,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--gpt-steps", type=int, choices=range(20, 61, 10), default=50)
+    parser.add_argument("--brief", action="store_true", help="only the GPT, and without Lightning")
     add_beside(parser)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
 
     on_gpu = options.device == "cuda"
     gpt, batch, context = (GPT(50304, 12, 12, 768), 16, 1024) if on_gpu else (GPT(256), 32, 64)
     tokens = torch.randint(gpt.head.out_features, (60 * batch, context + 1))
     points = torch.randn(64_000, 16), torch.randint(4, (64_000,))
     cases = {
-        "GPT": Case(gpt, TensorDataset(tokens[:, :-1], tokens[:, 1:]), batch, 50, options.device),
+        "GPT": Case(gpt, TensorDataset(tokens[:, :-1], tokens[:, 1:]), batch, options.gpt_steps, options.device),
         "Tiny MLP, a TensorDataset": Case(MLP(16, 4, 32), TensorDataset(*points), 32, 2000, options.device),
         "Tiny MLP, sample by sample": Case(MLP(16, 4, 32), OneByOne(*points), 32, 2000, options.device),
     }
     loops = {"bare": bare, "ours": ours, "lightning": lightning}
+    if options.brief:
+        cases, loops = {"GPT": cases["GPT"]}, {"bare": bare, "ours": ours}
     if options.beside:
         loops |= {"ours": ours_of(Path(__file__).parents[1]), options.beside.name: ours_of(options.beside)}
     for title, case in cases.items():
