@@ -1,6 +1,6 @@
 """How the shipped tasks read a batch, and call a model on it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -29,14 +29,14 @@ def targets_of(batch: Any) -> Tensor:
     return targets
 
 
-def _call(model: nn.Module, batch: Any) -> Any:
+def call(model: Callable[..., Any], batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**{key: value for key, value in batch.items() if key != "labels"})
     return model(batch[0])
 
 
 def predict(model: nn.Module, batch: Any) -> Tensor:
-    outputs = _call(model, batch)
+    outputs = call(model, batch)
     if isinstance(outputs, Tensor):
         return outputs
     outputs = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from trainer.errors import UsageError
 from trainer.tasks.batches import IGNORE, Result, any_counted, at_least_fp32, check_key, misfit, predict, targets_of
+from trainer.tasks.large_head import LargeHead
 
 
 class Classification:
@@ -42,13 +43,16 @@ class Classification:
         return any_counted(self._aligned(targets_of(batch)))
 
     def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
-        logits, targets = self._logits_and_targets(model, batch)
-        needed = max(classes or 0, int(targets.max()) + 1)
-        if logits.shape[-1] < needed:
+        outputs = self._outputs(model, batch)
+        needed = max(classes or 0, int(self._aligned(targets_of(batch)).max()) + 1)
+        if outputs < needed:
             raise UsageError(
-                f"The model does not fit the data: it has {logits.shape[-1]} outputs, and the data has at least "
+                f"The model does not fit the data: it has {outputs} outputs, and the data has at least "
                 f"{needed} classes or tokens. Raise the model's size, or set it to null to take the data's."
             )
+
+    def _outputs(self, model: nn.Module, batch: Any) -> int:
+        return self._logits_and_targets(model, batch)[0].shape[-1]
 
     def _aligned(self, targets: Tensor) -> Tensor:
         return targets
@@ -84,19 +88,31 @@ class Classification:
 class LanguageModel(Classification):
     """Cross-entropy per token, of logits (batch, tokens, vocabulary).
 
-    `shift_labels` is for data in Hugging Face's style, whose labels are the inputs, not yet shifted.
+    `shift_labels` is for data in Hugging Face's style, whose labels are the inputs, not yet shifted. With a large
+    vocabulary the logits are never whole, unless they are collected.
     """
 
     _last_axis_wins_up_to = 3
+    _large_head = LargeHead()  # for a subclass with an `__init__` of its own
 
     def __init__(self, label_smoothing: float = 0.0, shift_labels: bool = False, class_axis: int | None = None) -> None:
         super().__init__(label_smoothing, class_axis)
         self.shift_labels = shift_labels
+        self._large_head = LargeHead()
+
+    def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
+        if not self._large_head.vocabulary(model) or (context is not None and context._is_collecting):
+            return super().__call__(model, batch, context)
+        targets = self._aligned(targets_of(batch)).long()  # (B, T)
+        loss, hits = self._large_head(model, batch, targets, self.label_smoothing if model.training else 0.0)
+        return loss, (targets != IGNORE).sum(), {} if model.training else {"accuracy": hits}
 
     def finalize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}
 
     def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
+        if self.class_axis != 1:
+            self._large_head.examine(model, batch)
         super().check(model, batch, classes)
         if isinstance(batch, Mapping) and "input_ids" in batch and not self.shift_labels:
             inputs, labels = batch["input_ids"], batch["labels"]
@@ -106,6 +122,9 @@ class LanguageModel(Classification):
                     "The data's labels equal its input_ids, so the model would learn to copy. "
                     "Set task.shift_labels=true to predict the next token."
                 )
+
+    def _outputs(self, model: nn.Module, batch: Any) -> int:
+        return self._large_head.vocabulary(model) or super()._outputs(model, batch)
 
     def _aligned(self, targets: Tensor) -> Tensor:
         return F.pad(targets[..., 1:], (0, 1), value=IGNORE) if self.shift_labels else targets

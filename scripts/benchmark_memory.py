@@ -1,0 +1,107 @@
+"""Peak memory of whole runs: that of all their processes, above a tiny run's. A run that passes the cap is ended."""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+from _bench import TRAIN, in_turn, report, seconds_per_update, training_lines
+
+COMMON = ["hardware=cpu", "wandb.mode=disabled", "log.every=1", "log.sample_tokens=0", "eval.max_samples=32"]
+TINY = ["model.n_layer=1", "model.n_embd=16", "train.effective_batch_size=8", "train.max_steps=3"]
+MB = 2**20
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Measured:
+    peak_mb: float
+    seconds_per_update: float
+
+
+def measure(overrides: list[str], options: argparse.Namespace) -> Measured:
+    """Runs the command, and samples the memory of its processes. A page that several of them share counts once."""
+    with tempfile.TemporaryDirectory() as folder:
+        words = [*TRAIN, *COMMON, f"hardware.precision={options.precision}", *overrides, f"hydra.run.dir={folder}/run"]
+        process = psutil.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, start_new_session=True)
+        peak = 0.0
+        try:
+            while process.poll() is None:
+                peak = max(peak, _megabytes(process))
+                if peak > options.cap:
+                    sys.exit(f"{' '.join(overrides)} took more than --cap {options.cap} MB")
+                time.sleep(_POLL_SECONDS)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        if process.returncode:
+            sys.exit(f"{' '.join(overrides)} failed")
+        return Measured(peak, seconds_per_update(training_lines(Path(folder, "run")), after=1))
+
+
+def _megabytes(root: psutil.Process) -> float:
+    with contextlib.suppress(psutil.Error):  # one of them has just ended
+        if children := root.children(recursive=True):
+            return sum(process.memory_full_info().pss for process in (root, *children)) / MB
+        return root.memory_info().rss / MB  # much cheaper to read
+    return 0.0
+
+
+def compare(
+    title: str, cases: dict[str, list[str]], tiny: list[str], options: argparse.Namespace
+) -> dict[str, list[float]]:
+    """Prints the cases' peaks above the run `tiny`, and their times, against the first case. Returns the peaks."""
+    floor = measure(tiny, options).peak_mb
+    peaks: dict[str, list[float]] = {name: [] for name in cases}
+
+    def seconds(name: str) -> float:
+        measured = measure(cases[name], options)
+        peaks[name].append(measured.peak_mb - floor)
+        return measured.seconds_per_update
+
+    times = in_turn({name: partial(seconds, name) for name in cases}, options.rounds)
+    report(f"{title}: peak above a tiny run's {floor:,.0f} MB", "MB", peaks, next(iter(cases)))
+    report(f"{title}: time per update", "s", times, next(iter(cases)))
+    return peaks
+
+
+def loss(root: Path, options: argparse.Namespace) -> None:
+    """The default GPT with 50,000 tokens. `task=classification` is the same loss, from the whole logits."""
+    vocabulary, batch, length = 50_000, 32, 192
+    np.random.default_rng(0).integers(vocabulary, size=10**5, dtype=np.uint16).tofile(root / "train.bin")
+    run = ["data=tokens", f"data.path={root / 'train.bin'}", f"data.block_size={length}", "train.max_steps=3"]
+    run += [f"data.vocab_size={vocabulary}", f"train.effective_batch_size={batch}"]
+    cases = {"whole": [*run, "task=classification", "+task.class_axis=-1"], "in chunks": run}
+    logits = batch * length * vocabulary * 4 / MB
+    for name, peaks in compare("The loss", cases, TINY, options).items():
+        print(f"{name}: {np.median(peaks) / logits:.2f} of the logits' {logits:,.0f} MB")
+
+
+ROWS: dict[str, Callable[[Path, argparse.Namespace], None]] = {"loss": loss}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--cap", type=int, default=6000, metavar="MB", help="for all processes of one run")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as root:
+        os.environ["TRAINER_CACHE"] = f"{root}/cache"
+        for row in options.rows:
+            ROWS[row](Path(root), options)
+
+
+if __name__ == "__main__":
+    main()
