@@ -2,8 +2,8 @@
 # `defaults: [trainer_defaults, _self_]`.
 defaults:
   - _self_
+  - scheduler: cosine  # before optimizer, which may pick another
   - optimizer: adamw
-  - scheduler: cosine
   - model: gpt
   - task: language_model  # before data, which may pick another
   - data: python_source

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from trainer.launch.fork_server import start_process
-from trainer.optim import GMuon, Muon, _composite, _stacks
+from trainer.optim import GMuon, Muon, NorMuon, _composite, _stacks
 from trainer.optim.groups import param_groups
 
 RANKS = 3
@@ -16,6 +16,7 @@ STEPS = 3
 CASES = {
     "gmuon": (GMuon, {"ns_dtype": "fp32"}, 2**27, 3),
     "muon": (Muon, {}, 2**27, 3),
+    "normuon": (NorMuon, {"ns_dtype": "fp32", "cautious_decay": True}, 2**27, 3),
     "bf16": (GMuon, {"ns_dtype": "bf16", "split_qkv": True, "momentum_dtype": "bf16"}, 2**27, 3),
     "small_exchanges": (GMuon, {"ns_dtype": "fp32"}, 1, 3),
     "idle_rank": (GMuon, {"ns_dtype": "fp32"}, 2**27, 1),
@@ -78,7 +79,7 @@ def test_ranks_share_the_work_and_end_like_one_process(ranks, case):
     assert sorted(size for rank in shared for size in rank["orthogonalised"]) == alone["orthogonalised"]
     for rank in shared:
         torch.testing.assert_close(rank["weights"], shared[0]["weights"], atol=0, rtol=0)
-        torch.testing.assert_close(rank["state"], alone["state"], atol=0, rtol=0)
+        torch.testing.assert_close(rank["state"], alone["state"], atol=1e-7 if case == "normuon" else 0, rtol=0)
         torch.testing.assert_close(rank["weights"], alone["weights"], atol=atol / 10, rtol=0)
         torch.testing.assert_close(rank["orthogonality"], alone["orthogonality"], atol=atol, rtol=0)
         assert rank["collectives"] == (2 if case == "small_exchanges" else 1)

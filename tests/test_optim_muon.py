@@ -9,7 +9,7 @@ import torch
 from test_optim_newton_schulz import POLAR_EXPRESS, YOU, plain
 from torch import nn
 
-from trainer.optim import GMuon, Muon, _composite, _kernels, _stacks
+from trainer.optim import GMuon, Muon, NorMuon, _composite, _kernels, _stacks
 
 both = pytest.mark.parametrize("target", [GMuon, Muon])
 
@@ -32,6 +32,7 @@ def network():
             "up": nn.Linear(20, 80),
             "up_too": Conv1D(20, 80),
             "down": nn.Linear(80, 20),
+            "square": nn.Linear(20, 20),
             "norm": nn.LayerNorm(20),
             "head": nn.Linear(20, 40),
         }
@@ -40,7 +41,8 @@ def network():
 
 # (out, in) of what Muon takes
 HIDDEN = {"conv": (36, 12), "conv_too": (36, 12), "up": (80, 20), "up_too": (80, 20), "down": (20, 80)}
-ALL_2D = {"table": (40, 20), "up": (80, 20), "up_too": (80, 20), "down": (20, 80), "head": (40, 20)}
+HIDDEN["square"] = (20, 20)
+ALL_2D = {"table": (40, 20), "up": (80, 20), "up_too": (80, 20), "down": (20, 80), "head": (40, 20), "square": (20, 20)}
 
 
 def fill_gradients(params, seed):
@@ -51,18 +53,23 @@ def fill_gradients(params, seed):
 
 def gmuon_formulas(p, g, state, t, fans, lr, adamw_lr, weight_decay, **keys):
     lr = lr if fans else adamw_lr
-    p *= 1 - lr * weight_decay
     if fans:
         mu = keys.get("momentum", 0.95)
         state["m"] = mu * state["m"] + g
         u = mu * state["m"] + g if keys.get("nesterov", True) else state["m"]
         scales = {"rms_norm": 0.2 * max(fans) ** 0.5, "spectral_norm": (fans[0] / fans[1]) ** 0.5, None: 1}
-        coefficients = YOU if "ns_coefficients_preset" in keys else POLAR_EXPRESS
-        p -= lr * scales[keys.get("adjust_lr", "rms_norm")] * plain(u.flatten(1), coefficients).view(p.shape)
+        o = plain(u.flatten(1), YOU if "ns_coefficients_preset" in keys else POLAR_EXPRESS)
+        if beta := keys.get("normuon_beta"):
+            mean_square = o.square().mean(1 if len(o) >= o.shape[1] else 0, keepdim=True)
+            state["v"] = beta * state["v"] + (1 - beta) * mean_square
+            even = o / state["v"].clamp(min=1e-10).sqrt()
+            o = even * o.norm() / even.norm()
+        u = scales[keys.get("adjust_lr", "rms_norm")] * o.view(p.shape)
     else:
         b1, b2 = keys.get("betas", (0.9, 0.95))
         state["m"], state["v"] = b1 * state["m"] + (1 - b1) * g, b2 * state["v"] + (1 - b2) * g**2
-        p -= lr * state["m"] / (1 - b1**t) / ((state["v"] / (1 - b2**t)).sqrt() + keys.get("eps", 1e-8))
+        u = state["m"] / (1 - b1**t) / ((state["v"] / (1 - b2**t)).sqrt() + keys.get("eps", 1e-8))
+    p -= lr * (u + weight_decay * (u * p >= 0 if keys.get("cautious_decay") else 1) * p)
 
 
 def muon_formulas(p, g, state, t, fans, lr, adamw_lr, weight_decay, **_):
@@ -85,6 +92,9 @@ def muon_formulas(p, g, state, t, fans, lr, adamw_lr, weight_decay, **_):
         (GMuon, gmuon_formulas, HIDDEN, {"adjust_lr": "spectral_norm", "nesterov": False, "momentum": 0.8}),
         (GMuon, gmuon_formulas, HIDDEN, {"adjust_lr": None, "betas": [0.5, 0.7], "eps": 0.1}),
         (GMuon, gmuon_formulas, ALL_2D, {"matrices": "all_2d", "ns_coefficients_preset": "YOU_COEFFICIENTS"}),
+        (GMuon, gmuon_formulas, ALL_2D, {"matrices": "all_2d", "cautious_decay": True}),
+        (NorMuon, gmuon_formulas, HIDDEN, {"normuon_beta": 0.95}),
+        (NorMuon, gmuon_formulas, HIDDEN, {"normuon_beta": 0.5, "cautious_decay": True}),
         (Muon, muon_formulas, HIDDEN, {}),
         (Muon, muon_formulas, {**ALL_2D, "table": (20, 40)}, {"matrices": "all_2d"}),
     ],
@@ -229,7 +239,7 @@ def test_the_chosen_dtype_is_shown_and_kept_on_other_hardware(monkeypatch):
     assert "in fp32" in optimizer.describe()
     optimizer.load_state_dict(saved)
     assert optimizer.describe() == (
-        "Muon (5 Gram Newton-Schulz iterations in bf16) for 5 matrices, AdamW for 9 other tensors"
+        "Muon (5 Gram Newton-Schulz iterations in bf16) for 6 matrices, AdamW for 10 other tensors"
     )
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer.launch.fork_server import start_process
-from trainer.optim import SGD, AdamW, GMuon, Muon, _composite, _stacks, is_right_on_shards, local, shards
+from trainer.optim import SGD, AdamW, GMuon, Muon, NorMuon, _composite, _stacks, is_right_on_shards, local, shards
 from trainer.optim.groups import param_groups
 
 RANKS = 4
@@ -24,7 +24,8 @@ OURS = {
     "gmuon": partial(GMuon, ns_dtype="fp32"),
     "gmuon_bf16": partial(GMuon, ns_dtype="bf16", split_qkv=True, momentum_dtype="bf16"),
     "muon": partial(Muon, split_qkv=True),
-    "small_waves": partial(GMuon, ns_dtype="fp32"),
+    "normuon": partial(NorMuon, ns_dtype="fp32", split_qkv=True, cautious_decay=True),
+    "small_waves": partial(NorMuon, ns_dtype="fp32"),
 }
 FOREIGN = {
     f"{package}.{name}": (package, name)

@@ -1,4 +1,4 @@
-"""What must hold for every file in conf/optimizer."""
+"""What must hold for every file in conf/optimizer that names a class of ours."""
 
 import copy
 import inspect
@@ -20,7 +20,7 @@ import trainer.optim
 from trainer.optim.groups import param_groups
 
 ROOT = Path(__file__).parents[1]
-FILES = sorted((ROOT / "conf" / "optimizer").glob("*.yaml"))
+FILES = [path for path in sorted(ROOT.glob("conf/optimizer/*.yaml")) if "_target_: trainer." in path.read_text()]
 
 
 @pytest.fixture(params=FILES, ids=lambda path: path.stem)
@@ -72,7 +72,8 @@ def through_a_file(state):
 
 def test_the_file_lists_arguments_of_its_target(config):
     assert list(config)[:4] == ["_target_", "lr", "blr", "weight_decay"]
-    assert config.keys() - {"_target_", "blr"} <= inspect.signature(target(config)).parameters.keys()
+    takes = {name for kind in target(config).__mro__[:2] for name in inspect.signature(kind).parameters}
+    assert config.keys() - {"_target_", "blr"} <= takes
 
 
 @pytest.mark.parametrize("momentum_dtype", [None, "bf16"])
@@ -282,6 +283,7 @@ def calls_of_a_step(config, layers, lr, momentum_dtype):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(20, 20) for _ in range(layers)))
     exact = {"ns_dtype": "fp32"} if "ns_dtype" in config else {}
+    exact |= {"cautious_decay": True} if "normuon_beta" in config else {}
     optimizer = build(config, model, lr=lr, weight_decay=0.1, momentum_dtype=momentum_dtype, **exact)
     for p in model.parameters():
         p.grad = torch.randn_like(p)

@@ -32,6 +32,13 @@ FEATURES = {
         "eval.mode=max",
         "eval.patience=3",
     ],
+    "averaging optimizers in two phases": [
+        *GAN,
+        "optimizer=schedule_free",
+        "optimizer.eps=1e-3",
+        "optimizer@phases.critic.optimizer=schedule_free",
+        "data.test={_target_:toys.Points,size:19,seed:6}",
+    ],
     "segmentation": ["data=masks", "model=pixelwise", "task=segmentation", "eval.predictions=true"],
     "multi-label": ["data=labels", "model=small", "task=multi_label", "optimizer=sgd"],
     "a stream with context noise": [

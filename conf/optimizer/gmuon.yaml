@@ -3,6 +3,7 @@ _target_: trainer.optim.GMuon
 lr: null
 blr: 0.064
 weight_decay: 0.0
+cautious_decay: false  # decay a weight only where the update also moves it towards zero
 adamw_lr: null  # null: the same as lr
 momentum: 0.95
 nesterov: true

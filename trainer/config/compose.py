@@ -194,6 +194,7 @@ class Composer(Loader):
             chosen: Any = OmegaConf.to_container(config.hydra.runtime.choices)
             # In Hydra the primary config's picks would beat those of an experiment that is typed.
             wanted = combine(file.picks for file in files if "experiment" in picked and _is_in(file, "experiment"))
+            wanted = _picks_without_phases(files) | wanted
             lost = {g: f"{g}='{name}'" for g, name in wanted.items() if chosen.get(g, name) != name and g not in lines}
             if not lost:
                 break
@@ -281,6 +282,13 @@ def _names(pick: Override) -> list[str]:
     value = None if pick.is_delete() else pick.value()
     names = value if isinstance(value, list) else [value]
     return [str(name).removesuffix(".yaml").removesuffix(".yml") for name in names if name not in (None, "null")]
+
+
+def _picks_without_phases(files: list[File]) -> dict[str, str]:
+    """Undoes what a phase's option picks for the whole run, as schedule_free does its scheduler."""
+    of_phases = [file for file in files if file.package.startswith("phases.")]
+    others = combine(file.picks for file in files if file not in of_phases)
+    return {group: others[group] for file in of_phases for group in file.picks if group in others}
 
 
 def _is_in(file: File, *groups: str) -> bool:

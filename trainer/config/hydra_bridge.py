@@ -195,7 +195,7 @@ class Loader(ConfigLoaderImpl):
             picks = {
                 str(group.group).lstrip("/"): group.value
                 for group in groups
-                if isinstance(group.value, str) and group.package in (None, "_global_.task")
+                if isinstance(group.value, str) and group.package in (None, "_global_.task", "_global_.scheduler")
             }
             is_hydras = default.package.partition(".")[0] == "hydra"
             values: Any = {} if is_hydras else OmegaConf.to_container(loaded.config, enum_to_str=True)

@@ -69,7 +69,8 @@ class Loop:
         self._save(regular=True)
         self._writer.wait()
         if not self._stopping:
-            self._test(self._record.folder if progress.best and progress.best["step"] != progress.step else None)
+            with run.averaging.swapped_in():
+                self._test(self._record.folder if progress.best and progress.best["step"] != progress.step else None)
         return self._stopping
 
     def evaluate_only(self, source: Path) -> int:
@@ -78,7 +79,8 @@ class Loop:
         if self._run.data.validations:
             self._evaluate()
         if not self._stopping:
-            self._test(source if source.is_dir() else None)
+            with self._run.averaging.swapped_in():
+                self._test(source if source.is_dir() else None)
         return self._stopping
 
     def _is_finished(self) -> bool:
@@ -101,7 +103,8 @@ class Loop:
             self._speed.samples += sum(len(micro_batch.places) for micro_batch in micro_batches)
             for phase in others:
                 if phase.is_due(progress.step) and not (own := self._run_phase(phase, micro_batches, line)).skipped:
-                    run.window.add({phase.label("grad_norm"): own.grad_norm()}, 1)
+                    share = 1 / run.ranks.size  # so that an update counts once, also after a resume on other ranks
+                    run.window.add({phase.label("grad_norm"): own.grad_norm() * share}, share)
         if others:
             train_only(self._trained, self._trained)
         if run.ranks.size > 1:
@@ -159,7 +162,7 @@ class Loop:
         if self._is_due(goal.every, progress.step) and not self._evaluate_once():
             return
         if run.hooks.listen_to("after_update"):
-            with self._speed.paused():
+            with self._speed.paused(), run.averaging.swapped_in(keep_edits=True):
                 run.hooks.call("after_update", self._view())
         if not self._is_finished():
             is_out_of_patience = goal.patience is not None and progress.evaluations_since_best >= goal.patience
@@ -183,11 +186,14 @@ class Loop:
         run, progress, goal = self._run, self._progress, self._config.eval
         self._check_finite()
         with self._speed.paused():
-            if (metrics := self._score(run.data.validations)) is None:
+            with run.averaging.swapped_in():
+                metrics = self._score(run.data.validations)
+            if metrics is None:
                 return
             view = self._view()
             view.metrics |= metrics
-            metrics |= run.hooks.call("after_evaluation", view)
+            with run.averaging.swapped_in(keep_edits=True):
+                metrics |= run.hooks.call("after_evaluation", view)
             if goal.metric not in {*metrics, "train/loss"}:
                 raise AgreedError(unknown_objective(goal.metric, list(metrics)))
             self._has_unsaved_best = progress.judge(metrics, goal.metric, goal.mode)

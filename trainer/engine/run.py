@@ -11,6 +11,7 @@ from trainer.checkpoint.state import revived
 from trainer.checkpoint.weights import load_weights
 from trainer.config.plan import Plan
 from trainer.config.schema import Config
+from trainer.engine.averaging import Averaging
 from trainer.engine.data import Data
 from trainer.engine.ema import Ema
 from trainer.engine.evaluate import Evaluator
@@ -72,6 +73,9 @@ class Run:
     notes: list[str]
     window: Means = field(default_factory=Means)  # this rank's sums since the last line of metrics
 
+    def __post_init__(self) -> None:
+        self.averaging = Averaging(phase.optimizer for phase in self.phases)
+
     def headline(self) -> dict[str, Any]:
         return {
             "lr": self.plan.peak_lr,
@@ -121,6 +125,7 @@ class Run:
         return {
             "step": self.progress.step,
             **self.weights(),
+            **self.averaging.checkpoint_entries({"model": self.learner.model, "task": self.learner.task_module}),
             **main.state_dict(),
             "phases": {phase.name: phase.state_dict() for phase in others},
             "config": redact(self.config.model_dump()),
@@ -139,6 +144,8 @@ class Run:
         """Puts back all but the raw weights and the progress, which the run was built with."""
         state, rank = revived(resumption.state), self.ranks.rank
         self.load_ema(state)
+        if "training_weights" in state:
+            self.load_weights(state["training_weights"], str(resumption.path))
         for phase in self.phases:
             saved = state["phases"].get(phase.name, state)
             phase.load_state_dict(saved, resumption.changed_settings)

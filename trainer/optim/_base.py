@@ -94,7 +94,7 @@ class BaseOptimizer(Optimizer):
 def _restored(p: Tensor, key: str, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    if key == "step":
+    if key in ("step", "mean_square"):  # whole on every rank, and not shaped like the parameter
         return value.to(p.device, torch.float32, copy=True)
     if value.shape != p.shape:
         raise ValueError(

@@ -14,6 +14,7 @@ from trainer.optim._base import BaseOptimizer, Group, buckets, gradient, uniform
 from trainer.optim._orthogonality import Orthogonality
 from trainer.optim._settings import checked
 from trainer.optim._stacks import Matrix, Stack, Wave
+from trainer.optim._stages import decay_cautiously
 from trainer.optim.dtypes import DTYPES, fastest_dtype
 from trainer.optim.groups import param_groups
 from trainer.optim.newton_schulz import newton_schulz, operations, without_autocast
@@ -22,7 +23,7 @@ _COMPILED_SHAPES = 128  # Newton-Schulz is compiled once per shape of stack
 
 
 class MuonBase(BaseOptimizer):
-    """The common base of GMuon and Muon. Each group has an `algorithm`, "muon" or "adam"."""
+    """The common base of GMuon, NorMuon and Muon. Each group has an `algorithm`, "muon" or "adam"."""
 
     _gram: ClassVar[bool]
     _ns_eps: ClassVar[float]
@@ -72,6 +73,8 @@ class MuonBase(BaseOptimizer):
         how += f" in {group['ns_dtype']}"
         how += ", CUDA kernels" if self.defaults.get("ns_use_kernels") else ""
         how += ", QKV split" if group["split_qkv"] else ""
+        how += ", normalised by neuron" if "normuon_beta" in group else ""
+        how += ", cautious decay" if is_cautious(group) else ""
         matrices = "1 matrix" if counts["muon"] == 1 else f"{counts['muon']} matrices"
         others = "1 other tensor" if counts["adam"] == 1 else f"{counts['adam']} other tensors"
         return f"Muon ({how}) for {matrices}, {self._adam_name} for {others}"
@@ -164,7 +167,8 @@ class MuonBase(BaseOptimizer):
         rows = [(gradient(p), self._momentum(p, "momentum_buffer", group)) for p in params]
         for _, (grads, buffers) in uniform_batches(rows):
             self._accumulate(buffers, grads, group["momentum"])
-        self._decay(group, params)
+        if not is_cautious(group):
+            self._decay(group, params)
 
     def _update_all(self) -> None:
         super()._update_all()
@@ -181,16 +185,22 @@ class MuonBase(BaseOptimizer):
             results = _exchange.updates(wave, self._fill, orthogonalise)
             if meter:
                 meter.add_wave(results)
-            for stack, updates in results:
-                self._apply(stack, updates.float())
+            for stack, updates in self._finished(results):
+                self._apply(stack, updates)
         self.orthogonality = meter.by_group([group["name"] for group in self.param_groups]) if meter else {}
 
+    def _finished(self, results: list[tuple[Stack, Tensor]]) -> Iterator[tuple[Stack, Tensor]]:
+        """Turns a wave's orthogonalised stacks into the directions of their steps, in fp32."""
+        return ((stack, updates.float()) for stack, updates in results)
+
     def _apply(self, stack: Stack, updates: Tensor) -> None:
-        for alike in buckets(zip(stack, updates.unbind(), strict=True), lambda pair: (pair[0].group, pair[0].fans)):
+        for alike in buckets(zip(stack, updates.unbind(), strict=True), lambda pair: pair[0].group):
             first = alike[0][0]
             group = self.param_groups[first.group]
             weights = [matrix.of(matrix.param) for matrix, _ in alike]
             steps = [update.view_as(weight) for (_, update), weight in zip(alike, weights, strict=True)]
+            if is_cautious(group):
+                decay_cautiously(weights, steps, learning_rate(group) * group["weight_decay"])
             factor = -learning_rate(group) * self._scale(group, *first.fans)
             if isinstance(factor, Tensor):  # as `alpha`, it would be read by the host
                 steps, factor = list(torch._foreach_mul(steps, factor)), 1.0
@@ -215,10 +225,10 @@ class MuonBase(BaseOptimizer):
             for name, p, layout in zip(group["param_names"], group["params"], group["layouts"], strict=True):
                 ranks = self._ranks(name, p)
                 qkv_dim = _roles.qkv_dim(name, p) if group["split_qkv"] else None
-                for shape, part, bounds in _stacks.parts(p, qkv_dim, ranks):
-                    fans = (shape[1], shape[0]) if layout in self._transposed else shape
+                transposed = layout in self._transposed
+                for third, (shape, part, bounds) in enumerate(_stacks.parts(p, qkv_dim, ranks)):
                     cost = operations(*shape, self._gram)
-                    yield Matrix(p, index, part, ranks, bounds, shape, fans, cost, dtype, coefficients)
+                    yield Matrix(p, index, third, part, ranks, bounds, shape, transposed, cost, dtype, coefficients)
 
     def _fill(self, stack: Stack, directions: Tensor) -> None:
         pairs = zip(stack, directions.unbind(), strict=True)
@@ -259,6 +269,10 @@ class MuonBase(BaseOptimizer):
 
     def _adam(self, group: Group, params: list[Tensor]) -> None:
         raise NotImplementedError
+
+
+def is_cautious(group: Group) -> bool:
+    return bool(group.get("cautious_decay") and group["weight_decay"])
 
 
 def learning_rate(group: Group) -> Any:

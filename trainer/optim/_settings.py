@@ -19,10 +19,10 @@ def _betas(key: str, value: Any) -> tuple[float, ...]:
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["weight_decay", "eps", "dampening"], check.number),
-    **dict.fromkeys(["nesterov", "amsgrad", "maximize", "split_qkv", "ns_use_kernels"], check.flag),
+    **dict.fromkeys(["nesterov", "amsgrad", "maximize", "split_qkv", "ns_use_kernels", "cautious_decay"], check.flag),
     "lr": lambda key, value: value if isinstance(value, Tensor) else check.number(key, value),
     "adamw_lr": lambda key, value: None if value is None else check.number(key, value),
-    "momentum": check.fraction,
+    **dict.fromkeys(["momentum", "normuon_beta"], check.fraction),
     "betas": _betas,
     "momentum_dtype": partial(check.choice, options=[None, *DTYPES]),
     "ns_dtype": partial(check.choice, options=["auto", *DTYPES]),

@@ -24,11 +24,12 @@ class Matrix:
 
     param: Tensor
     group: int
+    third: int  # 0 for a whole parameter
     part: tuple[int, int, int] | None  # (dim, start, length) within this rank's share of the parameter
     ranks: Ranks
     bounds: tuple[int, ...]  # shard s has the rows from bounds[s] to bounds[s + 1]
     shape: tuple[int, int]
-    fans: tuple[int, int]  # (out, in)
+    transposed: bool  # it is read as (in, out)
     cost: int
     dtype: torch.dtype
     coefficients: Coefficients
@@ -36,6 +37,16 @@ class Matrix:
     @property
     def elements(self) -> int:
         return self.shape[0] * self.shape[1]
+
+    @property
+    def fans(self) -> tuple[int, int]:
+        """(out, in)"""
+        return (self.shape[1], self.shape[0]) if self.transposed else self.shape
+
+    @property
+    def has_row_statistics(self) -> bool:
+        """Whether NorMuon keeps a mean per row, not per column: the longer side has them, else the outputs."""
+        return self.shape[0] > self.shape[1] or (self.shape[0] == self.shape[1] and not self.transposed)
 
     def rows_on(self, shard: int) -> range:
         return range(self.bounds[shard], self.bounds[shard + 1])
@@ -70,7 +81,9 @@ def parts(
 def stacks(matrices: Iterable[Matrix]) -> list[Stack]:
     """Matrices that can go through Newton-Schulz together, in the fewest and evenest stacks that fit."""
     result = []
-    for alike in buckets(matrices, lambda m: (m.shape, m.bounds, m.param.device, m.dtype, m.coefficients)):
+    for alike in buckets(
+        matrices, lambda m: (m.shape, m.transposed, m.bounds, m.param.device, m.dtype, m.coefficients)
+    ):
         count = -(-len(alike) // max(_stack_elements(alike[0]) // alike[0].elements, 1))
         result += [alike[first::count] for first in range(count)]
     return result

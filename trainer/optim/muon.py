@@ -1,21 +1,23 @@
-"""The update rules of GMuon (as in RAEv2) and Muon (as in ELF)."""
+"""The update rules of GMuon (as in RAEv2), NorMuon and Muon (as in ELF)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from trainer.optim import _kernels, _roles
+from trainer.optim import _kernels, _roles, _stages
 from trainer.optim._base import Group, gradient, uniform_batches
-from trainer.optim._composite import MuonBase, learning_rate
-from trainer.optim._stacks import Matrix
+from trainer.optim._composite import MuonBase, is_cautious, learning_rate
+from trainer.optim._settings import checked
+from trainer.optim._stacks import Matrix, Stack
 from trainer.optim.newton_schulz import GRAM_EPS, resolve_coefficients
 from trainer.optim.shards import local
 from trainer.optim.standard import adamw_update
 
-__all__ = ["GMuon", "Muon", "MuonBase"]
+__all__ = ["GMuon", "Muon", "MuonBase", "NorMuon"]
 
 
 class GMuon(MuonBase):
@@ -39,6 +41,7 @@ class GMuon(MuonBase):
         adamw_lr: float | None = None,
         weight_decay: float = 0.0,
         momentum: float = 0.95,
+        cautious_decay: bool = False,
         nesterov: bool = True,
         betas: Sequence[float] = (0.9, 0.95),
         eps: float = 1e-8,
@@ -55,6 +58,7 @@ class GMuon(MuonBase):
             lr=lr,
             weight_decay=weight_decay,
             momentum=momentum,
+            cautious_decay=cautious_decay,
             nesterov=nesterov,
             betas=betas,
             eps=eps,
@@ -96,7 +100,50 @@ class GMuon(MuonBase):
         return math.sqrt(fan_out / fan_in) if group["adjust_lr"] == "spectral_norm" else 1.0
 
     def _adam(self, group: Group, params: list[Tensor]) -> None:
+        if is_cautious(group):
+            # AdamW's direction has the signs of its first moment, as this step is about to make it.
+            grads = [gradient(p) for p in params]
+            old = [self._momentum(p, "exp_avg", group).to(p.dtype) for p in params]
+            moments = torch._foreach_lerp(old, grads, 1 - group["betas"][0])
+            _stages.decay_cautiously([local(p) for p in params], moments, learning_rate(group) * group["weight_decay"])
+            group = {**group, "weight_decay": 0.0}
         adamw_update(self, group, params)
+
+
+class NorMuon(GMuon):
+    """GMuon with one more stage, which evens out the sizes of the neurons' updates (arXiv 2510.05491).
+
+    Each row or column of an orthogonalised update is divided by the root of its running mean square, whose decay is
+    `normuon_beta`, and the update is scaled back to its norm. The other arguments are GMuon's.
+    """
+
+    def __init__(
+        self,
+        params: nn.Module | ParamsT,
+        lr: float = 1e-3,
+        *,
+        normuon_beta: float = 0.95,
+        weight_decay: float = 0.0,
+        ns_dtype: str = "auto",
+        **settings: Any,
+    ) -> None:
+        own = checked(normuon_beta=normuon_beta)
+        super().__init__(params, lr, weight_decay=weight_decay, ns_dtype=ns_dtype, **settings)
+        self.defaults |= own
+        for group in self.param_groups:
+            group.setdefault("normuon_beta", own["normuon_beta"])
+
+    def _finished(self, results: list[tuple[Stack, Tensor]]) -> Iterator[tuple[Stack, Tensor]]:
+        for (stack, updates), sums in zip(results, _stages.sums_of_squares(results), strict=True):
+            betas = [self.param_groups[matrix.group]["normuon_beta"] for matrix in stack]
+            yield stack, updates * _stages.normalising_factors(stack, sums, [*map(self._mean_square, stack)], betas)
+
+    def _mean_square(self, matrix: Matrix) -> Tensor:
+        state = self.state[matrix.param]
+        if "mean_square" not in state:
+            shape = 3 if matrix.part else 1, max(matrix.shape)
+            state["mean_square"] = torch.zeros(shape, dtype=torch.float32, device=matrix.param.device)
+        return state["mean_square"][matrix.third]
 
 
 class Muon(MuonBase):
