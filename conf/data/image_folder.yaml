@@ -23,5 +23,6 @@ val_transform:
     size: ${data.image_size}
   - _target_: torchvision.transforms.v2.CenterCrop
     size: ${data.image_size}
+erase_probability: null  # of filling a random box of a training image with noise
 mean: [0.485, 0.456, 0.406]  # ImageNet's, which torchvision's pretrained weights expect
 std: [0.229, 0.224, 0.225]

@@ -13,14 +13,15 @@ OPTION_GROUPS = ("optimizer", "scheduler", "model", "data", "task", "tracker")
 LAYER_GROUPS = ("recipe", "experiment")
 GROUPS = (*OPTION_GROUPS, "hardware", *LAYER_GROUPS)
 # The user names what is below these keys, so nothing there needs a `+`.
-OPEN_KEYS = ("eval.metrics.", "hooks.", "phases.", "tracker.", "data.test.", "data.val_sets.")
+OPEN_KEYS: tuple[str, ...] = ("eval.metrics.", "hooks.", "phases.", "tracker.", "data.test.", "data.val_sets.")
+OPEN_KEYS += ("data.sources.", "data.mix_images.")
 # What the engine reads from an option, whether its file has these keys or not.
 _ENGINE_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"lr": None, "blr": None, "weight_decay": None},
     "scheduler": {"interval": "step"},
     "data": {"collate": None},
 }
-BESIDE_GIVEN_DATA = ("collate", "test", "val_sets")
+BESIDE_GIVEN_DATA = ("collate", "test", "val_sets", "mix_images")
 WARMUP_LENGTHS = ("warmup_steps", "warmup_epochs", "warmup_ratio")
 _ALTERNATIVES = (
     ("optimizer", ("lr", "blr")),

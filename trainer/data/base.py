@@ -8,6 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from trainer.data.mixture_order import Share
+
 
 class BatchedDataset(Dataset[tuple[Tensor, Tensor]]):
     """A data set that makes a whole batch at once, with no collation."""
@@ -45,3 +47,6 @@ class Splits:
     decode: Callable[[Sequence[int]], str] | None = None
     # What using the trained model takes, as plain data that every checkpoint carries.
     inference: dict[str, Any] = field(default_factory=dict)
+    # A mixture's further validation sets, by name, and the parts of `train` with their weights.
+    val_sets: dict[str, Any] = field(default_factory=dict)
+    shares: list[Share] = field(default_factory=list)

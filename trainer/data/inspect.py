@@ -78,6 +78,11 @@ def pair(batch: Any) -> tuple[Tensor, Tensor] | None:
     return None
 
 
+def class_names(dataset: Any) -> list[str] | None:
+    classes = getattr(dataset, "classes", None)
+    return [str(name) for name in classes] if isinstance(classes, list) else None
+
+
 def infer_size(name: str, stated: Mapping[str, int], batch: Any, dataset: Any, readers: Sequence[_Reader]) -> Any:
     """The model argument `name` as the data implies it, or None."""
     if name in stated:

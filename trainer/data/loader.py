@@ -11,11 +11,18 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from trainer.config.plan import Batch
 from trainer.data.base import BatchedDataset
+from trainer.data.mixture_order import MixtureOrder
 from trainer.data.order import MicroBatch, Order, passes_of, share
 from trainer.data.seeding import GENERATORS, derive, mix
 from trainer.data.workers import stop_workers, worker_options
 
 Collate = Callable[[list[Any]], Any]
+# Makes a micro-batch from: a reader of any rows of the effective batch, its own rows, the batch's size and position.
+Take = Callable[[Callable[[np.ndarray], Any], slice, int, int], Any]
+
+
+def take_own_rows(read: Callable[[np.ndarray], Any], rows: slice, size: int, position: int) -> Any:
+    return read(np.arange(rows.start, rows.stop))
 
 
 class Reader:
@@ -61,14 +68,18 @@ class Reader:
 
 
 class _Updates(Dataset[Any]):
-    def __init__(self, reader: Reader, order: Order, batch: Batch, rank: int) -> None:
-        self.reader, self.order, self.batch, self.rank = reader, order, batch, rank
+    def __init__(self, reader: Reader, order: Order | MixtureOrder, batch: Batch, rank: int, take: Take) -> None:
+        self.reader, self.order, self.batch, self.rank, self.take = reader, order, batch, rank, take
 
     def __getitem__(self, position: int) -> list[MicroBatch]:
         indices, seeds = self.order.batch(position)
         mine, first = share(len(indices), self.rank, self.batch.ranks), position * self.batch.effective
+
+        def read(rows: np.ndarray) -> Any:
+            return self.reader.read(indices[rows], seeds[rows])
+
         return [
-            MicroBatch(self.reader.read(indices[rows], seeds[rows]), np.arange(first + rows.start, first + rows.stop))
+            MicroBatch(self.take(read, rows, len(indices), position), np.arange(first + rows.start, first + rows.stop))
             for rows in passes_of(mine, self.batch.passes_for(len(indices)))
         ]
 
@@ -82,10 +93,16 @@ class _Fixed(Dataset[Any]):
 
 
 def training_batches(
-    reader: Reader, order: Order, position: int, batch: Batch, rank: int, **workers: Any
+    reader: Reader,
+    order: Order | MixtureOrder,
+    position: int,
+    batch: Batch,
+    rank: int,
+    take: Take = take_own_rows,
+    **workers: Any,
 ) -> Iterator[list[MicroBatch]]:
     """Yields this rank's micro-batches of each update from `position` on."""
-    return _load(_Updates(reader, order, batch, rank), itertools.count(position), **workers)
+    return _load(_Updates(reader, order, batch, rank, take), itertools.count(position), **workers)
 
 
 def validation_batches(

@@ -34,7 +34,7 @@ class Order:
         if self._place != (epoch, chunk):
             self._place, size = (epoch, chunk), self._per_chunk * self._batch_size
             places = np.arange(chunk * size, min((chunk + 1) * size, self._samples))
-            self._indices = _permute(places, self._samples, derive("order", self._seed, epoch))
+            self._indices = permute(places, self._samples, derive("order", self._seed, epoch))
             self._seeds = mix(self._indices, derive("augmentation", self._seed, epoch))
         rows = slice(batch * self._batch_size, (batch + 1) * self._batch_size)
         return self._indices[rows], self._seeds[rows]
@@ -53,7 +53,7 @@ def passes_of(part: slice, passes: int) -> list[slice]:
     return [slice(part.start + piece.start, part.start + piece.stop) for piece in pieces]
 
 
-def _permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
+def permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
     """Those `places` of a random permutation of range(size), without holding a large one in memory."""
     if size <= _CHUNK:
         return np.argsort(mix(np.arange(size), key), kind="stable")[places]

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 
 from trainer.config.plan import Batch
 from trainer.data.inspect import digest
-from trainer.data.loader import Collate
+from trainer.data.loader import Collate, Take, take_own_rows
 from trainer.data.order import MicroBatch, passes_of, share
 from trainer.data.seeding import derive, seed_all
 from trainer.data.workers import stop_workers, worker_options
@@ -120,10 +120,18 @@ class StreamBatches:
     """This rank's micro-batches of each update. A rank that runs dry sits out until all have; then an epoch starts."""
 
     def __init__(
-        self, stream: Stream, position: int, batch: Batch, ranks: Ranks, seed: int, workers: int, drop_last: bool
+        self,
+        stream: Stream,
+        position: int,
+        batch: Batch,
+        ranks: Ranks,
+        seed: int,
+        workers: int,
+        drop_last: bool,
+        take: Take = take_own_rows,
     ) -> None:
         self._stream, self._position, self._batch, self._ranks = stream, position, batch, ranks
-        self._seed, self._workers, self._drop_last = seed, workers, drop_last
+        self._seed, self._workers, self._drop_last, self._take = seed, workers, drop_last, take
         self.epoch, self._dry, self._epoch_is_empty = 0, False, True
         self._loader: Any = None
         self._chunks: Any = None
@@ -147,14 +155,21 @@ class StreamBatches:
             self.close()
             self.epoch, self._dry, self._epoch_is_empty = self.epoch + 1, False, True
         self._epoch_is_empty = False
-        batch, first = self._batch, self._position * self._batch.effective
+        batch, position, first = self._batch, self._position, self._position * self._batch.effective
         self._position += 1
         if sharded:
             first += share(batch.effective, ranks.rank, ranks.size).start
             parts = passes_of(slice(0, len(chunk)), batch.passes_for(len(chunk) * ranks.size))
         else:
             parts = passes_of(share(len(chunk), ranks.rank, ranks.size), batch.passes_for(len(chunk)))
-        return [MicroBatch(self._stream.collate(chunk[r]), np.arange(first + r.start, first + r.stop)) for r in parts]
+
+        def read(rows: np.ndarray) -> Any:
+            return self._stream.collate([chunk[row] for row in rows])
+
+        return [
+            MicroBatch(self._take(read, rows, len(chunk), position), np.arange(first + rows.start, first + rows.stop))
+            for rows in parts
+        ]
 
     def _next_chunk(self) -> list[Any]:
         while not self._dry:

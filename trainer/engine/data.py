@@ -13,6 +13,7 @@ from trainer.config.plan import Plan
 from trainer.config.schema import Config
 from trainer.data import inspect, loader
 from trainer.data.base import Splits
+from trainer.data.mixture_order import MixtureOrder
 from trainer.data.order import MicroBatch, Order
 from trainer.data.seeding import seed_all
 from trainer.data.stream import Stream, StreamBatches
@@ -44,11 +45,13 @@ class Data:
         self._config, self._ranks = config, ranks
         self._workers = {"workers": config.hardware.workers, "pin": device.torch.type == "cuda"}
         option = dict(config.data)
+        mix_images = option.pop("mix_images", None)
         seed_all(config.seed)
         with ranks.first_goes_first():
             collate, further = _collate(option.pop("collate", None)), _take_further_sets(option)
             self.splits = Splits(given["train"], given.get("val")) if "train" in given else _splits(option)
             sets = {"train": self.splits.train, "val": self.splits.val}
+            sets |= {f"val_sets.{name}": set_ for name, set_ in self.splits.val_sets.items()}
             sets |= {key: _one_set(node, f"data.{key}") for key, node in further.items()}
         readers = {key: _open(set_, collate, ranks, f"data.{key}") for key, set_ in sets.items() if set_ is not None}
         self.train, self.val = readers.pop("train"), readers.get("val")
@@ -79,16 +82,25 @@ class Data:
         labelled = [part for part in (self.train, self.val) if isinstance(part, loader.Reader)]
         splits, example = self.splits, self.example.data
         self.size = cache(lambda name: inspect.infer_size(name, splits.sizes, example, splits.train, labelled))
+        self._take: loader.Take = loader.take_own_rows
+        if mix_images is not None:
+            from trainer.data.images.mixing import image_mixer
+
+            self._take = image_mixer(mix_images, example, partial(self.size, "num_classes"), config.seed) or self._take
 
     def training_batches(self, plan: Plan, position: int) -> Any:
         """An iterator of this rank's micro-batches, a list for each update. It has `close()`."""
         config, batch, ranks = self._config, plan.batch, self._ranks
         if isinstance(self.train, Stream):
-            workers = config.hardware.workers
-            return StreamBatches(self.train, position, batch, ranks, config.seed, workers, config.train.drop_last)
+            workers, drop_last = config.hardware.workers, config.train.drop_last
+            return StreamBatches(self.train, position, batch, ranks, config.seed, workers, drop_last, self._take)
         assert self.samples and plan.steps_per_epoch
-        order = Order(self.samples, batch.effective, plan.steps_per_epoch, config.seed)
-        return loader.training_batches(self.train, order, position, batch, ranks.rank, **self._workers)
+        order: Order | MixtureOrder
+        if self.splits.shares:
+            order = MixtureOrder(self.splits.shares, batch.effective, config.seed)
+        else:
+            order = Order(self.samples, batch.effective, plan.steps_per_epoch, config.seed)
+        return loader.training_batches(self.train, order, position, batch, ranks.rank, self._take, **self._workers)
 
     def _held_out(self, name: str, reader: loader.Reader | Stream, limit: int | None) -> HeldOut:
         if isinstance(reader, Stream):
@@ -135,8 +147,7 @@ def _splits(node: Mapping[str, Any]) -> Splits:
             raise UsageError(f"Unknown key data.{key}: a data option has train, val, val_sets, test and collate.")
     train = instantiate(node["train"], "data.train")
     val = None if node.get("val") is None else instantiate(node["val"], "data.val")
-    classes = getattr(train, "classes", None)
-    return Splits(train, val, class_names=[str(name) for name in classes] if isinstance(classes, list) else None)
+    return Splits(train, val, class_names=inspect.class_names(train))
 
 
 def _collate(node: Any) -> loader.Collate | None:

@@ -7,6 +7,7 @@ from typing import Any
 from trainer.config.objective import direction
 from trainer.data.inspect import digest
 from trainer.data.loader import Reader
+from trainer.data.mixture_order import describe_shares
 from trainer.engine.phase import MAIN, Phase, config_key, group_names
 from trainer.engine.run import Run
 from trainer.optim.muon import MuonBase
@@ -33,6 +34,7 @@ def describe(run: Run, notes: Sequence[str], brief: bool) -> str:
     rows = [
         ("model", f"{choices['model']}: {size}"),
         ("data", f"{choices['data']}: {_data(run)}"),
+        *(("source", line) for line in describe_shares(run.data.splits.shares, plan.max_steps * batch.effective)),
         ("device", run.learner.device.describe() + (", compiled" if config.hardware.compile else "")),
         ("batch", split),
         ("length", f"{_some(plan.max_steps, 'update')}{epochs}{clip}{ema}"),

@@ -31,6 +31,14 @@ class Classification:
         self.class_axis = check_key.choice("class_axis", class_axis, [1, -1, None])
 
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
+        if model.training and (shares := targets_of(batch)).is_floating_point():  # (B, C), from data.mix_images
+            logits = at_least_fp32(predict(model, batch))
+            shares = F.pad(shares, (0, logits.shape[1] - shares.shape[1]))  # a head may have spare outputs
+            return (
+                F.cross_entropy(logits, shares, reduction="sum", label_smoothing=self.label_smoothing),
+                len(shares),
+                {},
+            )
         logits, targets = self._logits_and_targets(model, batch)  # (B, ..., C), (B, ...)
         rows, labels = logits.flatten(0, -2), targets.flatten()  # (N, C), (N,)
         smoothing = self.label_smoothing if model.training else 0.0

@@ -1,19 +1,24 @@
 """Images held in memory as bytes, and cropped, flipped and normalised a whole batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
 from torch import Tensor
 
 from trainer.data.base import BatchedDataset
 from trainer.data.images.options import channel_statistics
+from trainer.data.seeding import derive, seed_all
 from trainer.hardware.workarounds import image_memory_format
 
 
 class InMemoryImages(BatchedDataset):
-    """uint8 `images` of shape (N, H, W, C) and their labels. Batches are float32, channels_last where safe."""
+    """uint8 `images` of shape (N, H, W, C) and their labels. Batches are float32, channels_last where safe.
+
+    A `pipeline` takes each cropped and flipped image, and normalises it itself.
+    """
 
     def __init__(
         self,
@@ -23,11 +28,13 @@ class InMemoryImages(BatchedDataset):
         std: Sequence[float],
         crop_padding: int = 0,
         flip: bool = False,
+        pipeline: Callable[[Image.Image], Tensor] | None = None,
     ) -> None:
         self.images = np.ascontiguousarray(images)
         self.labels = labels.astype(np.int64)
         self.crop_padding = crop_padding
         self.flip = flip
+        self.pipeline = pipeline
         self._channels_last = image_memory_format() == torch.channels_last
         _, height, width, channels = images.shape
         means, stds = channel_statistics(mean, std, channels)
@@ -46,8 +53,14 @@ class InMemoryImages(BatchedDataset):
         if self.crop_padding:
             images = _crop(images, self.crop_padding, seeds >> np.uint64(1))
         inputs = images.astype(np.float32)
-        inputs *= self._scale
-        inputs -= self._shift
+        if self.pipeline:
+            for row, image, seed in zip(inputs, images, seeds.tolist(), strict=True):
+                seed_all(derive("transform", seed))
+                picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+                row[:] = self.pipeline(picture).permute(1, 2, 0).numpy()
+        else:
+            inputs *= self._scale
+            inputs -= self._shift
         pixels = torch.from_numpy(inputs).permute(0, 3, 1, 2)  # (B, C, H, W)
         if not self._channels_last:  # with one channel, contiguous() would leave the strides as they are
             pixels = pixels.clone(memory_format=torch.contiguous_format)

@@ -40,6 +40,7 @@ def image_folder(
     max_pixels: int = 80_000_000,
     train_folder: str | None = None,
     val_folder: str | None = None,
+    erase_probability: float | None = None,
 ) -> Splits:
     if path is None or not (root := Path(str(path)).expanduser().absolute()).is_dir():
         raise UsageError(
@@ -68,7 +69,7 @@ def image_folder(
         mask = held_out(np.array([label for _, label in train]), fraction, split_seed)
         train, val = list(compress(train, ~mask)), list(compress(train, mask))
 
-    pipelines = build_pipelines(train_transform, val_transform, image_size, mean, std)
+    pipelines = build_pipelines(train_transform, val_transform, image_size, mean, std, erase_probability)
     return Splits(
         train=_ImageFiles(train, pipelines[0], max_pixels),
         val=_ImageFiles(val, pipelines[1], max_pixels) if val else None,

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,10 +30,13 @@ def fashion_mnist(
     std: Sequence[float] = (0.353,),
     val_fraction: float | None = None,
     split_seed: int = 0,
+    train_transform: Any = None,
+    erase_probability: float | None = None,
 ) -> Splits:
     folder = cached("fashion_mnist", _download_fashion_mnist) if path is None else _existing(path)
     data = read_fashion_mnist(folder)
-    return _splits(*data, _FASHION_MNIST_CLASSES, crop_padding, flip, mean, std, val_fraction, split_seed)
+    pipeline = _pipeline(data[0], train_transform, erase_probability, mean, std)
+    return _splits(*data, _FASHION_MNIST_CLASSES, crop_padding, flip, pipeline, mean, std, val_fraction, split_seed)
 
 
 def cifar10(
@@ -43,9 +47,12 @@ def cifar10(
     std: Sequence[float] = (0.247, 0.2435, 0.2616),
     val_fraction: float | None = None,
     split_seed: int = 0,
+    train_transform: Any = None,
+    erase_probability: float | None = None,
 ) -> Splits:
     data = read_cifar10(cached("cifar10", _download_cifar10) if path is None else _existing(path))
-    return _splits(*data, _CIFAR10_CLASSES, crop_padding, flip, mean, std, val_fraction, split_seed)
+    pipeline = _pipeline(data[0], train_transform, erase_probability, mean, std)
+    return _splits(*data, _CIFAR10_CLASSES, crop_padding, flip, pipeline, mean, std, val_fraction, split_seed)
 
 
 def _existing(path: str) -> Path:
@@ -58,12 +65,29 @@ def _existing(path: str) -> Path:
     return found
 
 
+def _pipeline(
+    train: Labelled, transform: Any, erase_probability: float | None, mean: Sequence[float], std: Sequence[float]
+) -> Any:
+    if not transform and not erase_probability:
+        return None
+    from trainer.data.images.transforms import Pipeline  # torchvision takes seconds to import
+
+    _, size, _, channels = train.images.shape
+    pipeline = Pipeline(
+        "train_transform", transform, size, mean, std, erase_probability, "L" if channels == 1 else "RGB"
+    )
+    if not pipeline.normalises or pipeline.channels != channels:
+        raise UsageError(f"data.train_transform must leave an image of bytes with {channels} channel(s), as it gets.")
+    return pipeline
+
+
 def _splits(
     train: Labelled,
     val: Labelled,
     classes: str,
     crop_padding: int,
     flip: bool,
+    pipeline: Any,
     mean: Sequence[float],
     std: Sequence[float],
     val_fraction: float | None,
@@ -77,7 +101,7 @@ def _splits(
         train, val = (Labelled(train.images[part], train.labels[part]) for part in (~mask, mask))
     class_names = classes.split(",")
     return Splits(
-        train=InMemoryImages(*train, mean, std, crop_padding, flip),
+        train=InMemoryImages(*train, mean, std, crop_padding, flip, pipeline),
         val=InMemoryImages(*val, mean, std) if len(val.labels) else None,
         fingerprint="".join(f"{zlib.crc32(np.ascontiguousarray(part).data):08x}" for part in (*train, *val)),
         description=f"{len(class_names)} classes of {size} × {size} images, in memory",

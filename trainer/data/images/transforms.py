@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2.functional import pil_to_tensor
 
+from trainer.data._checks import check
 from trainer.data.images.options import channel_statistics
 from trainer.errors import UsageError
 
@@ -15,11 +17,25 @@ Transforms = Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None
 
 
 class Pipeline:
-    """Normalises what the transforms leave as bytes. Floats are taken to be normalised already."""
+    """Normalises what the transforms leave as bytes. Floats are taken to be normalised already.
+
+    Last, with `erase_probability`, a random box is filled with standard normal noise.
+    """
 
     def __init__(
-        self, key: str, transforms: Transforms, image_size: int, mean: Sequence[float], std: Sequence[float]
+        self,
+        key: str,
+        transforms: Transforms,
+        image_size: int,
+        mean: Sequence[float],
+        std: Sequence[float],
+        erase_probability: float | None = None,
+        mode: str = "RGB",
     ) -> None:
+        if erase_probability is not None:
+            is_valid = type(erase_probability) in (int, float) and 0 <= erase_probability <= 1
+            check.require("erase_probability", erase_probability, is_valid, "from 0 to 1")
+        self.erase = v2.RandomErasing(erase_probability, value="random") if erase_probability else None
         self.key = key
         self.image_size = image_size
         listed: Sequence[Any] = transforms if isinstance(transforms, list | tuple) else [transforms]
@@ -30,7 +46,7 @@ class Pipeline:
                 f"[{{_target_: torchvision.transforms.v2.CenterCrop, size: {image_size}}}]."
             )
         with torch.random.fork_rng(devices=[]):  # so that the choice of transforms cannot move the weights
-            example = self._transform(Image.new("RGB", (image_size, image_size)))
+            example = self._transform(Image.new(mode, (image_size, image_size)))
         self.channels = len(example)
         self.normalises = example.dtype == torch.uint8
         if self.normalises:
@@ -39,7 +55,9 @@ class Pipeline:
 
     def __call__(self, image: Image.Image) -> Tensor:
         pixels = self._transform(image)  # (C, H, W)
-        return pixels.float().div_(255).sub_(self.mean).div_(self.std) if self.normalises else pixels
+        if self.normalises:
+            pixels = pixels.float().div_(255).sub_(self.mean).div_(self.std)
+        return self.erase(pixels) if self.erase else pixels
 
     def _transform(self, image: Any) -> Tensor:
         for step in self.steps:
@@ -55,14 +73,20 @@ class Pipeline:
         return image.as_subclass(Tensor)
 
 
+def centre_crop(size: int, fraction: float) -> v2.Compose:
+    """Returns a transform that keeps the central `fraction` of the short side, as a square of `size` pixels."""
+    return v2.Compose([v2.Resize(int(size / fraction), InterpolationMode.BICUBIC), v2.CenterCrop(size)])
+
+
 def build_pipelines(
     train_transform: Transforms,
     val_transform: Transforms,
     image_size: int,
     mean: Sequence[float],
     std: Sequence[float],
+    erase_probability: float | None,
 ) -> tuple[Pipeline, Pipeline]:
-    train = Pipeline("train_transform", train_transform, image_size, mean, std)
+    train = Pipeline("train_transform", train_transform, image_size, mean, std, erase_probability)
     val = Pipeline("val_transform", val_transform, image_size, mean, std)
     if train.channels != val.channels:
         raise UsageError(

@@ -1,0 +1,147 @@
+"""`data=mixture`: several data sets in fixed shares."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
+
+from trainer.data import inspect
+from trainer.data._checks import check
+from trainer.data.base import BatchedDataset, Splits
+from trainer.data.loader import Reader
+from trainer.data.mixture_order import Share
+from trainer.errors import UsageError, suggest
+
+_KEYS = ("weight", "dataset", "val")
+_IGNORED_TARGET = -100
+
+
+def mixture(sources: Mapping[str, Any] | None = None) -> Splits:
+    """Each source has a `weight`, and a `dataset`: a data option, or a data set with perhaps another as `val`."""
+    nodes = {str(name): node for name, node in sources.items()} if isinstance(sources, Mapping) else {}
+    # By name, so that the order in which they were written changes nothing.
+    parts = {name: _source(name, nodes[name]) for name in sorted(nodes) if nodes[name] is not None}
+    if not (weights := {name: float(nodes[name]["weight"]) for name in parts if nodes[name]["weight"]}):
+        raise UsageError(
+            "data=mixture needs a source with a weight above 0, such as "
+            "data.sources.books='{weight: 2, dataset: {_target_: trainer.data.text.text, path: books}}'."
+        )
+    sizes = [len(parts[name].train) for name in weights]
+    starts = itertools.accumulate(sizes, initial=0)
+    val = _validation([(parts[name].val, weight) for name, weight in weights.items() if parts[name].val is not None])
+    return Splits(
+        train=_joined([parts[name].train for name in weights]),
+        val=val,
+        val_sets={name: part.val for name, part in parts.items() if part.val is not None},
+        shares=list(map(Share, weights, weights.values(), starts, sizes)),
+        sizes=_agreed({name: part.sizes for name, part in parts.items()}),
+        inference=_agreed({name: part.inference for name, part in parts.items()}),
+        class_names=_agreed({n: {"classes": p.class_names} for n, p in parts.items() if p.class_names}).get("classes"),
+        decode=next((part.decode for part in parts.values() if part.decode), None),
+        fingerprint="; ".join(f"{name}: {_fingerprint(part)}" for name, part in parts.items()),
+        description=f"{sum(sizes):,} samples" + (f", {len(val):,} for validation in the same shares" if val else ""),
+        val_is_test=any(part.val_is_test for part in parts.values()),
+    )
+
+
+def _source(name: str, node: Any) -> Splits:
+    key = f"sources.{name}"
+    if name in ("val", "test"):
+        raise UsageError(f"data.{key} has the name of another set. Rename it.")
+    for unknown in set(node if isinstance(node, Mapping) else ()) - set(_KEYS):
+        raise UsageError(f"Unknown key data.{key}.{unknown}.{suggest(unknown, _KEYS)} A source has {', '.join(_KEYS)}.")
+    if not isinstance(node, Mapping) or "weight" not in node or isinstance(node.get("dataset"), dict | str | None):
+        raise UsageError(f"data.{key} needs a weight, and a dataset with a _target_.")
+    weight, dataset, val = node["weight"], node["dataset"], node.get("val")
+    check.require(f"{key}.weight", weight, type(weight) in (int, float) and 0 <= weight < math.inf, "at least 0")
+    if isinstance(dataset, Splits) and dataset.shares:
+        raise UsageError(f"data.{key} is itself a mixture. List its sources beside the others.")
+    splits = dataset if isinstance(dataset, Splits) else Splits(dataset, class_names=inspect.class_names(dataset))
+    if val is not None:
+        splits.val = val.val if isinstance(val, Splits) else val
+    for part, held in (("dataset", splits.train), ("val", splits.val)):
+        is_indexed = hasattr(held, "__len__") and not isinstance(held, IterableDataset | dict | str)
+        if held is not None and not (is_indexed and len(held)):
+            raise UsageError(f"data.{key}.{part} must be a data set with a length above 0, and no stream.")
+    return splits
+
+
+def _fingerprint(splits: Splits) -> str:
+    return splits.fingerprint or inspect.fingerprint(Reader(splits.train, list))
+
+
+def _agreed(facts: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns what the sources say of the data, which must be the same but for the length of a sample."""
+    agreed: dict[str, Any] = {}
+    for name, stated in facts.items():
+        for key, value in stated.items():
+            if key == "block_size":
+                agreed[key] = max(value, agreed.get(key, 0))
+            elif agreed.setdefault(key, value) != value:
+                other = next(other for other in facts if key in facts[other])
+                raise UsageError(
+                    f"data.sources.{other} and data.sources.{name} differ in {key}: {agreed[key]!r:.60} and "
+                    f"{value!r:.60}. Sources need the same tokenizer (not chars), or the same classes and image keys."
+                )
+    return agreed
+
+
+def _validation(weighted: Sequence[tuple[Any, float]]) -> Any:
+    """Returns the most held-out samples that have the mixture's shares, spread evenly over each source's."""
+    if not weighted:
+        return None
+    scale = min(len(dataset) / weight for dataset, weight in weighted)
+    counts = [max(1, round(scale * weight)) for _, weight in weighted]
+    picks = [np.arange(count) * len(dataset) // count for (dataset, _), count in zip(weighted, counts, strict=True)]
+    return _joined([dataset for dataset, _ in weighted], picks)
+
+
+def _joined(datasets: Sequence[Any], picks: Sequence[np.ndarray] | None = None) -> Any:
+    """Returns the data sets one after another: all their samples, or those that `picks` has for each."""
+    if any(isinstance(dataset, BatchedDataset) for dataset in datasets):
+        return _JoinedBatches(datasets, picks)
+    if picks:
+        datasets = [Subset(dataset, pick.tolist()) for dataset, pick in zip(datasets, picks, strict=True)]
+    joined: Any = ConcatDataset(datasets)
+    for name in ("vocab_size", "num_classes"):  # so that they need not be found by reading every sample
+        stated = [getattr(dataset, name, None) for dataset in datasets]
+        if all(isinstance(size, int) for size in stated):
+            setattr(joined, name, max(size or 0 for size in stated))
+    return joined
+
+
+class _JoinedBatches(BatchedDataset):
+    """Asks each data set for its part of a batch at once, and pads rows of tokens to the longest."""
+
+    def __init__(self, datasets: Sequence[Any], picks: Sequence[np.ndarray] | None) -> None:
+        self._readers, self._picks = [Reader(dataset, None) for dataset in datasets], picks
+        self._starts = np.cumsum([0, *map(len, picks or datasets)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, Tensor]:
+        owners = np.searchsorted(self._starts, indices, side="right") - 1  # (B,)
+        parts = [self._read(owner, indices[owners == owner], seeds[owners == owner]) for owner in np.unique(owners)]
+        if all(x.ndim == 2 and x.shape == y.shape and not x.is_floating_point() for x, y in parts):
+            longest = max(x.shape[1] for x, _ in parts)
+            room = [(0, longest - x.shape[1]) for x, _ in parts]
+            parts = [(F.pad(x, r), F.pad(y, r, value=_IGNORED_TARGET)) for (x, y), r in zip(parts, room, strict=True)]
+        if len(shapes := {(tuple(x.shape[1:]), tuple(y.shape[1:])) for x, y in parts}) > 1:
+            raise UsageError(f"The samples of data.sources differ in shape: {sorted(shapes)}. Make them alike.")
+        back = torch.from_numpy(np.argsort(np.argsort(owners, kind="stable")))  # from source by source, to as asked
+        inputs, targets = (torch.cat(column)[back] for column in zip(*parts, strict=True))
+        return inputs, targets
+
+    def _read(self, owner: int, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, Tensor]:
+        own = indices - self._starts[owner]
+        batch = self._readers[owner].read(self._picks[owner][own] if self._picks else own, seeds)
+        if not isinstance(batch, list | tuple) or (tensors := inspect.pair(batch)) is None:
+            raise UsageError("Beside a shipped data option in data.sources, a data set must give (input, target).")
+        return tensors
