@@ -40,12 +40,13 @@ class LargeHead:
 
     def __call__(self, model: nn.Module, batch: Any, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
         """Returns the summed loss and, in evaluation, the number of right guesses."""
-        hidden = _hidden(model, batch)  # (B, T, C)
+        hidden, head = _hidden(model, batch), _plain_head(model)  # (B, T, C)
+        assert head is not None
         if hidden.shape[:-1] != targets.shape:
             raise misfit(hidden, targets, "one target for each token")
         # Compiled, the loop over chunks would be unrolled, and made anew for every number of targets.
         loss = torch.compiler.disable(chunked_cross_entropy) if torch.compiler.is_compiling() else chunked_cross_entropy
-        return loss(hidden, _plain_head(model), targets, self._squash, smoothing, model.training)
+        return loss(hidden, head, targets, self._squash, smoothing, model.training)
 
 
 def _plain_head(model: Any) -> nn.Linear | None:

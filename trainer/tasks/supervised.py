@@ -115,6 +115,8 @@ class LanguageModel(Classification):
         loss, hits = self._large_head(model, batch, targets, self.label_smoothing if model.training else 0.0)
         return loss, (targets != IGNORE).sum(), {} if model.training else {"accuracy": hits}
 
+    has_targets = Classification.has_targets  # the engine trusts it only in the class that computes the loss
+
     def finalize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}
 
