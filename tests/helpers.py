@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import trainer
+from trainer.checkpoint import store
+from trainer.checkpoint.shards import placed_within
 from trainer.cli import train
 
 TESTS = Path(__file__).parent
@@ -59,8 +61,9 @@ def summary(folder):
     return json.loads((Path(folder) / "summary.json").read_text())
 
 
-def checkpoint(folder):
-    return torch.load(max(Path(folder).glob("checkpoints/step_*.pt")), weights_only=True)
+def checkpoint(folder, pattern="step_*"):
+    path = max(path for path in Path(folder).glob(f"checkpoints/{pattern}") if path.suffix in ("", ".pt"))
+    return placed_within(store.load(path)) if path.is_dir() else torch.load(path, weights_only=True)
 
 
 def outputs(folder):
@@ -78,7 +81,7 @@ def assert_same_run(one, other):
     for x, y in zip((a, *a["phases"].values()), (b, *b["phases"].values()), strict=True):
         torch.testing.assert_close(x["optimizer"]["state"], y["optimizer"]["state"], rtol=0, atol=0)
     assert summary(one)["best"] == summary(other)["best"]
-    a, b = (torch.load(Path(folder) / "checkpoints" / "best.pt") for folder in (one, other))
+    a, b = (checkpoint(folder, "best*") for folder in (one, other))
     torch.testing.assert_close((a["step"], a["model"]), (b["step"], b["model"]), rtol=0, atol=0)
     torch.testing.assert_close(outputs(one)[0], outputs(other)[0], rtol=0, atol=0)
     assert outputs(one)[1] == outputs(other)[1]

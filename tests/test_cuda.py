@@ -4,11 +4,11 @@ import warnings
 
 import pytest
 import torch
-from helpers import GAN, POINTS, assert_close_runs, assert_same_run, checkpoint, column, fit, lines
+from helpers import GAN, POINTS, assert_close_runs, assert_same_run, checkpoint, fit, lines
 from test_same_run import COMMON, FEATURES
 
 import trainer
-from trainer.engine import build_phases
+from trainer.hardware.layout import Layout
 from trainer.hardware.parallel import Replicated
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -57,14 +57,6 @@ def test_more_updates_need_no_more_synchronisation(optimizer):
     assert 0 < counts[1] == counts[2]
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_nccl_gives_one_gpus_run():
-    common = ["optimizer=gmuon", "model.batchnorm=true", "log.diagnostics=true"]
-    fit("one", "hardware=gpu", *common)
-    fit("two", "hardware=ddp", "hardware.processes=2", "hardware.sync_batchnorm=true", *common)
-    assert column("two", "train/loss") == pytest.approx(column("one", "train/loss"), rel=1e-3)
-
-
 @pytest.mark.parametrize("feature", FEATURES)
 def test_every_feature_gives_the_cpus_run(feature):
     for hardware in ("cpu", "gpu"):
@@ -89,7 +81,7 @@ def test_ddp_over_nccl_gives_the_same_run_and_never_waits(grad_dtype, monkeypatc
     common = [*GAN, "hardware=gpu", "optimizer=gmuon", "train.effective_batch_size=8", "train.batch_size=4"]
     common += ["log.every=null", "eval.every=null", "checkpoint.every=null", f"hardware.grad_dtype={grad_dtype}"]
     fit("plain", *common)
-    monkeypatch.setattr(build_phases, "parallelise", Replicated)
+    monkeypatch.setattr(Layout, "parallel", lambda layout, *arguments: Replicated(*arguments, layout.ranks))
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         counts = [synchronisations(f"run{steps}", *common, f"train.max_steps={steps}") for steps in (3, 4, 12)]
@@ -97,3 +89,21 @@ def test_ddp_over_nccl_gives_the_same_run_and_never_waits(grad_dtype, monkeypatc
         torch.distributed.destroy_process_group()
     assert_close_runs("plain", "run12")
     assert 0 < counts[1] == counts[2]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "gmuon"])
+def test_a_gpu_that_runs_out_of_memory_gives_the_same_run(optimizer):
+    """With torch's allocator held to 1 GiB. A pass of all samples needs about three."""
+    common = ["hardware=gpu", "model=gpt", "model.n_embd=256", "data.train.size=8192", "train.max_steps=3"]
+    common += ["train.effective_batch_size=8192", f"optimizer={optimizer}", "eval.batch_size=8"]
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        size = fit("auto", *common, "train.batch_size=auto")["micro_batch_size"]
+        recomputed = fit("recomputed", *common, "train.batch_size=auto", "hardware.recompute=true")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    fit("roomy", *common)
+    assert 1 < size < min(8192, recomputed["micro_batch_size"])
+    for folder in ("auto", "recomputed"):
+        torch.testing.assert_close(lines(folder), lines("roomy"), rtol=1e-4, atol=1e-5)

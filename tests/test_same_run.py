@@ -49,11 +49,14 @@ FEATURES = {
     ],
 }
 THREE = ["hardware=ddp_cpu", "hardware.processes=3"]
+HYBRID = ["hardware=fsdp_cpu", "hardware.processes=4", "hardware.shard_size=2"]
 STOP = hook("stop", "At", step=4, action="SIGTERM")
 # name: (the overrides of the first command, and of the resume if it is stopped)
 SPLITS = {
     "accumulated": (["train.effective_batch_size=8", "train.batch_size=3"], None),
     "three ranks": (THREE, None),
+    "FSDP": (["hardware=fsdp_cpu", "hardware.processes=3"], None),
+    "HSDP and resumed on one process": ([STOP, *HYBRID], ["hardware=cpu"]),
     "stopped and resumed": ([STOP], []),
     "resumed on other ranks": ([STOP], ["hardware=ddp_cpu"]),
 }

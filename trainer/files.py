@@ -44,7 +44,12 @@ def write_atomically(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    directory = os.open(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Makes a new name in the folder outlast a power cut."""
+    directory = os.open(path, os.O_RDONLY)
     with contextlib.suppress(OSError):  # some network file systems cannot sync a directory
         os.fsync(directory)
     os.close(directory)

@@ -110,6 +110,11 @@ class Resumption:
                     f"{key} has no effect: the run has done its {step} updates. Raise train.max_steps too{hint}."
                 )
 
+    def found_batch_size(self, config: Config) -> int | None:
+        """The micro-batch that `train.batch_size=auto` had come to, unless the hardware or that key has changed."""
+        has_changed = any(key.startswith(("hardware.", "train.batch_size")) for key in self.changes.values)
+        return self.state["micro_batch_size"] if config.train.batch_size == "auto" and not has_changed else None
+
     def changed_settings(self, optimizer_key: str) -> list[str]:
         """The settings of an optimizer's groups that were typed anew, and so go over the saved ones."""
         return [name for name in _GROUP_SETTINGS if f"{optimizer_key}.{name}" in self.changes.values]
@@ -188,11 +193,11 @@ def decide(request: Request, folder: Path, folder_is_named: bool, in_sweep: bool
         config, notes = resolve_saved(request, saved, saved_lines, recompose)
         if is_finished and _asks_nothing_new(saved, config):
             return Start(config, overrides, notes, folder, folder_is_named, finished=summary)
-        if source.is_dir() and not config.eval.only:
+        if store.is_run_folder(source) and not config.eval.only:
             if folder_is_named and not in_sweep and folder.resolve() != source.resolve():
                 raise UsageError(
                     f"hydra.run.dir has no effect: resume={resume} continues in place. "
-                    "Leave it out, or give a checkpoint file to branch into a new folder."
+                    "Leave it out, or give a checkpoint to branch into a new folder."
                 )
             folder, folder_is_named, is_own = source, True, True
             new_lines = [line for line in redact(overrides) if not line.startswith(("resume=", *_INCIDENTAL))]
@@ -221,9 +226,9 @@ def saved_run(source: Path) -> tuple[dict[str, Any], list[str]]:
     """The config and the overrides of a run folder or a checkpoint."""
     if not source.exists():
         raise UsageError(f"resume={source} does not exist. Give a run folder, a checkpoint file, or auto.")
-    if source.is_dir() and (config := _folder_config(source)):
+    if store.is_run_folder(source) and (config := _folder_config(source)):
         return config, redact(read_file(source / "overrides.yaml") or [])
-    state = store.newest_whole(source)[1] if source.is_dir() else store.load_ours(source, verify=False)
+    state = store.newest_whole(source)[1] if store.is_run_folder(source) else store.load_ours(source, verify=False)
     if state is None:
         hint = "Start it again." if holds_run(source) else "A sweep continues by its command with resume=auto."
         raise UsageError(f"resume={source} holds no run that could continue. {hint}")
@@ -322,7 +327,9 @@ def reopen(start: Start, ranks: "Ranks") -> tuple[Start, Resumption | None]:
         return start, None
     path, saved, damaged = None, None, list[Path]()
     if ranks.rank == 0:
-        path, saved, damaged = store.newest_whole(source) if source.is_dir() else (source, store.load_ours(source), [])
+        path, saved, damaged = (
+            store.newest_whole(source) if store.is_run_folder(source) else (source, store.load_ours(source), [])
+        )
     if (path := ranks.from_first(path)) is None:
         if config.eval.only:
             raise UsageError(f"{source} has no checkpoint to evaluate.")

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.optim.shards import is_sharded
+
 
 class _NotPlain(Exception):
     pass
@@ -37,7 +39,7 @@ def is_plain(value: Any) -> bool:
 def _plain(value: Any, seen: dict[Any, Tensor]) -> Any:
     if isinstance(value, Tensor):
         # Tied weights stay one tensor.
-        dense = value.layout == torch.strided
+        dense = value.layout == torch.strided and not is_sharded(value)
         key = (value.data_ptr(), value.dtype, value.shape, value.stride()) if dense else id(value)
         if key not in seen:
             seen[key] = value.detach().to("cpu", copy=True)

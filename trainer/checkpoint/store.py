@@ -1,21 +1,26 @@
 """The only code that knows where checkpoints lie and in what format.
 
+A checkpoint is a file, or for a sharded run a folder.
 They are written whole or not at all, and read without running any code. torch is imported only to read or write one.
 """
 
 import errno
 import pickle
+import re
+import shutil
 import zipfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from trainer.errors import UsageError
-from trainer.files import read_error, write_atomically, write_error
+from trainer.files import read_error, sync_folder, write_atomically, write_error
 
 FORMAT_VERSION = 1
 _FOLDER = "checkpoints"
-_BEST = "best.pt"
+_INDEX = "index.pt"  # in a sharded checkpoint
+# A folder cannot take another's place in one move, so the old one steps aside first, under the last of these names.
+_BEST = ("best.pt", "best", ".best.replaced")
 _BEFORE_ZIP = bytes.fromhex("6cfc9c46f9206aa85019")  # near the start of a file in the format of torch 1.5 and older
 
 
@@ -29,7 +34,11 @@ def has_checkpoint(folder: Path) -> bool:
 
 def is_checkpoint(path: Path) -> bool:
     """Whether `path` names one checkpoint, and not a run folder."""
-    return path.suffix == ".pt"
+    return path.suffix == ".pt" or (path / _INDEX).is_file() or (not path.exists() and path.parent.name == _FOLDER)
+
+
+def is_run_folder(path: Path) -> bool:
+    return path.is_dir() and not (path / _INDEX).is_file()
 
 
 def run_folder(checkpoint: Path) -> Path | None:
@@ -38,22 +47,32 @@ def run_folder(checkpoint: Path) -> Path | None:
 
 
 def best_checkpoint(folder: Path) -> Path | None:
-    return next((path for path in _files(folder) if path.name == _BEST), None)
+    """If a kill has left two, it is the later."""
+    found = [path for path in _files(folder) if path.name in _BEST]
+    return max(found, key=lambda path: (path.name != _BEST[-1], path.stat().st_mtime_ns), default=None)
 
 
 def tidy(folder: Path, damaged: list[Path]) -> None:
     """Removes what a killed writer left, and sets the `damaged` checkpoints aside."""
     for path in _files(folder):
         if path.match(".*.partial"):
-            path.unlink()
+            _erase(path)
         elif path in damaged:
+            _erase(path.with_suffix(".damaged"))
             path.replace(path.with_suffix(".damaged"))
+    if (best := best_checkpoint(folder)) and best.name == _BEST[-1]:
+        best.replace(best.with_name(_BEST[1]))
 
 
 def load(path: Path, verify: bool = True) -> dict[str, Any]:
-    """Any dict that `torch.save` wrote. Unless `verify`, tensors are read from the file only when they are used."""
+    """Any dict that `torch.save` wrote. Unless `verify`, tensors are read from the file only when they are used.
+
+    In a sharded checkpoint they always are: `shards.placed` reads them.
+    """
     import torch
 
+    if path.is_dir():
+        return _load_sharded(path, verify)
     is_zip = _check_archive(path, verify)
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip and not verify)
@@ -73,6 +92,22 @@ def load(path: Path, verify: bool = True) -> dict[str, Any]:
         raise UsageError(
             f"{path} has format_version {version}, and this hydra-trainer reads up to {FORMAT_VERSION}. Upgrade it."
         )
+    return state
+
+
+def _load_sharded(folder: Path, verify: bool) -> dict[str, Any]:
+    from trainer.checkpoint import shards
+
+    try:
+        (folder / _INDEX).stat()
+        state, tensors = shards.opened(load(folder / _INDEX, verify), folder)
+        for tensor in tensors if verify else ():
+            for piece in tensor.contents():
+                _check_archive(folder, verify, piece)
+    except FileNotFoundError as error:
+        raise Damaged(f"{folder} is damaged: it lacks {Path(error.filename).name}.") from None
+    except OSError as error:
+        raise read_error(folder, error) from None
     return state
 
 
@@ -131,14 +166,25 @@ def _files(folder: Path) -> list[Path]:
 
 def _step_files(folder: Path) -> list[Path]:
     """Oldest first."""
-    files = [path for path in _files(folder) if path.match("step_*.pt") and path.stem[5:].isdigit()]
+    files = [path for path in _files(folder) if re.fullmatch(r"step_\d+(\.pt)?", path.name)]
     return sorted(files, key=lambda path: int(path.stem[5:]))
 
 
-def _check_archive(path: Path, verify: bool) -> bool:
+def _erase(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def _remove(checkpoint: Path) -> None:
+    """At once, as seen by a run that resumes after a kill."""
+    _erase(checkpoint.replace(checkpoint.with_name(".removed.partial")))
+
+
+def _check_archive(path: Path, verify: bool, content: IO[bytes] | None = None) -> bool:
     """Returns whether the file is a zip archive, whose checksums torch writes but does not look at."""
     try:
-        with path.open("rb") as file:
+        with content or path.open("rb") as file:
             if _BEFORE_ZIP in file.read(32):
                 return False
             with zipfile.ZipFile(file) as archive:
@@ -156,17 +202,20 @@ def _check_archive(path: Path, verify: bool) -> bool:
 
 
 class Writer:
-    """Writes a run's checkpoints in the background, one at a time, and only then removes old ones."""
+    """Writes a run's checkpoints in the background, one at a time, and only then removes old ones.
 
-    def __init__(self, folder: Path, keep: int | None) -> None:
-        self._folder, self._keep = folder, keep
+    With a process `group`, which must be its alone, all ranks save together, each its shards. Otherwise one saves.
+    """
+
+    def __init__(self, folder: Path, keep: int | None, group: Any = None) -> None:
+        self._folder, self._keep, self._group = folder, keep, group
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def save(self, state: dict[str, Any], regular: bool, best: bool) -> None:
         """Starts writing `state`, which nothing may change any more, as its step's checkpoint, the best, or both."""
         self.wait()
-        names = [name for name, wanted in ((_BEST, best), (f"step_{state['step']:08d}.pt", regular)) if wanted]
+        names = [name for name, wanted in (("best", best), (f"step_{state['step']:08d}", regular)) if wanted]
         self._writing = self._thread.submit(self._write, {"format_version": FORMAT_VERSION, **state}, names)
 
     def wait(self) -> None:
@@ -179,17 +228,37 @@ class Writer:
         self._thread.shutdown()
 
     def _write(self, state: dict[str, Any], names: list[str]) -> None:
-        import torch
-
+        is_first = self._group is None or self._group.rank() == 0
         for name in names:
-            path = self._folder / _FOLDER / name
+            path = self._folder / _FOLDER / (name if self._group else f"{name}.pt")
             try:
                 path.parent.mkdir(exist_ok=True)
-                with write_atomically(path) as file:
-                    torch.save(state, file)
+                self._write_folder(state, path) if self._group else _write_file(state, path)
             except (OSError, RuntimeError) as error:
                 cause = error if isinstance(error, OSError) else error.__context__  # torch wraps a failed write
                 raise write_error(path, cause if isinstance(cause, OSError) else OSError(error)) from None
-        if self._keep is not None:
+            for other in _files(self._folder) if is_first else ():  # the same checkpoint in its other or earlier form
+                if other != path and other.name in (name, f"{name}.pt", f".{name}.replaced"):
+                    _remove(other)
+        if self._keep is not None and is_first:
             for old in _step_files(self._folder)[: -self._keep]:
-                old.unlink()
+                _remove(old)
+
+    def _write_folder(self, state: dict[str, Any], path: Path) -> None:
+        from trainer.checkpoint import shards
+
+        partial = path.with_name(f".{path.name}.{state['step']}.partial")
+        if (index := shards.write(state, partial, self._group)) is not None:
+            _write_file(index, partial / _INDEX)
+            if path.exists():
+                _erase(replaced := path.with_name(f".{path.name}.replaced"))
+                path.replace(replaced)
+            partial.replace(path)
+            sync_folder(path.parent)
+
+
+def _write_file(state: dict[str, Any], path: Path) -> None:
+    import torch
+
+    with write_atomically(path) as file:
+        torch.save(state, file)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from trainer.checkpoint import store
+from trainer.checkpoint.shards import placed, placed_within
 from trainer.checkpoint.state import revived
 from trainer.errors import UsageError
 from trainer.files import read_error, write_atomically
@@ -24,7 +25,7 @@ def read_checkpoint(path: Path) -> tuple[Path, dict[str, Any]]:
     """The checkpoint `path`, or the newest whole one of the run folder `path`, and its content."""
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a run folder or a checkpoint.")
-    if not path.is_dir():
+    if not store.is_run_folder(path):
         return path, store.load_ours(path)
     newest, state, damaged = store.newest_whole(path)
     if newest is None or state is None:
@@ -54,7 +55,7 @@ def model_weights(state: Mapping[str, Any], path: Path, ema: bool) -> Mapping[st
     if (weights := state.get("ema" if ema else "model")) is None:
         cause = "EMA weights: the run had no train.ema_decay. Leave ema out" if ema else "state of the model"
         raise UsageError(f"{path} has no {cause}.")
-    return weights
+    return placed_within(weights)
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Any], source: str, same_model: bool = True) -> None:
@@ -66,7 +67,8 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any], source: str, sam
     own = module.state_dict(keep_vars=True)
     by_tensor = {id(own[name]): value for name, value in weights.items() if isinstance(own.get(name), Tensor)}
     tied = {name: by_tensor[id(value)] for name, value in own.items() if id(value) in by_tensor}
-    state: Any = collections.OrderedDict(revived(tied | dict(weights)))
+    named = revived(tied | dict(weights)).items()
+    state: Any = collections.OrderedDict((name, placed(value, own.get(name))) for name, value in named)
     # The layers' versions, which some need in order to load. A file without them is taken to be of today's.
     state._metadata = getattr(weights, "_metadata", getattr(own, "_metadata", None))
     try:

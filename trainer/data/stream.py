@@ -133,6 +133,7 @@ class StreamBatches:
         self._stream, self._position, self._batch, self._ranks = stream, position, batch, ranks
         self._seed, self._workers, self._drop_last, self._take = seed, workers, drop_last, take
         self.epoch, self._dry, self._epoch_is_empty = 0, False, True
+        self._last, self._repeats = list[Any](), False
         self._loader: Any = None
         self._chunks: Any = None
         self._saved: Any = None
@@ -141,6 +142,31 @@ class StreamBatches:
         return self
 
     def __next__(self) -> list[MicroBatch]:
+        if not self._repeats:
+            self._last, self._position = self._next_update(), self._position + 1
+        chunk, batch, ranks, self._repeats = self._last, self._batch, self._ranks, False
+        position = self._position - 1
+        first = position * batch.effective
+        if self._stream.sharded:
+            first += share(batch.effective, ranks.rank, ranks.size).start
+            parts = passes_of(slice(0, len(chunk)), batch.passes_for(len(chunk) * ranks.size))
+        else:
+            parts = passes_of(share(len(chunk), ranks.rank, ranks.size), batch.passes_for(len(chunk)))
+
+        def read(rows: np.ndarray) -> Any:
+            return self._stream.collate([chunk[row] for row in rows])
+
+        return [
+            MicroBatch(self._take(read, rows, len(chunk), position), np.arange(first + rows.start, first + rows.stop))
+            for rows in parts
+        ]
+
+    def repeat_last(self, batch: Batch) -> "StreamBatches":
+        """From now on the samples are cut as `batch` says, and those of the last update come once more."""
+        self._batch, self._repeats = batch, True
+        return self
+
+    def _next_update(self) -> list[Any]:
         sharded, ranks = self._stream.sharded, self._ranks
         while True:
             chunk = self._next_chunk()
@@ -155,21 +181,7 @@ class StreamBatches:
             self.close()
             self.epoch, self._dry, self._epoch_is_empty = self.epoch + 1, False, True
         self._epoch_is_empty = False
-        batch, position, first = self._batch, self._position, self._position * self._batch.effective
-        self._position += 1
-        if sharded:
-            first += share(batch.effective, ranks.rank, ranks.size).start
-            parts = passes_of(slice(0, len(chunk)), batch.passes_for(len(chunk) * ranks.size))
-        else:
-            parts = passes_of(share(len(chunk), ranks.rank, ranks.size), batch.passes_for(len(chunk)))
-
-        def read(rows: np.ndarray) -> Any:
-            return self._stream.collate([chunk[row] for row in rows])
-
-        return [
-            MicroBatch(self._take(read, rows, len(chunk), position), np.arange(first + rows.start, first + rows.stop))
-            for rows in parts
-        ]
+        return chunk
 
     def _next_chunk(self) -> list[Any]:
         while not self._dry:

@@ -5,17 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from trainer.checkpoint.resume import Resumption
 from trainer.checkpoint.state import revived
 from trainer.checkpoint.weights import load_weights, read_weights
-from trainer.config.instantiate import filled, instantiate, is_ours, locate, required
 from trainer.config.plan import Plan, plan_batch, plan_run
 from trainer.config.schema import Config
 from trainer.data.base import BatchedDataset
-from trainer.data.seeding import seed_all
 from trainer.engine import checks
+from trainer.engine.build_learner import build_learner
 from trainer.engine.build_phases import build_phases
 from trainer.engine.data import Data
 from trainer.engine.ema import Ema
@@ -24,14 +22,12 @@ from trainer.engine.hooks import Hooks
 from trainer.engine.learner import Learner
 from trainer.engine.optimizer import settle_ns_dtype
 from trainer.engine.phase import MAIN, config_key
-from trainer.engine.probe import misfit, probe
+from trainer.engine.probe import Probe
 from trainer.engine.run import Progress, Run
 from trainer.errors import UsageError
 from trainer.hardware.device import Device
 from trainer.hardware.ranks import Ranks
 from trainer.hardware.workarounds import mend_average_pools
-
-_DATA_SIZES = ("vocab_size", "block_size", "num_classes", "in_channels", "image_size", "in_features", "out_features")
 
 
 def build(config: Config, given: Mapping[str, Any], ranks: Ranks, device: Device, resumed: Resumption | None) -> Run:
@@ -41,28 +37,38 @@ def build(config: Config, given: Mapping[str, Any], ranks: Ranks, device: Device
     data = Data(config, given, ranks, device)
     if resumed:
         resumed.check_data(data.fingerprint, config.choices["data"])
-    plan = plan_run(config, plan_batch(config, ranks.size), data.samples)
+    batch = plan_batch(config, ranks.size)
+    if resumed and (found := resumed.found_batch_size(config)):
+        batch = batch.in_passes_of(found)
+    plan = plan_run(config, batch, data.samples)
     checks.check_batch(config, plan, data)
     if resumed:
         resumed.check_length(plan.max_steps)
     config = _settled(config, plan, data, device, notes)
 
-    learner = _learner(config, given.get("model"), data, ranks, device)
-    seen = probe(config, learner, data)
+    placed = build_learner(config, given.get("model"), data, ranks, device, notes)
+    learner, seen, is_outline = placed.learner, placed.probe or Probe(), placed.probe is None
     if resumed:
         for module, part in ((learner.model, "model"), (learner.task_module, "task")):
             load_weights(module, revived(resumed.state[part]), str(resumed.path))
     has_all_weights = initial is not None and _start_from(learner, *initial, notes)
-    phases = build_phases(config, plan, learner, _compiled(config, learner, data), ranks, seen, resumed, notes)
-    ranks.copy_from_first(learner.buffers())  # DDP has shared the parameters out
+    module = None if is_outline else _compiled(config, learner, data)
+    phases = build_phases(config, plan, learner, module, data, seen, resumed, notes)
+    ranks.copy_from_first(learner.buffers())  # DDP and FSDP have shared the parameters out
 
     moving = {p for phase in phases for p in phase.moving_parameters()}
     if frozen := learner.keep_frozen_parts(moving, seen.without_gradients):
         notes.append(f"{len(frozen)} frozen norm layer(s) keep their statistics, the first being {frozen[0]}")
     trained, decay = [p for p in learner.parameters() if p.requires_grad], config.train.ema_decay
-    ema = None if decay is None else Ema(trained, learner.saved_buffers, decay)
-    evaluator, hooks = Evaluator(config, plan, learner, ranks, seen), Hooks(config.hooks, config.seed, ranks)
-    checks.check_objective(config, data, evaluator, hooks, phases)
+    ema = None if decay is None else Ema(trained, learner.saved_buffers, decay, learner.layout)
+    if ema and placed.twin:
+        placed.twin.attach(learner.layout, ema)  # type: ignore[arg-type]
+    evaluator, hooks = (
+        Evaluator(config, plan, learner, ranks, seen),
+        Hooks(config.hooks, config.seed, ranks, placed.twin),
+    )
+    if not is_outline:
+        checks.check_objective(config, data, evaluator, hooks, phases)
     notes += checks.cautions(config, plan, data, seen)
 
     progress = _progress(resumed) if resumed else Progress()
@@ -79,7 +85,7 @@ def _settled(config: Config, plan: Plan, data: Data, device: Device, notes: list
     """A config that gives this run again with no data at hand, on any ranks and any processor."""
     values: dict[str, Any] = {"train.effective_batch_size": plan.batch.effective}
     if config.choices["model"] != "given":
-        values["model"] = _with_sizes(config.model, "model", data)
+        values["model"] = data.with_sizes(config.model, "model")
     optimizers = {MAIN: config.optimizer} | {name: phase.optimizer for name, phase in config.phases.items()}
     for name, settings in optimizers.items():
         values |= settle_ns_dtype(settings, config_key(name, "optimizer"), config.hardware.precision, device.torch)
@@ -87,43 +93,6 @@ def _settled(config: Config, plan: Plan, data: Data, device: Device, notes: list
         metric = values["eval.metric"] = f"{data.validations[0].prefix()}loss" if data.validations else "train/loss"
         notes.append(f"there is no {'data.val' if data.validations else 'validation data'}, so eval.metric is {metric}")
     return config.with_values(values)
-
-
-def _with_sizes(node: Mapping[str, Any], key: str, data: Data) -> dict[str, Any]:
-    return filled(node, key, lambda name: data.size(name) if name in _DATA_SIZES else None)
-
-
-def _learner(config: Config, given: nn.Module | None, data: Data, ranks: Ranks, device: Device) -> Learner:
-    task_node = _with_sizes(config.task, "task", data)
-    seed_all(config.seed)  # as torch.manual_seed(seed) would, just before the model is made
-    with ranks.first_goes_first():
-        model = _model(config) if given is None else getattr(given, "_orig_mod", given)
-        task = _task(task_node)
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
-    return Learner(model, task, device, config.hardware.sync_batchnorm and ranks.size > 1)
-
-
-def _model(config: Config) -> Any:
-    if not is_ours(config.model):
-        return instantiate(config.model, "model")
-    for name in required(locate(config.model, "model")):
-        if name in _DATA_SIZES and config.model.get(name) is None:
-            raise misfit(config, f"it needs model.{name}, which this data does not give")
-    try:
-        return instantiate(config.model, "model")
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"model={config.choices['model']}: {error}") from None
-
-
-def _task(node: Mapping[str, Any]) -> Any:
-    """A function of (model, batch) or (model, batch, context) is the task. Any other target makes one."""
-    target = locate(node, "task")
-    is_the_task = not isinstance(target, type) and sum(name not in node for name in required(target)) in (2, 3)
-    task = instantiate({"_partial_": is_the_task, **node}, "task")
-    if not callable(task):
-        raise UsageError(f"task._target_={node['_target_']} must give something callable as task(model, batch).")
-    return task
 
 
 def _compiled(config: Config, learner: Learner, data: Data) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.checkpoint.resume import Resumption
-from trainer.config.plan import Plan, plan_phase
+from trainer.config.plan import Plan, plan_phase, shard_size
 from trainer.config.schema import Config, Rule, Scheduler
+from trainer.engine.data import Data
 from trainer.engine.learner import Learner
 from trainer.engine.optimizer import build_groups, build_optimizer, first_matches
 from trainer.engine.phase import MAIN, Phase, config_key, train_only
@@ -16,10 +17,10 @@ from trainer.engine.probe import Probe
 from trainer.engine.schedule import Schedule
 from trainer.engine.update import Updater
 from trainer.errors import UsageError, suggest
-from trainer.hardware.parallel import parallelise
-from trainer.hardware.ranks import Ranks
+from trainer.hardware.parallel import Parallel
 from trainer.optim.groups import as_saved
 from trainer.optim.muon import MuonBase
+from trainer.optim.shards import is_right_on_shards
 
 _CONSTANT = {"_target_": "trainer.schedules.noop", "interval": "step"}
 
@@ -28,13 +29,17 @@ def build_phases(
     config: Config,
     plan: Plan,
     learner: Learner,
-    module: nn.Module,
-    ranks: Ranks,
+    module: nn.Module | None,
+    data: Data,
     seen: Probe,
     resumed: Resumption | None,
     notes: list[str],
 ) -> list[Phase]:
-    """`module` is the learner, perhaps compiled. A phase is built while only its parameters require gradients."""
+    """A phase is built while only its parameters require gradients.
+
+    `module` is the learner, perhaps compiled, or None if it will never be run.
+    """
+    layout, ranks = learner.layout, learner.layout.ranks
     names = {p: aliases for p, aliases in learner.parameter_names().items() if p.requires_grad}
     rule_of = first_matches(config.param_groups.rules, names)
     frozen = {p for p, rule in rule_of.items() if rule.frozen}
@@ -55,14 +60,23 @@ def build_phases(
         if groups is not fresh:
             notes.append("the parameters stay in the optimizer's groups that this run began with")
         optimizer = build_optimizer(settings.optimizer, key, _label(config, name, "optimizer"), groups, lr)
-        if isinstance(optimizer, MuonBase) and ranks.size > 1:
+        if isinstance(optimizer, MuonBase) and ranks.size > 1 and layout.shards == 1:
             optimizer.distribute()
+        if shard_size(config, ranks.size) > 1 and not (
+            is_right_on_shards(optimizer) or config.hardware.trust_optimizer
+        ):
+            raise UsageError(
+                f"{_label(config, name, 'optimizer')}: {type(optimizer).__name__} is not known to be right on shards. "
+                "One that needs a whole tensor at once, for a norm or a product, may go wrong in silence. Choose "
+                "another, or set hardware.trust_optimizer=true if it works element by element or is made for DTensors."
+            )
         if isinstance(optimizer, MuonBase) and config.hardware.compile and learner.device.torch.type == "cuda":
             optimizer.compile()
 
         scheduler, label = settings.scheduler or Scheduler.model_validate(_CONSTANT), _label(config, name, "scheduler")
         schedule = Schedule(scheduler, config_key(name, "scheduler"), label, own_plan, optimizer, config.eval.mode)
-        updater = Updater(config, learner, parallelise(module, config.hardware, ranks), optimizer, ranks, count)
+        parallel = Parallel(learner, ranks) if module is None else layout.parallel(module, config.hardware)
+        updater = Updater(config, learner, parallel, optimizer, data.example, count)
         when = () if name == MAIN else (settings.start_step, settings.every)
         phases.append(Phase(name, own_plan, parameters, optimizer, schedule, updater, *when))
     train_only(list(trained), list(names))

@@ -34,6 +34,7 @@ class Context:
         self._seed, self._places, self._device = seed, places, device
         self._keys: Tensor | None = None
         self._draws = 0
+        self._is_spent = False  # whether the task has returned
         self._is_collecting = False  # whether anything will read the rows
         self._collected: dict[str, Tensor] = {}
 
@@ -83,6 +84,11 @@ class Context:
 
     def _bits(self, count: int) -> Tensor:
         """For each sample, `count` outputs of SplitMix64 from a state of that sample's own."""
+        if self._is_spent:
+            raise UsageError(
+                "The context was drawn from after the task had returned, as happens in a block whose activations are "
+                "recomputed. That would give other noise: draw it outside the block, and pass it in."
+            )
         keys = self._sample_keys() + self._draws * _COUNTERS_PER_DRAW
         self._draws += 1
         x = (keys[:, None] + torch.arange(count, device=keys.device)) * _STRIDE  # (B, count); it wraps around

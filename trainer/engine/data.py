@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainer.config.instantiate import instantiate, locate, required
+from trainer.config.instantiate import filled, instantiate, locate, required
 from trainer.config.plan import Plan
 from trainer.config.schema import Config
 from trainer.data import inspect, loader
@@ -21,6 +21,7 @@ from trainer.errors import UsageError, suggest
 from trainer.hardware.device import Device
 from trainer.hardware.ranks import Ranks
 
+DATA_SIZES = ("vocab_size", "block_size", "num_classes", "in_channels", "image_size", "in_features", "out_features")
 _EXAMPLE_SAMPLES = 2
 
 
@@ -88,6 +89,10 @@ class Data:
 
             self._take = image_mixer(mix_images, example, partial(self.size, "num_classes"), config.seed) or self._take
 
+    def with_sizes(self, node: Mapping[str, Any], key: str) -> dict[str, Any]:
+        """Returns a model's or a task's node with the sizes that it leaves to the data."""
+        return filled(node, key, lambda name: self.size(name) if name in DATA_SIZES else None)
+
     def training_batches(self, plan: Plan, position: int) -> Any:
         """An iterator of this rank's micro-batches, a list for each update. It has `close()`."""
         config, batch, ranks = self._config, plan.batch, self._ranks
@@ -101,6 +106,13 @@ class Data:
         else:
             order = Order(self.samples, batch.effective, plan.steps_per_epoch, config.seed)
         return loader.training_batches(self.train, order, position, batch, ranks.rank, self._take, **self._workers)
+
+    def repeat_last(self, batches: Any, plan: Plan, position: int) -> Any:
+        """Returns `training_batches` that go on from the last update of `batches`, at `position`, under a new plan."""
+        if isinstance(batches, StreamBatches):
+            return batches.repeat_last(plan.batch)
+        batches.close()
+        return self.training_batches(plan, position)
 
     def _held_out(self, name: str, reader: loader.Reader | Stream, limit: int | None) -> HeldOut:
         if isinstance(reader, Stream):

@@ -8,6 +8,7 @@ from trainer.config.objective import direction
 from trainer.data.inspect import digest
 from trainer.data.loader import Reader
 from trainer.data.mixture_order import describe_shares
+from trainer.engine.memory import describe_memory
 from trainer.engine.phase import MAIN, Phase, config_key, group_names
 from trainer.engine.run import Run
 from trainer.optim.muon import MuonBase
@@ -36,7 +37,8 @@ def describe(run: Run, notes: Sequence[str], brief: bool) -> str:
         ("data", f"{choices['data']}: {_data(run)}"),
         *(("source", line) for line in describe_shares(run.data.splits.shares, plan.max_steps * batch.effective)),
         ("device", run.learner.device.describe() + (", compiled" if config.hardware.compile else "")),
-        ("batch", split),
+        *describe_memory(run),
+        ("batch", split + (", or smaller passes if need be" if config.train.batch_size == "auto" else "")),
         ("length", f"{_some(plan.max_steps, 'update')}{epochs}{clip}{ema}"),
         *(row for phase in run.phases for row in _phase(run, phase)),
         *_evaluation(run),

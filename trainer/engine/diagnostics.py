@@ -5,10 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from trainer.engine.phase import Phase, group_names
-from trainer.engine.update import total_norm
+from trainer.hardware.layout import Layout
 from trainer.optim.muon import MuonBase
 
 
@@ -40,7 +38,7 @@ class Speedometer:
 
 
 @contextlib.contextmanager
-def measure_update(phase: Phase, line: dict[str, Any]) -> Iterator[None]:
+def measure_update(phase: Phase, line: dict[str, Any], layout: Layout) -> Iterator[None]:
     """Adds to `line`, per group, the update's RMS over the weights', and Muon's distance from orthogonal."""
     optimizer = phase.optimizer
     before = [[p.detach().clone() for p in group["params"]] for group in optimizer.param_groups]
@@ -48,8 +46,8 @@ def measure_update(phase: Phase, line: dict[str, Any]) -> Iterator[None]:
         optimizer.measure_orthogonality = True
     yield
     for name, group, old in zip(group_names(optimizer), optimizer.param_groups, before, strict=True):
-        change = torch._foreach_sub([p.detach() for p in group["params"]], old)
-        line[phase.label("update_ratio", name)] = float(total_norm(change) / total_norm(old))
+        change = [p.detach() - was for p, was in zip(group["params"], old, strict=True)]
+        line[phase.label("update_ratio", name)] = float(layout.norm(change) / layout.norm(old))
     if isinstance(optimizer, MuonBase):
         optimizer.measure_orthogonality = False
         line |= {phase.label("orthogonality_error", name): float(v) for name, v in optimizer.orthogonality.items()}

@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.checkpoint.shards import placed
 from trainer.engine.buffers import Buffers
+from trainer.hardware.layout import Layout
 
 
 class Ema:
@@ -17,43 +19,51 @@ class Ema:
     Weights that are averaged need statistics that are averaged too. Counters and frozen weights are the model's own.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], buffers: Buffers, decay: float) -> None:
-        self._parameters, self._buffers, self._decay = parameters, buffers, decay
-        self._averages = [_wide(p) for p in parameters]
+    def __init__(self, parameters: Sequence[Tensor], buffers: Buffers, decay: float, layout: Layout) -> None:
+        self._parameters, self._buffers, self._decay, self._layout = list(parameters), buffers, decay, layout
+        self._average_of = {p: _wide(p) for p in parameters}
+        self._averages = list(self._average_of.values())
         self._are_wide = all(p.dtype == average.dtype for p, average in zip(parameters, self._averages, strict=True))
         self._buffer_averages: dict[int, Tensor] = {}
         self._buffer_pairs()
 
     @torch.no_grad()
     def update(self) -> None:
-        pairs, live = self._buffer_pairs(), list(self._parameters)
+        pairs, live = self._buffer_pairs(), [*self._layout.local(self._parameters)]
         if not self._are_wide:
             live = [p.to(average.dtype) for p, average in zip(live, self._averages, strict=True)]
         live += [buffer.to(average.dtype) for buffer, average in pairs]
-        torch._foreach_lerp_([*self._averages, *(average for _, average in pairs)], live, 1 - self._decay)
+        averages = [*self._layout.local(self._averages), *(average for _, average in pairs)]
+        torch._foreach_lerp_(averages, live, 1 - self._decay)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
         """The model and the task have the averaged weights meanwhile."""
-        averaged, raw, buffers = self._averaged(), [p.data for p in self._parameters], self._buffers.read()
-        for p in self._parameters:
-            p.data = averaged[id(p)].to(p.dtype)
-        self._buffers.write([averaged.get(id(buffer), buffer) for buffer in buffers])
+        buffers, weights = self._buffers.read(), [part.data for part in self._layout.local(self._parameters)]
+        averages = self._layout.local(self._averages)
+        # In place, as FSDP keeps to its own memory. Only 16-bit weights need a copy: they could not hold the averages.
+        held = (
+            averages if self._are_wide else [a.to(w.dtype, copy=True) for w, a in zip(weights, averages, strict=True)]
+        )
+        self._buffers.write(self.averaged_buffers(buffers))
+        _exchange(weights, held)
         try:
             yield
         finally:
+            _exchange(weights, held)
             self._buffers.write(buffers)
-            for p, data in zip(self._parameters, raw, strict=True):
-                p.data = data
+
+    def average_of(self, p: Tensor) -> Tensor:
+        return self._average_of.get(p, p)
+
+    def averaged_buffers(self, buffers: Sequence[Tensor | None]) -> list[Tensor | None]:
+        averaged = self._averaged()
+        return [averaged.get(id(buffer), buffer) for buffer in buffers]
 
     def twin_of(self, module: nn.Module) -> nn.Module:
         """A second module with the averaged weights, in eval mode. It shares their memory, and the frozen weights'."""
         averaged = self._averaged()
-        memo: dict[int, Any] = {id(b): averaged.get(id(b), b) for b in module.buffers()}
-        memo |= {id(p): nn.Parameter(averaged.get(id(p), p).to(p.dtype), False) for p in module.parameters()}
-        for part in module.modules():  # a tensor with a graph, as weight_norm keeps one, cannot be copied
-            memo |= {id(value): value.detach() for value in vars(part).values() if isinstance(value, Tensor)}
-        return copy.deepcopy(module, memo).eval()
+        return copy_with(module, lambda p: self.average_of(p).to(p.dtype), lambda b: averaged.get(id(b), b))
 
     def state_of(self, module: nn.Module) -> dict[str, Tensor]:
         """The module's whole state_dict, with the averages in it."""
@@ -67,7 +77,7 @@ class Ema:
         averages = {id(live): average for live, average in pairs}
         for name, value in module.state_dict(keep_vars=True).items():
             if id(value) in averages:
-                averages[id(value)].copy_(state[name])
+                averages[id(value)].copy_(placed(state[name], value))
 
     def _buffer_pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each buffer with its average, which starts anew when the buffer takes another shape."""
@@ -86,6 +96,24 @@ class Ema:
             # Infinities, as in an attention mask, have no average.
             averaged[id(buffer)] = torch.where(average.isfinite(), average, buffer).to(buffer.dtype)
         return averaged
+
+
+def copy_with(
+    module: nn.Module, parameter: Callable[[Tensor], Tensor], buffer: Callable[[Tensor], Tensor]
+) -> nn.Module:
+    """A copy in eval mode, with what the two functions give for each parameter and each buffer."""
+    memo: dict[int, Any] = {id(b): buffer(b) for b in module.buffers()}
+    memo |= {id(p): nn.Parameter(parameter(p), False) for p in module.parameters()}
+    for part in module.modules():  # a tensor with a graph, as weight_norm keeps one, cannot be copied
+        memo |= {id(value): value.detach() for value in vars(part).values() if isinstance(value, Tensor)}
+    return copy.deepcopy(module, memo).eval()
+
+
+def _exchange(ones: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    for one, other in zip(ones, others, strict=True):
+        kept = one.clone()
+        one.copy_(other)
+        other.copy_(kept)
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Evaluation: every sample of a set once, on any number of ranks."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -39,17 +40,21 @@ class Evaluator:
 
     def __init__(self, config: Config, plan: Plan, learner: Learner, ranks: Ranks, probe: Probe) -> None:
         self._learner, self._ranks, self._seed, self._max_steps = learner, ranks, config.seed, plan.max_steps
-        self._batch_size = config.eval.batch_size or config.train.batch_size or plan.batch.micro
-        self._metrics = build_metrics(config.eval.metrics, probe.collected, learner.device.torch)
+        typed = None if config.train.batch_size == "auto" else config.train.batch_size
+        self.batch_size = config.eval.batch_size or typed or plan.batch.micro
+        is_tried = probe.collected is not None
+        self._metrics = build_metrics(
+            config.eval.metrics if is_tried else {}, probe.collected or {}, learner.device.torch
+        )
         self._finalize: Any = getattr(learner.task, "finalize", lambda means: None)
         self.finalizes_rows = finalizes_rows(learner.task)
         self._is_collecting = needs_rows(config, learner.task)
         self._predicts = config.eval.predictions
-        if self._predicts and not probe.collected:
+        if self._predicts and probe.collected == {}:
             raise UsageError("eval.predictions has nothing to write. Call context.collect(...) in the task.")
         shapes = {name: torch.as_tensor(value).squeeze().shape for name, value in {"loss": 0, **probe.metrics}.items()}
         means = {name: torch.full(shape, 0.5) if shape else 0.5 for name, shape in shapes.items()}
-        derived = {} if self.finalizes_rows else self._finalize(dict(means)) or {}
+        derived = {} if self.finalizes_rows or not is_tried else self._finalize(dict(means)) or {}
         self.names = [*by_parts({**means, **derived}), *self._metrics]  # as far as they can be known beforehand
 
     def __call__(
@@ -79,11 +84,15 @@ class Evaluator:
         collector = Collector(self._metrics, self._predicts or self.finalizes_rows, device)
         what = f"A metric over the whole {held_out.name} set"
         seed_all(derive("evaluation", ranks.rank), device)  # the same at every evaluation, for a task that draws
-        scored = self._score(held_out.batches(self._batch_size), step, sums, stop_request)
-        for rows in self._in_order(scored) if self._is_collecting else scored:
-            if self._is_collecting and not failures:
-                with failures.catching(what):
-                    collector.add(rows)
+        scored = self._score(held_out.batches(self.batch_size), step, sums, stop_request)
+        if self._is_collecting:
+            for rows in self._in_order(scored):
+                if not failures:
+                    with failures.catching(what):
+                        collector.add(rows)
+        else:
+            with self._learner.layout.reading():
+                collections.deque(scored, maxlen=0)
         stops, states = zip(*ranks.gather((stop_request(), sums.state_dict())), strict=True)
         if any(stops):
             return None
@@ -118,7 +127,11 @@ class Evaluator:
 
     def _in_order(self, scored: Iterator[Rows]) -> Iterator[Rows]:
         """On rank 0 the rows of all ranks, and on the others nothing."""
-        while self._ranks.maximum([(rows := next(scored, None)) is not None])[0]:
+        while True:
+            with self._learner.layout.reading():
+                rows = next(scored, None)
+            if not self._ranks.maximum([rows is not None])[0]:
+                return
             if rows is not None and self._ranks.size > 1:
                 rows = {name: tensor.to("cpu", copy=True) for name, tensor in rows.items()}
             yield from (part for part in self._ranks.gather_on_first(rows) if part is not None)

@@ -1,7 +1,7 @@
 """Users' hooks: their two events, and the small view of the run that they are given."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from trainer.errors import UsageError
 from trainer.hardware.ranks import Ranks
 from trainer.tracking.record import Record
 from trainer.tracking.tracker import EVALUATION_PREFIXES
+
+if TYPE_CHECKING:
+    from trainer.engine.twin import ShardedTwin
 
 _EVENTS = ("after_update", "after_evaluation")
 _ENGINE_NAMES = ("step", "train_seconds", "train/loss")
@@ -36,6 +39,7 @@ class RunView:
         self.device, self.is_first_rank = learner.device.torch, rank == 0
         self._learner, self._ema, self._tracker = learner, ema, tracker
         self._ema_model: nn.Module | None = None
+        self._sharded_twin: ShardedTwin | None = None
         self._is_in_eval = self._wants_stop = False
 
     @property
@@ -51,7 +55,8 @@ class RunView:
     def ema_model(self) -> nn.Module | None:
         """A second model with the averaged weights, or None without `train.ema_decay`."""
         if self._ema is not None and self._ema_model is None:
-            self._ema_model = self._ema.twin_of(self._learner.model)
+            twin = self._sharded_twin
+            self._ema_model = twin.get() if twin else self._ema.twin_of(self._learner.model)
         return self._ema_model
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -87,8 +92,8 @@ class RunView:
 class Hooks:
     """Calls the hooks in order, on every rank, without gradients and with random generators seeded for each call."""
 
-    def __init__(self, nodes: Mapping[str, Any], seed: int, ranks: Ranks) -> None:
-        self._seed, self._ranks = seed, ranks
+    def __init__(self, nodes: Mapping[str, Any], seed: int, ranks: Ranks, twin: "ShardedTwin | None") -> None:
+        self._seed, self._ranks, self._twin = seed, ranks, twin
         self._hooks = {}
         for name, node in nodes.items():
             seed_all(derive("hook", seed, name))
@@ -119,12 +124,16 @@ class Hooks:
     def _call(self, event: str, name: str, run: RunView) -> dict[str, float]:
         failures, results = Failures(self._ranks), {}
         seed_all(derive("hook", self._seed, name, event, run.step), run.device)
-        with failures.catching(f"hooks.{name}.{event}"), torch.no_grad():
+        run._sharded_twin = self._twin
+        with failures.catching(f"hooks.{name}.{event}"), run._learner.layout.reading(), torch.no_grad():
             returned = getattr(self._hooks[name], event)(run)
             if event == "after_evaluation" and returned is not None:
                 if not isinstance(returned, Mapping):
                     raise UsageError(f"it returned a {type(returned).__name__}. Return a dict of numbers, or nothing.")
                 results = by_parts(returned, "val/")
+        if self._twin and run._ema_model is not None:
+            self._twin.release()
+            run._ema_model = None
         if run._is_in_eval:
             run._learner.train()
             run._is_in_eval = False

@@ -13,6 +13,8 @@ from trainer.engine.context import Context
 from trainer.errors import UsageError
 from trainer.hardware.batchnorm import synchronise_batchnorm
 from trainer.hardware.device import Device
+from trainer.hardware.layout import Layout
+from trainer.hardware.ranks import Ranks
 
 Scores = tuple[Tensor, Any, dict[str, Any]]  # the sum of the loss, what it counts, and the sums of other metrics
 
@@ -22,19 +24,18 @@ class Learner(nn.Module):
 
     DDP and `torch.compile` wrap this module, so the loss is compiled too, and a task may call the model any number of
     times or by any method. `task` is the user's object, and `task_module` holds its parameters.
+    `layout` says where the parameters lie.
     """
 
     task: Any
 
-    def __init__(self, model: nn.Module, task: Any, device: Device, syncs_batchnorm: bool) -> None:
+    def __init__(self, model: nn.Module, task: Any, device: Device, ranks: Ranks, syncs_batchnorm: bool) -> None:
         super().__init__()
-        self.model, self.device = model, device
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
+        self.model, self.device, self.layout = model, device, Layout(ranks)
         self.task_module = task if isinstance(task, nn.Module) else _owned_by(task)
         vars(self)["task"] = task  # not registered a second time
-        self.to(device.torch)
-        if not isinstance(task, nn.Module):  # moving a module replaces its buffers
-            for name, buffer in self.task_module.named_buffers(recurse=False):
-                setattr(task, name, buffer)
         for name, module in self.named_parts():
             if getattr(module, "sparse", False) is True:
                 raise UsageError(f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False.")
@@ -47,6 +48,12 @@ class Learner(nn.Module):
         roots = [root for root in (model, self.task_module) if root.training]
         self._given_in_eval = {module for root in roots for module in root.modules() if not module.training}
         self._kept_in_eval: list[nn.Module] = []
+
+    def move_to_device(self) -> None:
+        self.to(self.device.torch)
+        if self.task is not self.task_module:  # moving a module replaces its buffers
+            for name, buffer in self.task_module.named_buffers(recurse=False):
+                setattr(self.task, name, buffer)
 
     def forward(self, batch: Any, context: Context) -> Scores:
         if self._context is None:
@@ -67,7 +74,9 @@ class Learner(nn.Module):
     def score(self, batch: Any, context: Context, through: Callable[..., Scores] | None = None, **how: Any) -> Scores:
         """Calls the task on a batch from the host, directly or `through` a wrapper of this module."""
         with self.device.autocast():
-            return (through or self)(self.device.put(batch), context, **how)
+            scores = (through or self)(self.device.put(batch), context, **how)
+        context._is_spent = True
+        return scores
 
     def has_targets(self, batch: Any) -> bool | None:
         """Whether the task will count anything in this batch on the host. None if only its count can tell."""

@@ -1,6 +1,6 @@
 """The training loop. It makes every decision, and is the same for one rank or many, a new run or a resumed one."""
 
-import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +8,8 @@ from typing import Any
 
 from trainer.checkpoint import store
 from trainer.checkpoint.state import snapshot
-from trainer.data.order import MicroBatch
 from trainer.data.seeding import derive, generator_states, seed_all
+from trainer.engine.auto_batch import fitted
 from trainer.engine.checks import GLOBAL_NOISE, unknown_objective
 from trainer.engine.context import Context
 from trainer.engine.data import HeldOut
@@ -18,9 +18,9 @@ from trainer.engine.failure import AgreedError
 from trainer.engine.hooks import RunView
 from trainer.engine.learner import has_dropout
 from trainer.engine.means import Means, by_parts, means_of, merged
-from trainer.engine.phase import Phase, train_only
+from trainer.engine.phase import MAIN, Phase, train_only
 from trainer.engine.run import Run
-from trainer.engine.update import Update, total_norm
+from trainer.engine.update import Update
 from trainer.errors import RunError
 from trainer.stop import Stop
 from trainer.tracking.record import Record
@@ -35,7 +35,8 @@ class Loop:
     def __init__(self, run: Run, record: Record, writer: store.Writer, overrides: list[str], stop: Stop) -> None:
         self._run, self._config, self._progress = run, run.config, run.progress
         self._record, self._writer, self._overrides, self._stop = record, writer, overrides, stop
-        self._noise_key = derive("noise", run.config.seed, run.ranks.rank)
+        key = ("noise", run.config.seed, run.ranks.rank)
+        self._noise_keys = {MAIN: derive(*key)} | {name: derive(*key, name) for name in run.config.phases}
         self._trained = [p for phase in run.phases for p in phase.parameters]
         peak_share = run.probe.flops_per_sample / ((run.learner.device.peak_flops() or math.inf) * run.ranks.size)
         self._speed = Speedometer(run.progress.train_seconds, run.data.splits.sizes.get("block_size"), peak_share)
@@ -80,7 +81,7 @@ class Loop:
             self._evaluate()
         if not self._stopping:
             with self._run.averaging.swapped_in():
-                self._test(source if source.is_dir() else None)
+                self._test(source if store.is_run_folder(source) else None)
         return self._stopping
 
     def _is_finished(self) -> bool:
@@ -92,45 +93,68 @@ class Loop:
     def _update(self, line: dict[str, Any] | None) -> Update:
         """Runs `main` and then each phase that is due, on one batch. If `main` is skipped, all are."""
         run, progress = self._run, self._progress
-        micro_batches = next(run.batches)
-        # Dropout's noise follows from the position, so there is no random state to save.
-        seed_all(self._noise_key + progress.position, run.learner.device.torch)
-        unused = generator_states(run.learner.device.torch) if progress.position == 0 else None
+        run.micro_batches = next(run.batches)
         progress.position += 1
         main, *others = run.phases
-        update = self._run_phase(main, micro_batches, line)
+        update = self._run_phase(main, line)
         if not update.skipped:
-            self._speed.samples += sum(len(micro_batch.places) for micro_batch in micro_batches)
+            self._speed.samples += sum(len(micro_batch.places) for micro_batch in run.micro_batches)
             for phase in others:
-                if phase.is_due(progress.step) and not (own := self._run_phase(phase, micro_batches, line)).skipped:
+                if phase.is_due(progress.step) and not (own := self._run_phase(phase, line)).skipped:
                     share = 1 / run.ranks.size  # so that an update counts once, also after a resume on other ranks
                     run.window.add({phase.label("grad_norm"): own.grad_norm() * share}, share)
         if others:
             train_only(self._trained, self._trained)
         if run.ranks.size > 1:
             run.ranks.copy_from_first(run.learner.saved_buffers.tensors(), together=True)
-        has_drawn = unused is not None and unused != generator_states(run.learner.device.torch)
-        if has_drawn and not (run.probe.draws_globally or has_dropout(run.learner)):
-            self._record.say(f"Note: {GLOBAL_NOISE}.")
         return update
 
-    def _run_phase(self, phase: Phase, micro_batches: Sequence[MicroBatch], line: dict[str, Any] | None) -> Update:
+    def _run_phase(self, phase: Phase, line: dict[str, Any] | None) -> Update:
         """One optimizer step, and one of its schedule."""
-        run, config = self._run, self._config
+        run, learner = self._run, self._run.learner
         if len(run.phases) > 1:
             train_only(phase.parameters, self._trained)
-        where = (self._progress.step, run.plan.max_steps, True, phase.name, config.seed)
-        passes = [(batch, Context(*where, places, run.learner.device)) for batch, places in micro_batches]
-        with measure_update(phase, line) if line is not None and config.log.diagnostics else contextlib.nullcontext():
-            update = phase.updater(passes, self._stop)
+        if self._config.train.batch_size == "auto":
+            update = self._fitted_passes(phase)
+        else:
+            update = self._passes(phase, self._stop)
+        if line is not None and self._config.log.diagnostics:
+            with measure_update(phase, line, learner.layout):
+                phase.updater.step(update, self._stop)
+        else:
+            phase.updater.step(update, self._stop)
         self._stopping = self._stopping or update.stop
         if phase.tally.updates == 0:  # a layer may have set itself up from each rank's own first samples
-            run.ranks.copy_from_first(run.learner.parameters())
+            learner.layout.align_replicas(learner.parameters())
         phase.count(update)
         if not update.skipped:
             phase.schedule.after_update(phase.tally.updates)
             for sums, count in update.scores:
                 run.window.add(sums, count, prefix=phase.label("train", ""))
+        return update
+
+    def _passes(self, phase: Phase, stop_request: Stop | None) -> Update:
+        """The forward and backward passes of a phase over this update's micro-batches."""
+        run, progress, device = self._run, self._progress, self._run.learner.device
+        # Dropout's noise follows from the position, so there is no random state to save.
+        seed_all(self._noise_keys[phase.name] + progress.position - 1, device.torch)
+        unused = generator_states(device.torch) if progress.position == 1 else None
+        where = (progress.step, run.plan.max_steps, True, phase.name, self._config.seed)
+        update = phase.updater.accumulate(run.micro_batches, lambda at: Context(*where, at, device), stop_request)
+        has_drawn = unused is not None and unused != generator_states(device.torch)
+        if has_drawn and not (run.probe.draws_globally or has_dropout(run.learner)):
+            self._record.say_once(f"Note: {GLOBAL_NOISE}.")
+        return update
+
+    def _fitted_passes(self, phase: Phase) -> Update:
+        run, before = self._run, self._run.plan.batch
+        passes = functools.partial(self._passes, phase, None)
+        update = fitted(passes, before, run.recut, phase.updater.parallel, run.learner.saved_buffers)
+        if (batch := run.plan.batch) != before:
+            self._record.say(
+                f"Out of memory with {before.micro} samples a pass: "
+                f"from update {self._progress.step + 1} on, {batch.passes} passes of at most {batch.micro}."
+            )
         return update
 
     def _learning_rates(self) -> dict[str, Any]:
@@ -239,12 +263,12 @@ class Loop:
         if not (regular or best):
             return
         self._check_finite()
-        if not total_norm([p.detach() for p in self._trained]).isfinite():
+        if not run.learner.layout.norm([p.detach() for p in self._trained]).isfinite():
             raise RunError("The run diverged: the weights are not finite. Lower the learning rate.")
         with self._speed.paused():
             self._update_summary()
             state = run.state_dict() | {"overrides": self._overrides}
-            if run.ranks.rank == 0:
+            if run.ranks.rank == 0 or run.learner.layout.shards > 1:
                 self._writer.wait()  # one copy at a time
                 state, warnings = snapshot(state)
                 for warning in warnings:

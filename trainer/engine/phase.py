@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.checkpoint.shards import placed_within
 from trainer.config.plan import Plan
 from trainer.engine.schedule import Schedule
 from trainer.engine.update import Update, Updater
@@ -82,7 +83,7 @@ class Phase:
         # Loading brings back the saved settings, over those that were typed since.
         keys = changed_settings(config_key(self.name, "optimizer")) + (["initial_lr"] if self.schedule.is_curve else [])
         typed = [{key: group[key] for key in keys if key in group} for group in self.optimizer.param_groups]
-        self.optimizer.load_state_dict(state["optimizer"])
+        self.optimizer.load_state_dict(_placed_state(state["optimizer"], self.optimizer))
         for group, settings in zip(self.optimizer.param_groups, typed, strict=True):
             group.update(settings)
         self.schedule.load_state_dict(state["scheduler"])
@@ -90,6 +91,14 @@ class Phase:
         if scale and saved and scale.dynamic and saved["dynamic"]:
             scale.value, scale.good_updates = saved["value"], saved["good_updates"]
         self.tally = Tally(**state["tally"])
+
+
+def _placed_state(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """An optimizer's saved state, with each tensor whole or sharded as its parameter is here."""
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    owners = dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
+    states = saved["state"].items()
+    return {**saved, "state": {n: placed_within(state, owners.get(n)) for n, state in states}}
 
 
 def config_key(phase: str, part: str) -> str:

@@ -6,7 +6,7 @@ import functools
 import math
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,14 @@ _DEPTH = 3  # of the containers and helper objects in a module that are put back
 
 @dataclass(frozen=True)
 class Probe:
-    """What the pass has shown."""
+    """What the pass has shown. The defaults stand for a model that has not been tried."""
 
-    count_per_sample: float
-    metrics: dict[str, Any]
-    collected: dict[str, Tensor]
-    draws_globally: bool  # noise from a global generator, although dropout is off
-    without_gradients: set[nn.Module]  # the norm layers that only ran under no_grad
-    flops_per_sample: float  # of a training pass; 0 if nobody asks, or they cannot be counted
+    count_per_sample: float = 1.0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    collected: dict[str, Tensor] | None = None
+    draws_globally: bool = False  # noise from a global generator, although dropout is off
+    without_gradients: set[nn.Module] = field(default_factory=set)  # the norm layers that only ran under no_grad
+    flops_per_sample: float = 0.0  # of a training pass; 0 if nobody asks, or they cannot be counted
 
 
 def probe(config: Config, learner: Learner, data: Data) -> Probe:
@@ -45,7 +45,9 @@ def probe(config: Config, learner: Learner, data: Data) -> Probe:
     context, modes = new_context(), set()
     context._is_collecting = needs_rows(config, learner.task)
     learner.eval()
-    with contextlib.nullcontext() if is_shipped else _without_trace(learner), contextlib.ExitStack() as hooks:
+    with learner.layout.reading(), contextlib.ExitStack() as hooks:
+        if not is_shipped:
+            hooks.enter_context(_without_trace(learner))
         for layer in filter(has_statistics, learner.modules()):
             hooks.enter_context(layer.register_forward_pre_hook(lambda m, _: modes.add((m, torch.is_grad_enabled()))))
         seed_all(derive("probe", config.seed), device.torch)
@@ -53,13 +55,13 @@ def probe(config: Config, learner: Learner, data: Data) -> Probe:
             if is_ours(config.task):
                 classes = data.splits.sizes.get("num_classes") or data.splits.sizes.get("vocab_size")
                 learner.task.check(learner.model, device.put(copy.deepcopy(batch)), classes)
-            is_lazy, before = any(map(_is_lazy, learner.modules())), generator_states(device.torch)
+            was_lazy, before = any(map(is_lazy, learner.modules())), generator_states(device.torch)
             _, count, metrics = learner.score(copy.deepcopy(batch), context)
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
             if not is_shipped or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise misfit(config, str(error).splitlines()[0]) from None
-        draws = not is_lazy and generator_states(device.torch) != before
+        draws = not was_lazy and generator_states(device.torch) != before
         flops = _flops(lambda: learner.score(copy.deepcopy(batch), new_context())) if device.peak_flops() else 0.0
     per_sample = float(count) / len(places) if 0 < float(count) < math.inf else 1.0
     without_gradients = {layer for layer, _ in modes if (layer, True) not in modes}
@@ -85,7 +87,7 @@ def _flops(forward: Callable[[], Any]) -> float:
     return 3 * counter.get_total_flops()
 
 
-def _is_lazy(module: Any) -> bool:
+def is_lazy(module: Any) -> bool:
     return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
 
 
@@ -94,7 +96,7 @@ def _without_trace(learner: Learner) -> Iterator[None]:
     """Puts every module and the task back as they were, so that a layer sets itself up from the first real batch."""
     modules = [module for module in learner.modules() if module is not learner]
     seen = {id(module) for module in modules}
-    owners = [module for module in modules if not _is_lazy(module)]
+    owners = [module for module in modules if not is_lazy(module)]
     owners += [] if isinstance(learner.task, nn.Module) else [learner.task]
     steps = [step for owner in owners for step in _ways_back(getattr(owner, "__dict__", None), _DEPTH + 1, seen)]
     try:
@@ -110,10 +112,12 @@ def _ways_back(value: Any, depth: int, seen: set[int]) -> Iterator[Callable[[], 
     if id(value) in seen or isinstance(value, str | int | float | type | None):
         return
     seen.add(id(value))
+    if type(value).__module__.startswith("torch.distributed"):  # FSDP's own state, or a shard, which no pass writes to
+        return
     if isinstance(value, Tensor):
         if value.is_leaf and value.layout == torch.strided and not nn.parameter.is_lazy(value):
             data, kept = value.data, value.detach().to("cpu", copy=True)  # on the host, which has the room
-            yield lambda: setattr(value, "data", data if torch.equal(data.cpu(), kept) else kept.to(data.device))
+            yield lambda: setattr(value, "data", data if torch.equal(data.cpu(), kept) else data.copy_(kept))
     elif isinstance(value, torch.Generator):
         yield functools.partial(value.set_state, value.get_state())
     elif isinstance(value, random.Random | np.random.RandomState | np.random.Generator):

@@ -9,8 +9,9 @@ from typing import Any
 from trainer.checkpoint.resume import Resumption
 from trainer.checkpoint.state import revived
 from trainer.checkpoint.weights import load_weights
-from trainer.config.plan import Plan
+from trainer.config.plan import Batch, Plan
 from trainer.config.schema import Config
+from trainer.data.order import MicroBatch
 from trainer.engine.averaging import Averaging
 from trainer.engine.data import Data
 from trainer.engine.ema import Ema
@@ -72,9 +73,17 @@ class Run:
     progress: Progress
     notes: list[str]
     window: Means = field(default_factory=Means)  # this rank's sums since the last line of metrics
+    micro_batches: list[MicroBatch] = field(default_factory=list)  # this rank's, of the update that is being made
 
     def __post_init__(self) -> None:
         self.averaging = Averaging(phase.optimizer for phase in self.phases)
+
+    def recut(self, batch: Batch) -> None:
+        """Cuts this update's samples, and those of all later ones, into other micro-batches."""
+        self.plan = dataclasses.replace(self.plan, batch=batch)
+        self.batches = self.data.repeat_last(self.batches, self.plan, self.progress.position - 1)
+        self.micro_batches = next(self.batches)
+        self.evaluator.batch_size = self.config.eval.batch_size or batch.micro
 
     def headline(self) -> dict[str, Any]:
         return {
@@ -86,7 +95,8 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         progress = self.progress
-        optional = {"class_names": self.data.splits.class_names, "ended_by": progress.ended_by}
+        optional: dict[str, Any] = {"class_names": self.data.splits.class_names, "ended_by": progress.ended_by}
+        optional["micro_batch_size"] = self.config.train.batch_size == "auto" and self.plan.batch.micro
         return {
             "step": progress.step,
             "max_steps": self.plan.max_steps,
@@ -103,8 +113,8 @@ class Run:
     def weights(self) -> dict[str, Any]:
         model, task, ema = self.learner.model, self.learner.task_module, self.ema
         return {
-            "model": model.state_dict(),
-            "task": task.state_dict(),
+            "model": model.state_dict(keep_vars=True),  # so that tied shards can be told to be one
+            "task": task.state_dict(keep_vars=True),
             "ema": ema and ema.state_of(model),
             "task_ema": ema and ema.state_of(task),
         }

@@ -19,6 +19,13 @@ _THUMBNAIL = 64
 
 
 def log_samples(run: Run, record: Record) -> None:
+    """All ranks call this, as the others may hold shards that rank 0 needs."""
+    with run.learner.layout.reading():
+        if run.ranks.rank == 0:
+            _log_samples(run, record)
+
+
+def _log_samples(run: Run, record: Record) -> None:
     run.learner.eval()
     try:
         if text := _generated_text(run):

@@ -24,8 +24,10 @@ class Parallel:
     After that, every rank holds the mean of all ranks' gradients.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    is_in_lockstep = False  # whether all ranks must make the same number of passes after all
+
+    def __init__(self, module: nn.Module, ranks: Ranks) -> None:
+        self._module, self._ranks = module, ranks
 
     def forward(self, *inputs: Any, is_last: bool) -> Any:
         """Calls the module, which returns its loss first. `is_last` marks this rank's last micro-batch."""
@@ -34,22 +36,30 @@ class Parallel:
     def backward(self, loss: Tensor, weight: float) -> None:
         """Adds the gradient of `weight × loss`. A loss of weight zero may be NaN."""
         if weight and loss.requires_grad:
-            loss.backward(torch.full_like(loss, weight))
+            (loss * weight).backward()
 
     def finish(self) -> None:
         """Completes the exchange of the gradients."""
 
     def start_sums(self, values: Sequence[Any]) -> Callable[[], Sequence[Any]]:
         """Starts adding up numbers or one-element tensors over the ranks. The result gives the sums when called."""
-        return lambda: values
+        if self._ranks.size == 1:
+            return lambda: values
+        zero = torch.zeros((), device=next(self._module.parameters()).device)
+        wait = self._ranks.start_sum(torch.stack([zero + value for value in values]).float())
+        return lambda: wait().unbind()
+
+    def has_failed_anywhere(self, failed_here: bool) -> bool:
+        """Asked before `finish`, if no pass was marked as the last. If so, the passes can be made anew."""
+        return bool(self._ranks.maximum([failed_here])[0])
 
 
 class Replicated(Parallel):
     """Every rank holds the whole module. It trains the parameters that require gradients when it is made."""
 
     def __init__(self, module: nn.Module, hardware: Hardware, ranks: Ranks) -> None:
-        self._ranks, self._parameters = ranks, [p for p in module.parameters() if p.requires_grad]
-        self._module = _Anchored(module, self._parameters[0].device)
+        self._parameters = [p for p in module.parameters() if p.requires_grad]
+        super().__init__(_Anchored(module, self._parameters[0].device), ranks)
         _use_up_ddps_advice(self._parameters[0].device)
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         self._ddp = DistributedDataParallel(
@@ -76,8 +86,8 @@ class Replicated(Parallel):
     def backward(self, loss: Tensor, weight: float) -> None:
         if weight or self._syncs_batchnorm:  # BatchNorm's exchange needs every rank
             if self._overlaps is None:
-                self._in_graph |= _leaves(loss)
-            loss.backward(torch.full_like(loss, weight))
+                self._in_graph |= leaves(loss)
+            (loss * weight).backward()
             self._is_exchanged = self._is_armed
 
     def finish(self) -> None:
@@ -87,15 +97,6 @@ class Replicated(Parallel):
         if not self._is_exchanged:
             self._ddp()[0].backward()
         self._is_exchanged, self._module.anchor.grad = False, None
-
-    def start_sums(self, values: Sequence[Any]) -> Callable[[], Sequence[Any]]:
-        zero = torch.zeros((), device=self._parameters[0].device)
-        wait = self._ranks.start_sum(torch.stack([zero + value for value in values]).float())
-        return lambda: wait().unbind()
-
-
-def parallelise(module: nn.Module, hardware: Hardware, ranks: Ranks) -> Parallel:
-    return Parallel(module) if ranks.size == 1 else Replicated(module, hardware, ranks)
 
 
 class _Anchored(nn.Module):
@@ -132,7 +133,7 @@ def _average_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Fu
     return summing.get_future().then(lambda summed: gradients.copy_(summed.value()[0]))
 
 
-def _leaves(loss: Tensor) -> set[Tensor]:
+def leaves(loss: Tensor) -> set[Tensor]:
     """The parameters that the graph of `loss` leads to."""
     seen, pending = set(), [loss.grad_fn]
     while pending:

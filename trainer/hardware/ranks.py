@@ -48,7 +48,21 @@ class Ranks:
         _check_agreement(self._meet(_introduce(device)))
         backend, timeout = "nccl" if device.torch.type == "cuda" else "gloo", timedelta(seconds=timeout_seconds)
         dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout)
-        self._host_group = dist.new_group(backend="gloo", timeout=timeout)
+        self._host_group = self.new_host_group()
+
+    def new_host_group(self) -> Any:
+        """Returns a further group between the hosts, for exchanges that are in no fixed order with the others."""
+        return dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout_seconds))
+
+    def mesh(self, device: torch.device, shards: int) -> Any:
+        """Returns the DeviceMesh in which each `shards` neighbouring ranks share one copy of a model."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        if shards == self.size:
+            return DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("shards",))  # type: ignore[arg-type]
+        grid, timeout = torch.arange(self.size, device="cpu").view(-1, shards), timedelta(seconds=self._timeout_seconds)
+        groups = [dist.new_subgroups_by_enumeration(lines.tolist(), timeout)[0] for lines in (grid.T, grid)]
+        return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("replicas", "shards"))
 
     def _meet(self, introduction: dict[str, str]) -> list[dict[str, str]]:
         """Returns every rank's introduction. It needs no process group, which ranks that disagree could not form."""

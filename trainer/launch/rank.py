@@ -11,6 +11,7 @@ from trainer.checkpoint import store
 from trainer.checkpoint.resume import Start, reopen
 from trainer.config.instantiate import instantiate
 from trainer.data.workers import explain_worker_death
+from trainer.engine.auto_batch import advice, is_out_of_memory
 from trainer.engine.build import build
 from trainer.engine.describe import describe, draw_schedule, identify_given
 from trainer.engine.failure import AgreedError
@@ -49,7 +50,7 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
             start, resumption = reopen(job.start, ranks)
             trackers = _chosen_trackers(job) if is_first else []
             run = build(start.config, job.given, ranks, device, resumption)
-            cleanup.callback(run.batches.close)
+            cleanup.callback(lambda: run.batches.close())
             ranks.maximum([0])  # no folder until every rank has been built
             if is_first:
                 brief = job.sweep is not None and job.sweep.number > 0 and not config.dry_run
@@ -70,7 +71,9 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
             info, record = _record(job, start, run, folder, trackers)
             record.start(info)
             record.update_summary({"status": "running", **run.summary()})
-            writer = cleanup.enter_context(contextlib.closing(store.Writer(info.folder, config.checkpoint.keep)))
+            savers = ranks.new_host_group() if run.learner.layout.shards > 1 else None
+            writer = store.Writer(info.folder, config.checkpoint.keep, savers)
+            cleanup.callback(writer.close)
 
             loop = Loop(run, record, writer, redact(start.overrides), stop)
             stopping = (
@@ -81,7 +84,7 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
 
             summary = {"status": "stopped" if stopping else "finished", **run.summary()}
             record.update_summary(summary)
-            if is_first and not stopping:
+            if not stopping:
                 log_samples(run, record)
             record.finish(summary, store.best_checkpoint(info.folder), stop.is_urgent)
             record.say(_closing_words(job, run, summary, info.folder))
@@ -93,7 +96,9 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
                 summary["status"], folder and folder.path, summary, stopping, signals=frozenset(stop.signals)
             )
         except Exception as error:
-            outcome = _failure(error, ranks, None if record is None else run.progress.step)
+            batch, step = (None, None) if record is None else (run.plan.batch, run.progress.step)
+            told = advice(error, batch, config.train.batch_size == "auto") if is_out_of_memory(error) else error
+            outcome = _failure(told, ranks, step)
             notify("error", outcome)
             if record is not None:
                 summary = {"status": "failed", **run.summary(), "error": outcome.error}

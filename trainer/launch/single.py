@@ -9,6 +9,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from trainer.checkpoint.resume import asked_resume
+from trainer.checkpoint.store import is_run_folder
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import HydraRun, literal
 from trainer.config.layers import Request
@@ -50,5 +51,5 @@ def gives_way(request: Request, hydra: DictConfig) -> bool:
     return (
         not is_typed
         and resume not in (None, "auto")
-        and Path(hydra.runtime.cwd, Path(str(resume)).expanduser()).is_dir()
+        and is_run_folder(Path(hydra.runtime.cwd, Path(str(resume)).expanduser()))
     )

@@ -16,6 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from trainer.checkpoint.resume import asked_resume
+from trainer.checkpoint.store import is_run_folder
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import Launch, as_hydra_config, grid, literal, plain_list, redact_file, run_sweeper
 from trainer.config.resolve import resolve
@@ -147,7 +148,7 @@ class Sweep:
 
     def _refuse_sharing(self, sources: list[str | None]) -> None:
         for source in sources:
-            if source is not None and source != "auto" and Path(source).expanduser().is_dir():
+            if source is not None and source != "auto" and is_run_folder(Path(source).expanduser()):
                 if source in self._sources:
                     raise UsageError(
                         f"Several jobs would continue resume={source} in place, one after the other. "

@@ -51,7 +51,8 @@ def _main() -> None:
                     with _optional("the best checkpoint"):
                         name = re.sub(r"[^\w.-]", "-", f"best-{run.id}", flags=re.ASCII)
                         artifact = wandb.Artifact(name, type="model", metadata=best)
-                        artifact.add_file(str(checkpoint), name="best.pt", skip_cache=True)
+                        add: Any = artifact.add_dir if checkpoint.is_dir() else artifact.add_file
+                        add(str(checkpoint), name=checkpoint.name, skip_cache=True)
                         run.log_artifact(artifact, aliases=["best"])
                 run.finish(exit_code=int(failed))
                 return

@@ -1,0 +1,4 @@
+_target_: deep.Deep
+dropout: 0.0
+batchnorm: false
+fault: null

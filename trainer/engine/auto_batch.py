@@ -1,0 +1,66 @@
+"""`train.batch_size=auto`: the largest micro-batch that fits in memory."""
+
+import gc
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from trainer.config.plan import Batch
+from trainer.engine.buffers import Buffers
+from trainer.errors import RunError
+from trainer.hardware.parallel import Parallel
+
+_T = TypeVar("_T")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU and on an Apple GPU, torch raises a plain RuntimeError."""
+    texts = ("DefaultCPUAllocator: ", "MPS backend out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(text in str(error) for text in texts)
+    )
+
+
+def advice(error: Exception, batch: Batch | None, is_auto: bool) -> RunError:
+    """What to do about an out-of-memory error, in a way that keeps the effective batch and so the learning rate."""
+    smaller = f"train.effective_batch_size={batch.effective} train.batch_size=auto, " if batch and not is_auto else ""
+    evaluation = " If an evaluation ran out, lower eval.batch_size." if batch else ""
+    return RunError(
+        f"Out of memory: {'. '.join(str(error).splitlines()[0].split('. ')[:2]).rstrip('.')}. "
+        f"These keep the run as it is: {smaller}hardware.recompute=true, or hardware=fsdp on more GPUs.{evaluation}"
+    )
+
+
+def fitted(
+    passes: Callable[[], _T], batch: Batch, recut: Callable[[Batch], None], parallel: Parallel, buffers: Buffers
+) -> _T:
+    """Returns what the `passes` of an update return, once they fit on all ranks. All ranks call this.
+
+    If they do not, it looks for the largest size that does, by bisection, and has the batch `recut` for each try.
+    """
+    fits, too_large = 0, batch.micro + 1
+    while True:
+        undo, result = buffers.remember(), None
+        try:
+            result = passes()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        if parallel.has_failed_anywhere(failed_here=result is None):
+            fits, too_large = fits if fits < batch.micro else 0, batch.micro
+            if too_large == 1:
+                raise RunError(
+                    "Out of memory, even with one sample a pass. "
+                    "Set hardware.recompute=true, or hardware=fsdp on more GPUs."
+                )
+        else:
+            fits = batch.micro
+        # Passes are of even size, so only some sizes come up.
+        between = sorted({batch.in_passes_of(size).micro for size in range(fits + 1, too_large)} - {fits})
+        if result is not None and fits == batch.micro and not between:
+            return result
+        undo()
+        gc.collect()  # the error's frames held the activations
+        torch.cuda.empty_cache()
+        recut(batch := batch.in_passes_of(between[len(between) // 2] if between else fits))
