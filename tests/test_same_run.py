@@ -4,12 +4,14 @@ import signal
 
 import pytest
 import torch
-from helpers import GAN, POINTS, assert_same_run, checkpoint, command, fit, hook, lines, outputs, summary
+from helpers import GAN, POINTS, TESTS, assert_same_run, checkpoint, command, fit, hook, lines, outputs, summary
 
 import trainer
 
 # An epoch is 8 + 8 + 1 samples, so its last batch leaves two of three ranks empty.
-COMMON = ["data.train.size=17", "train.drop_last=false", "train.max_steps=10", "log.every=3", "train.ema_decay=0.7"]
+COMMON = ["train.drop_last=false", "train.max_steps=10", "log.every=3", "train.ema_decay=0.7"]
+CHAT = TESTS / "fixtures" / "chat.jsonl"  # 17 rows to train on, and 2 held out
+GPT = ["model=gpt", "model.n_layer=1", "model.n_embd=8", "model.n_head=2", "log.sample_tokens=4"]
 FEATURES = {
     "muon and a task's own weights": ["optimizer=gmuon", "task=tempered", "data.train.noisy=true", "data.train.seed=2"],
     "context noise and hooks": [*POINTS, "task=denoising", hook("sampler", "Sampler"), "eval.metric=val/spread"],
@@ -47,6 +49,22 @@ FEATURES = {
         "data.train._target_=research.PointStream",
         "data.val._target_=research.PointStream",
     ],
+    "chat": [*GPT, "data=chat", f"data.path={CHAT}", "data.block_size=48"],
+    "a mixture of chat and text": [
+        *GPT,
+        "data=mixture",
+        f"data.sources.chat={{weight:2,dataset:{{_target_:trainer.data.text.chat.chat,path:{CHAT},block_size:48}}}}",
+        f"data.sources.text={{weight:1,dataset:{{_target_:trainer.data.text.text,path:{CHAT},text_field:prompt,"
+        "block_size:8}}",
+    ],
+    "mixup and cutmix": [
+        *POINTS,
+        "task=classification",
+        "data.train._target_=data_parts.Pictures",
+        "data.val._target_=data_parts.Pictures",
+        "model._target_=data_parts.picture_net",
+        "data.mix_images={mixup_alpha:0.8,cutmix_alpha:1.0}",
+    ],
 }
 THREE = ["hardware=ddp_cpu", "hardware.processes=3"]
 HYBRID = ["hardware=fsdp_cpu", "hardware.processes=4", "hardware.shard_size=2"]
@@ -63,7 +81,8 @@ SPLITS = {
 
 
 def run(folder, feature, first, then):
-    overrides = [*FEATURES[feature], *COMMON, *first]
+    size = [] if "model=gpt" in FEATURES[feature] else ["data.train.size=17"]
+    overrides = [*FEATURES[feature], *size, *COMMON, *first]
     if then is None:
         fit(folder, *overrides)
     else:

@@ -111,12 +111,18 @@ def _answer(composer: "Composer", flags: argparse.Namespace) -> str:
 @command
 def export(words: list[str]) -> int:
     """`trainer-export`."""
-    parser = argparse.ArgumentParser("trainer-export", description="Write a run's weights alone, as safetensors.")
+    parser = argparse.ArgumentParser("trainer-export", description="Write a run's weights for use elsewhere.")
     parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT")
-    parser.add_argument("out", type=Path, metavar="OUT.safetensors")
+    parser.add_argument("out", type=Path, metavar="OUT", help="a .safetensors file, or with --hf a new folder")
     parser.add_argument("--ema", action="store_true", help="the EMA weights in place of the raw ones")
+    parser.add_argument("--hf", action="store_true", help="a folder for transformers, with the tokenizer; merges LoRA")
+    parser.add_argument("--adapter", action="store_true", help="as --hf, but the LoRA adapter alone, as peft saves it")
     arguments = parser.parse_args(words)
-    from trainer.checkpoint import weights
+    from trainer.checkpoint import hf_export, weights
 
-    say(weights.export(arguments.source, arguments.out, arguments.ema))
+    source, out = arguments.source.expanduser(), arguments.out.expanduser()
+    if arguments.hf or arguments.adapter:
+        say(hf_export.export_hf(source, out, arguments.ema, arguments.adapter))
+    else:
+        say(weights.export(source, out, arguments.ema))
     return 0

@@ -40,11 +40,16 @@ def _continued(arguments: argparse.Namespace) -> str:
     info = Info(path, state)
     if "tokenizer" not in info:
         raise UsageError(
-            f"{path} names no tokenizer: the run had data={state['config']['choices']['data']}. "
-            "This command is for language models trained on data=text, python_source, or tokens with data.tokenizer."
+            f"{path} names no tokenizer: the run had data={state['config']['choices']['data']}. This command is "
+            "for language models trained on data=text, chat, python_source, or tokens with data.tokenizer."
         )
     tokenizer = info.tokenizer()
-    if not (prompt := tokenizer.encode_prompt(arguments.prompt)):
+    prompt, ends = tokenizer.encode_prompt(arguments.prompt), info.get("answer_ends", [])
+    if "chat_template" in info:
+        from trainer.data.text.conversations import ChatTemplate
+
+        prompt = ChatTemplate(tokenizer.wrapped).prompt(arguments.prompt)  # type: ignore[attr-defined]
+    if not prompt:
         raise UsageError("The prompt is empty. Give at least one character to go on from.")
     tokens = generate(
         trained_model(path, state, arguments.ema),
@@ -55,5 +60,6 @@ def _continued(arguments: argparse.Namespace) -> str:
         temperature=arguments.temperature,
         top_k=arguments.top_k,
         seed=arguments.seed,
+        ends=ends,
     )
-    return tokenizer.decode(tokens)
+    return tokenizer.decode(tokens[len(prompt) :] if ends else tokens)

@@ -1,9 +1,12 @@
-"""Loads from Hugging Face by name, with one clear message when that fails."""
+"""Finds and loads what a Hugging Face name or folder holds, with one clear message when that fails."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import UsageError
+
+DEFAULT_MODEL = "distilbert/distilgpt2"
 
 
 def from_pretrained(auto_class: str, key: str, name: str, hint: str = "", **options: Any) -> Any:
@@ -15,6 +18,8 @@ def from_pretrained(auto_class: str, key: str, name: str, hint: str = "", **opti
             f"{key}={name} needs the transformers package: run `pip install transformers`, "
             f'or `pip install ".[hf]"` in the checkout.{hint}'
         ) from None
+    if not sys.stderr.isatty():  # each rank would write its bars into the log
+        transformers.logging.disable_progress_bar()
     try:
         # Unless it is told, transformers stops to ask whether it may run a repository's own code.
         return getattr(transformers, auto_class).from_pretrained(
@@ -26,3 +31,20 @@ def from_pretrained(auto_class: str, key: str, name: str, hint: str = "", **opti
             f"Cannot load {key}={name} ({reason}). Give a name on huggingface.co, such as "
             f"distilbert/distilgpt2, or without a network a folder made by save_pretrained.{hint}"
         ) from None
+
+
+def lacks_tokenizer(name: str) -> bool:
+    """Whether `name` is a folder into which a model was saved alone."""
+    folder = Path(name).expanduser()
+    return folder.is_dir() and not any(file for start in ("tokenizer", "vocab") for file in folder.glob(f"{start}*"))
+
+
+def weight_files(name: str) -> list[Path]:
+    """The files from which transformers has loaded the model `name`."""
+    from transformers.utils import cached_file
+
+    folder = Path(str(cached_file(str(Path(name).expanduser()), "config.json", local_files_only=True))).parent
+    for pattern in ("model.safetensors", "model*.safetensors", "pytorch_model*.bin", "*.safetensors"):
+        if files := sorted(folder.absolute().glob(pattern)):
+            return files
+    raise UsageError(f"model.name={name} has no files of weights in {folder}. Give a folder made by save_pretrained.")

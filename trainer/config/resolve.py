@@ -1,6 +1,7 @@
 """From a request to one checked config."""
 
 import difflib
+import glob
 import os
 import re
 import sys
@@ -12,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.layers import Merged, Request, Typed, flatten, merge
 from trainer.config.objective import direction
+from trainer.config.own_tokenizer import use_own_tokenizer
 from trainer.config.schema import Config, switched_on, validate
 from trainer.errors import UsageError
 
@@ -31,6 +33,7 @@ def finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
     if os.fspath(Path.cwd()) not in sys.path:
         sys.path.append(os.fspath(Path.cwd()))
     values = _portable(_interpolated(merged), "")
+    use_own_tokenizer(values, {t.key for t in typed})
     if isinstance(data := values["data"], dict):
         try:
             data["val_sets"] = switched_on(data.get("val_sets"))
@@ -68,8 +71,10 @@ def _portable(value: Any, key: str) -> Any:
     if isinstance(value, dict):
         node = {name: _portable(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
         is_shipped_data = f"{key}.".startswith("data.") and str(node.get("_target_")).startswith("trainer.")
-        path_key = "path" if is_shipped_data else "init_from" if key == "train" else None
-        return node | {path_key: _absolute(node[path_key])} if node.get(path_key) is not None else node
+        paths = ("path", "val_path") if is_shipped_data else ("init_from",) if key == "train" else ()
+        may_be_a_name = str(node.get("_target_")).endswith(".hf_dataset")  # of a data set on the Hub
+        given = {name: _absolute(node[name]) for name in paths if node.get(name) is not None}
+        return node | {name: path for name, path in given.items() if not may_be_a_name or glob.glob(str(path))}  # noqa: PTH207
     if isinstance(value, list | tuple):
         return [_portable(item, f"{key}.{index}") for index, item in enumerate(value)]
     if not isinstance(value, str | bytes | int | float | PurePath | None):

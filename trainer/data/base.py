@@ -42,6 +42,7 @@ class Splits:
     # Follows the content and not its path, so that a run resumes on a copy of its data.
     fingerprint: str | None = None
     description: str = ""
+    details: list[tuple[str, str]] = field(default_factory=list)  # further lines of the plan, each with its label
     val_is_test: bool = False
     class_names: list[str] | None = None
     decode: Callable[[Sequence[int]], str] | None = None

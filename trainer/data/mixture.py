@@ -35,17 +35,22 @@ def mixture(sources: Mapping[str, Any] | None = None) -> Splits:
     sizes = [len(parts[name].train) for name in weights]
     starts = itertools.accumulate(sizes, initial=0)
     val = _validation([(parts[name].val, weight) for name, weight in weights.items() if parts[name].val is not None])
+    train = _joined([parts[name].train for name in weights])
+    stated = _agreed({name: part.sizes for name, part in parts.items()})
+    if limits := [part.train.block_size for part in parts.values() if "answer_ends" in part.inference]:
+        train.block_size = max(stated.pop("block_size", 0), *limits)  # rows of chat have a limit, but no one length
     return Splits(
-        train=_joined([parts[name].train for name in weights]),
+        train=train,
         val=val,
         val_sets={name: part.val for name, part in parts.items() if part.val is not None},
         shares=list(map(Share, weights, weights.values(), starts, sizes)),
-        sizes=_agreed({name: part.sizes for name, part in parts.items()}),
+        sizes=stated,
         inference=_agreed({name: part.inference for name, part in parts.items()}),
         class_names=_agreed({n: {"classes": p.class_names} for n, p in parts.items() if p.class_names}).get("classes"),
         decode=next((part.decode for part in parts.values() if part.decode), None),
         fingerprint="; ".join(f"{name}: {_fingerprint(part)}" for name, part in parts.items()),
         description=f"{sum(sizes):,} samples" + (f", {len(val):,} for validation in the same shares" if val else ""),
+        details=[(label, f"{name}: {line}") for name, part in parts.items() for label, line in part.details],
         val_is_test=any(part.val_is_test for part in parts.values()),
     )
 

@@ -21,7 +21,8 @@ from trainer.errors import UsageError
 from trainer.hardware.blocks import Blocks, find_blocks
 from trainer.hardware.device import Device
 from trainer.hardware.ranks import Ranks
-from trainer.models.untrained import without_pretrained_weights
+from trainer.models.hf import check_tokenizer
+from trainer.models.untrained import outline_of
 
 if TYPE_CHECKING:
     from trainer.engine.twin import ShardedTwin
@@ -44,6 +45,7 @@ def build_learner(
     task_node = data.with_sizes(config.task, "task")
     with ranks.first_goes_first():
         if given is None:
+            check_tokenizer(config.model, data.splits.inference.get("tokenizer"))
             model, has_own_rows = _new_model(config, ranks.rank % shards, shards, notes)
         else:
             seed_all(config.seed)
@@ -69,7 +71,7 @@ def build_learner(
 def _new_model(config: Config, index: int, shards: int, notes: list[str]) -> tuple[nn.Module, bool]:
     """Returns the model, and whether it has only this rank's rows."""
     if config.dry_run and config.resume is None and config.train.init_from is None:
-        untrained = without_pretrained_weights(config.model) if is_ours(config.model) else config.model
+        untrained = outline_of(config.model) if is_ours(config.model) else config.model
         with _outline_if_large():
             model = _model(config, untrained)
         if untrained == config.model or any(p.is_meta for p in model.parameters()):

@@ -68,7 +68,7 @@ class Data:
             self.train.check_workers(config.hardware.workers)
             first = self.train.first[:_EXAMPLE_SAMPLES]
             self.example = MicroBatch(self.train.collate(first), np.arange(len(first)))
-            self.fingerprint = "a stream"
+            self.fingerprint = self.splits.fingerprint or "a stream"
         else:
             self.samples = len(self.train.dataset)
             places = np.arange(min(self.samples, _EXAMPLE_SAMPLES))

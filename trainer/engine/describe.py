@@ -36,6 +36,7 @@ def describe(run: Run, notes: Sequence[str], brief: bool) -> str:
         ("model", f"{choices['model']}: {size}"),
         ("data", f"{choices['data']}: {_data(run)}"),
         *(("source", line) for line in describe_shares(run.data.splits.shares, plan.max_steps * batch.effective)),
+        *run.data.splits.details,
         ("device", run.learner.device.describe() + (", compiled" if config.hardware.compile else "")),
         *describe_memory(run),
         ("batch", split + (", or smaller passes if need be" if config.train.batch_size == "auto" else "")),

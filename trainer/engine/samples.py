@@ -10,7 +10,7 @@ from trainer.data.loader import Reader
 from trainer.engine.run import Run
 from trainer.models.generate import generate
 from trainer.tasks import Classification, LanguageModel
-from trainer.tasks.batches import predict
+from trainer.tasks.batches import IGNORE, predict
 from trainer.tracking.record import Record
 
 _PROMPT_TOKENS = 16
@@ -47,15 +47,14 @@ def _examples(run: Run, count: int) -> tuple[torch.Tensor, torch.Tensor] | None:
 
 
 def _generated_text(run: Run) -> str | None:
-    """The first tokens of the held-out text, continued."""
+    """The first tokens of the held-out text, continued, or its first prompt, answered."""
     splits, length = run.data.splits, run.config.log.sample_tokens
     if not (splits.decode and length and isinstance(run.learner.task, LanguageModel) and (batch := _examples(run, 1))):
         return None
-    prompt, sizes = (
-        batch[0][0, :_PROMPT_TOKENS].tolist(),
-        {key: splits.sizes[key] for key in ("block_size", "vocab_size")},
-    )
-    return splits.decode(generate(run.learner.model, prompt, length, seed=run.config.seed, **sizes))
+    (inputs,), (targets,), ends = *batch, splits.inference.get("answer_ends", [])
+    prompt = inputs[: int((targets == IGNORE).int().argmin()) + 1 if ends else _PROMPT_TOKENS].tolist()
+    sizes = {key: splits.inference[key] for key in ("block_size", "vocab_size")}
+    return splits.decode(generate(run.learner.model, prompt, length, seed=run.config.seed, ends=ends, **sizes))
 
 
 @torch.no_grad()

@@ -19,10 +19,12 @@ def generate(
     temperature: float = 0.7,
     top_k: int | None = None,
     seed: int = 0,
+    ends: Sequence[list[int]] = (),
 ) -> list[int]:
     """Returns `prompt` and `length` more tokens, each drawn from what the model makes of the last `block_size`.
 
-    A `temperature` of 0 takes the likeliest token. torch's global generator is not used.
+    It stops before the first of the token sequences `ends`. A `temperature` of 0 takes the likeliest token.
+    torch's global generator is not used.
     """
     tokens, device = list(prompt), next(model.parameters()).device
     generator = torch.Generator().manual_seed(seed)
@@ -36,4 +38,7 @@ def generate(
         else:
             probabilities = ((logits - logits.max()) / temperature).softmax(0)
             tokens.append(int(torch.multinomial(probabilities, 1, generator=generator)))
+        for end in ends:
+            if tokens[len(prompt) :][-len(end) :] == end:
+                return tokens[: -len(end)]
     return tokens

@@ -7,10 +7,19 @@ from typing import Any
 _PRETRAINED_VARIANTS = {"vit": "b_16", "swin": "t"}
 
 
+def outline_of(node: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of a model of the same shape that reads no weights, for a dry run."""
+    if node.get("_target_") == "trainer.models.hf.hf_causal_lm" and node.get("pretrained", True) is True:
+        return {**node, "_reads_weights": False}
+    return without_pretrained_weights(node)
+
+
 def without_pretrained_weights(node: Mapping[str, Any]) -> dict[str, Any]:
     """The config of the same model with random weights. A user's own is left as it is."""
     target = str(node.get("_target_"))
     if node.get("pretrained") is not True or not target.startswith(("trainer.", "timm.")):
+        return dict(node)
+    if node.get("lora_rank"):  # its checkpoints leave the pretrained weights out
         return dict(node)
     changes: dict[str, Any] = {"pretrained": False}
     name = target.rpartition(".")[2]

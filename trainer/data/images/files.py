@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -26,7 +27,7 @@ class ImageError(Exception):
     """Why a file cannot be trained on, without its path."""
 
 
-def load_image(path: str, max_pixels: int, *, draft: bool = False) -> Image.Image:
+def load_image(path: str | IO[bytes], max_pixels: int, *, draft: bool = False) -> Image.Image:
     """With `draft`, a JPEG is read to its end but decoded at an eighth of its size."""
     try:
         with Image.open(path, formats=_installed_formats()) as image:

@@ -17,7 +17,7 @@ from trainer.data.base import Splits
 from trainer.data.decoding import Advance
 from trainer.data.rows import has_rows
 from trainer.data.text.files import find_files, read_documents
-from trainer.data.text.token_cache import TOKENS_FILE, keep_for, prepared
+from trainer.data.text.token_cache import TOKENS_FILE, Prepared, keep_for, prepared
 from trainer.data.text.tokenizers import Bytes, Characters, Tokenizer, named_tokenizer
 from trainer.data.text.windows import check_window_keys, hold_out, window_splits
 from trainer.errors import UsageError
@@ -61,7 +61,7 @@ def text(
                     yield watched(document, str(file))
 
         encoder = fixed or Characters.of(documents())
-        facts = _write_tokens(folder, encoder.encode(documents()), encoder)
+        facts = write_tokens(folder, encoder.encode(documents()), encoder)
         if len(empty) == len(files):
             others = f", and so are the other {len(files) - 1} files" if files[1:] else ""
             raise UsageError(f"{files[0]} is empty{others}. Set data.path to a file with text in it.")
@@ -74,7 +74,7 @@ def text(
         _log.warning("Empty files in data.path (%d): %s", len(empty), ", ".join(empty[:5]))
     name = f"{source.name} ({len(files):,} files, " if files[1:] else f"{files[0].name} ("
     encoder = fixed or Characters(facts["alphabet"])
-    return _splits(f"{name}{tokenizer})", folder, facts, encoder, block_size, val_fraction)
+    return corpus_splits(f"{name}{tokenizer})", Prepared(folder, facts), None, encoder, block_size, val_fraction)
 
 
 def python_source(block_size: int = 64, val_fraction: float = 0.1) -> Splits:
@@ -92,14 +92,14 @@ def python_source(block_size: int = 64, val_fraction: float = 0.1) -> Splits:
         parts = [part for file in files for part in boundary.split(file.read_bytes())]
         source = b"".join(sorted(parts, key=zlib.crc32))
         advance(len(source))
-        return _write_tokens(folder, [np.frombuffer(source, np.uint8)], Bytes())
+        return write_tokens(folder, [np.frombuffer(source, np.uint8)], Bytes())
 
     folder, facts = prepared(["python_source", str(library)], files, prepare)
     name = f"Python {sys.version_info.major}.{sys.version_info.minor} library (bytes)"
-    return _splits(name, folder, facts, Bytes(), block_size, val_fraction)
+    return corpus_splits(name, Prepared(folder, facts), None, Bytes(), block_size, val_fraction)
 
 
-def _write_tokens(folder: Path, chunks: Iterable[np.ndarray], tokenizer: Tokenizer) -> dict[str, Any]:
+def write_tokens(folder: Path, chunks: Iterable[np.ndarray], tokenizer: Tokenizer) -> dict[str, Any]:
     dtype = np.min_scalar_type(max(tokenizer.vocab_size - 1, 0))
     digest, count = hashlib.sha256(tokenizer.identity.encode()), 0
     with (folder / TOKENS_FILE).open("wb") as file:
@@ -111,22 +111,24 @@ def _write_tokens(folder: Path, chunks: Iterable[np.ndarray], tokenizer: Tokeniz
     return {"dtype": dtype.name, "count": count, "digest": digest.hexdigest()}
 
 
-def _splits(
-    name: str, folder: Path, facts: dict[str, Any], tokenizer: Tokenizer, block_size: int, val_fraction: float
+def corpus_splits(
+    name: str, train: Prepared, val: Prepared | None, tokenizer: Tokenizer, block_size: int, val_fraction: float
 ) -> Splits:
-    file = folder.absolute() / TOKENS_FILE
-    if not file.is_file() or file.stat().st_size != facts["count"] * np.dtype(facts["dtype"]).itemsize:
-        raise UsageError(f"The prepared tokens in {folder} are damaged. Delete that folder and run again.")
-    train, val = hold_out(range(facts["count"]), val_fraction)
+    """Without `val`, the last `val_fraction` of the tokens are held out."""
+    parts = [train, val] if val else [train]
+    files = [part.file(TOKENS_FILE, part.facts["count"] * np.dtype(part.facts["dtype"]).itemsize) for part in parts]
+    kept, held = hold_out(range(train.facts["count"]), 0 if val else val_fraction)
+    held = range(val.facts["count"]) if val else held
     splits = window_splits(
-        (file, train),
-        None if val is None else (file, val),
+        (files[0], kept),
+        None if held is None else (files[-1], held),
         source=name,
-        dtype=facts["dtype"],
+        dtype=train.facts["dtype"],
         block_size=block_size,
         vocab_size=tokenizer.vocab_size,
-        digest=facts["digest"],
+        digest=" ".join(part.facts["digest"] for part in parts),
         tokenizer=tokenizer,
     )
-    keep_for(splits.train, folder)
+    for part in parts:
+        keep_for(splits.train, part.folder)
     return splits

@@ -34,7 +34,7 @@ class HuggingFaceTokenizer:
         hint = " The built-in tokenizers are bytes and chars."
         self._name, folder = name, Path(name).expanduser()
         self.stored = {"tokenizer": str(folder.absolute()) if folder.is_dir() else name}
-        self._tokenizer = tokenizer = from_pretrained("AutoTokenizer", "data.tokenizer", name, hint)
+        self.wrapped = tokenizer = from_pretrained("AutoTokenizer", "data.tokenizer", name, hint)
         vocabulary = tokenizer.get_vocab()
         if vocabulary.keys() <= set(tokenizer.all_special_tokens):  # what a model saved alone loads as
             raise UsageError(f"data.tokenizer={name} has no tokenizer files. Name the model that it came from.")
@@ -43,26 +43,26 @@ class HuggingFaceTokenizer:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else name
         added = tokenizer("")["input_ids"]
-        self._start = [tokenizer.bos_token_id] if added[:1] == [tokenizer.bos_token_id] else []
-        self._end = self._ids(SEPARATOR) if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self.cache_key = hashlib.sha256(f"{self.identity}{rules}{self._start}{self._end}".encode()).hexdigest()
+        self.start = [tokenizer.bos_token_id] if added[:1] == [tokenizer.bos_token_id] else []
+        self.end = self._ids(SEPARATOR) if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.cache_key = hashlib.sha256(f"{self.identity}{rules}{self.start}{self.end}".encode()).hexdigest()
 
     def encode_prompt(self, text: str) -> list[int]:
-        return self._start + self._ids(text)
+        return self.start + self._ids(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([int(token) for token in ids if token < self.vocab_size])
+        return self.wrapped.decode([int(token) for token in ids if token < self.vocab_size])
 
     def encode(self, documents: Documents) -> Iterator[np.ndarray]:
         ids: list[int] = []  # the tokens of `text`, the open part, of which the first `done` are out
         text, done = "", 0
         for batch in _batches(_parts(documents)):
             texts = [string for part in batch for string in (part.overlap, part.overlap + part.fresh) if string]
-            encoded = iter(self._batch_ids(texts))
+            encoded = iter(self.batch_ids(texts))
             ready: list[int] = []
             for part in batch:
                 if not part.overlap:
-                    ready += (ids[done:] + self._end if text else []) + self._start
+                    ready += (ids[done:] + self.end if text else []) + self.start
                     text, ids, done = part.fresh, next(encoded), 0
                     continue
                 for overlap, shared, after in self._seams(text, ids, part, next(encoded), next(encoded)):
@@ -95,10 +95,10 @@ class HuggingFaceTokenizer:
                 return
 
     def _ids(self, text: str) -> list[int]:
-        return self._batch_ids([text])[0]
+        return self.batch_ids([text])[0]
 
-    def _batch_ids(self, texts: list[str]) -> list[list[int]]:
-        encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    def batch_ids(self, texts: list[str]) -> list[list[int]]:
+        encoded = self.wrapped(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return encoded["input_ids"]
 
 

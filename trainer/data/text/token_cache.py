@@ -7,7 +7,7 @@ import shutil
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import Timeout
 from rich.console import Console
@@ -21,12 +21,25 @@ TOKENS_FILE = "tokens.bin"
 _FORMAT = 2  # raise it when the same input would give other tokens
 
 
+class Prepared(NamedTuple):
+    """An entry of the cache, and what its maker has said of it."""
+
+    folder: Path
+    facts: dict[str, Any]
+
+    def file(self, name: str, size: int) -> Path:
+        """Returns the path of one of its files, which must have `size` bytes."""
+        if not (path := self.folder.absolute() / name).is_file() or path.stat().st_size != size:
+            raise UsageError(f"The prepared tokens in {self.folder} are damaged. Delete that folder and run again.")
+        return path
+
+
 def prepared(
     settings: Sequence[str],
     files: Sequence[Path],
     prepare: Callable[[Path, Advance], dict[str, Any]],
     passes: int = 1,
-) -> tuple[Path, dict[str, Any]]:
+) -> Prepared:
     """The folder that `prepare` filled and the facts that it returned, for `files` as they are now.
 
     A new entry replaces those with the same `settings`. `prepare` reads the files `passes` times.
@@ -44,7 +57,7 @@ def prepared(
 
     try:
         folder = cached(f"{family}/{entry_name(_FORMAT, files)}", fill)
-        return folder, json.loads((folder / "facts.json").read_text())
+        return Prepared(folder, json.loads((folder / "facts.json").read_text()))
     except OSError as error:
         raise UsageError(
             f"Cannot prepare tokens in {cache_root() / family} ({error.strerror}). "

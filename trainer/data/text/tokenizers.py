@@ -36,6 +36,11 @@ class Bytes:
 
     def __init__(self) -> None:
         self.stored = {"tokenizer": "bytes"}
+        self.start: list[int] = []
+        self.end = list(SEPARATOR.encode())
+
+    def batch_ids(self, texts: list[str]) -> list[list[int]]:
+        return list(map(self.encode_prompt, texts))
 
     def encode(self, documents: Documents) -> Iterator[np.ndarray]:
         return (np.frombuffer(text.encode(), np.uint8) for text in _joined(documents))

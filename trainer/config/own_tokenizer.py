@@ -1,0 +1,39 @@
+"""Gives the shipped text data the tokenizer of a Hugging Face model, unless another was asked for."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from trainer.hugging_face import DEFAULT_MODEL, lacks_tokenizer
+
+_MODEL = "trainer.models.hf.hf_causal_lm"
+_CHAT = "trainer.data.text.chat.chat"
+_HF_DATASET = "trainer.data.hf.dataset.hf_dataset"
+_TEXT = "trainer.data.text.text"
+_TOKENISING = (_CHAT, _HF_DATASET, _TEXT)
+
+
+def use_own_tokenizer(values: dict[str, Any], typed: Collection[str]) -> None:
+    """Sets `tokenizer` in `data`, its sources and its further sets. `typed` has the keys of the command line."""
+    model = values["model"]
+    if not isinstance(model, dict) or model.get("_target_") != _MODEL:
+        return
+    name = str(model.get("name", DEFAULT_MODEL))
+    if model.get("lora_rank") and (folder := Path(name).expanduser()).is_dir():
+        name = model["name"] = str(folder.absolute())  # the checkpoints need their base, from any directory
+    if not lacks_tokenizer(name):
+        # Text keeps its default of bytes for random weights, and in a stored run that was trained on bytes.
+        keeps_bytes = not model.get("pretrained", True) or model.get("vocab_size") == 256
+        _set(values["data"], "data", name, [_CHAT, _HF_DATASET] if keeps_bytes else _TOKENISING, typed)
+
+
+def _set(node: Any, key: str, name: str, targets: Collection[str], typed: Collection[str]) -> None:
+    if not isinstance(node, dict):
+        return
+    for part, value in node.items():
+        _set(value, f"{key}.{part}", name, targets, typed)
+    if node.get("_target_") in targets:
+        # The option's file says `bytes` where nobody has chosen, and a nested node says nothing.
+        is_default = key == "data" and node.get("tokenizer") == "bytes" and node["_target_"] == _TEXT
+        if node.get("tokenizer") is None or (is_default and "data.tokenizer" not in typed):
+            node["tokenizer"] = name
