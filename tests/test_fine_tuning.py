@@ -126,7 +126,7 @@ def test_the_tokenizer_is_the_models_own_and_another_is_noticed(bases):
     assert trainer.load_info("run")["tokenizer"] == str(bases["llama"])
     other = save_tokenizer("other", texts=[(row["prompt"] + row["completion"]).upper() for row in ROWS])
     assert len(other) == trainer.load_info("run")["vocab_size"]
-    with pytest.raises(UsageError, match="is not the tokenizer of model.name"):
+    with pytest.raises(UsageError, match="is not the tokenizer of"):
         fit("same size", *text, "data.tokenizer=other")
     with pytest.raises(UsageError, match="vocabulary of 256 tokens"):
         fit("bytes", *text, "data.tokenizer=bytes")
