@@ -47,7 +47,7 @@ def probed(root, script):
 @pytest.fixture(scope="module")
 def pages(tmp_path_factory):
     root = tmp_path_factory.mktemp("pages")
-    frames = [probed(root / make.__name__, make(root / make.__name__)) for make in (sweep, odd_names, nothing)]
+    frames = [probed(root / make.__name__, make(root / make.__name__)) for make in (sweep, lengths, odd_names, nothing)]
     (root / "frames.html").write_text(COLLECT + "".join(frames))
     command = [CHROMIUM, "--headless", "--disable-gpu", "--no-first-run", "--window-size=1280,900"]
     command += [f"--disable-{name}" for name in ("quic", "background-networking", "component-update", "sync")]
@@ -95,10 +95,11 @@ def sweep(root):
 
 def test_charts_show_the_runs_and_follow_the_controls(pages):
     assert result(pages["sweep"]) == {
-        "headline": "gmuon lr=0.01 wins, by more than seed noise.",
+        "headline": "gmuon beats adamw by 0.500 (0.500 to 0.500).",
         "drawn": [
             "ranking-chart",
             "rate-chart",
+            "speedup-chart",
             "metric-steps",
             "metric-seconds",
             "loss-steps",
@@ -116,14 +117,33 @@ def test_charts_show_the_runs_and_follow_the_controls(pages):
     }
 
 
+def lengths(root):
+    for steps, loss in [(100, 3.0), (200, 2.0), (400, 1.0)]:
+        write_seeds(root, [loss, loss], steps=steps)
+        write_seeds(root, [loss - 1, loss - 1], steps=steps, optimizer="gmuon")
+    return """
+        const traces = (id) => document.getElementById(id).data.map((trace) => [trace.name, trace.x]);
+        return { bars: traces("speedup-chart"), lines: traces("length-chart"), cells: texts("#candidates td").slice(0, 7) };
+        """
+
+
+def test_the_speed_up_is_drawn_with_the_runs_that_it_comes_from(pages):
+    assert result(pages["lengths"]) == {
+        "bars": [["in updates", [2, 1]], ["in seconds", [2, 1]]],
+        "lines": [["gmuon", [100, 200, 400]], ["adamw", [100, 200, 400]]],
+        "cells": ["gmuon", "train.max_steps=400", "0.0000 ± 0.0000", "", "2.00×", "2.00×", "best"],
+    }
+
+
 def odd_names(root):
-    write_run(root / "<img src=x>", 1.0, config={"choices.optimizer": ODD, "model.<i>": "<u>"})
+    write_run(root / "<img src=x>", 1.0, config={"choices.optimizer": ODD, "optimizer.<i>": "<u>"})
     write_run(root / "b", 2.0, config={"choices.optimizer": ODD}, lr=0.1)
+    write_run(root / "d", 3.0)
     write_run(root / "c", 2.0, lr=0.5, status="failed", summary={"error": ODD})
     return """
         const curveNumber = all("#metric-steps")[0].data.length - 1;
         Plotly.Fx.hover("metric-steps", [{ curveNumber, pointNumber: 3 }]);
-        const places = ["h1", ".cautions", "#ranking", "#runs", "#key", ".legendtext", ".hovertext"];
+        const places = ["h1", ".cautions", "#candidates", "#speedup-chart .ytick", "#ranking", "#runs", "#key", "#rate-chart .legendtext", ".hovertext"];
         await new Promise((resolve) => setTimeout(resolve, 200));
         return {
             markup: all("main :is(a, b, i, u, img, script):not(.modebar *)").length,
@@ -136,8 +156,8 @@ def odd_names(root):
 def test_odd_names_stay_text(pages):
     seen = result(pages["odd_names"])
     assert seen["markup"] == 0 and seen["tick"].startswith(ODD[:30])
-    assert [text for text in seen["verbatim"] if ODD[:39] not in text] == []
-    assert ODD in seen["verbatim"][-2] and "run <img src=x>" in seen["verbatim"][-1]
+    assert [text for text in seen["verbatim"] if ODD[:37] not in text] == []
+    assert ODD in seen["verbatim"][1] and "run <img src=x>" in seen["verbatim"][-1]
 
 
 def nothing(root):

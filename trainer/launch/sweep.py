@@ -45,21 +45,25 @@ class Sweep:
         hydra = config.hydra
         hydra.mode = RunMode.MULTIRUN
         self._is_search = not hydra.sweeper._target_.endswith("BasicSweeper")
+        # A comparison checks its own jobs and folder, judges their outcomes, and ends with its own report.
+        self._is_comparison = hydra.sweeper._target_.endswith(".CompareSweeper")
         self._is_submitted = "submitit" in hydra.launcher._target_  # its jobs run elsewhere, and write to logs
         configured = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
         overrides = composer.parse([*configured, *plain_list(hydra.overrides.task)])
         self._swept = [o.get_key_element().lstrip("+~") for o in overrides if o.is_sweep_override()]
         resume = asked_resume(composer.request(lines))
-        self._resumes = resume is not None or "resume" in self._swept
+        self._resumes = resume is not None or "resume" in self._swept or self._is_comparison
 
         with as_hydra_config(config, stand_in=True):
             self._folder, self._is_named = configured_folder(config, "hydra.sweep.dir")
-            if self._is_search:
+            if self._is_comparison:
+                self._refuse_sharing([resume, resume])
+            elif self._is_search:
                 _refuse_too_many(hydra.sweeper.get("n_trials") or 0)
                 self._refuse_sharing([resume, resume])
                 self._aim_search()
             else:
-                _refuse_too_many(math.prod({o.get_key_element(): _count_values(o) for o in overrides}.values()))
+                count_grid(overrides)
                 for job in grid(overrides):
                     self._check(job)
         if "${" in str(self._folder):
@@ -85,7 +89,8 @@ class Sweep:
                     shutil.rmtree(folder, ignore_errors=True)
         statuses = [row.outcome.status for row in self._rows]
         if is_first_rank() and statuses and folder.exists():
-            say(closing_table(self._rows, folder))
+            if not self._is_comparison:
+                say(closing_table(self._rows, folder))
             if code or {"stopped", "not started"} & {*statuses}:
                 again = [line for line in self._lines if not line.startswith("hydra.sweep.dir=")]
                 again += [f"hydra.sweep.dir={folder}", *([] if self._resumes else ["resume=auto"])]
@@ -95,6 +100,8 @@ class Sweep:
             return code
         if failed and {*statuses} <= {"refused", "not started"}:
             return 2
+        if self._is_comparison:
+            return int(code == QUIET)
         return int(failed > 0 and (not self._is_search or failed == len(statuses) or code == QUIET))
 
     def _run_jobs(self, marker: Path) -> int:
@@ -121,6 +128,9 @@ class Sweep:
         redact_file(folder / "multirun.yaml")
         configs = [self._checked.get(tuple(lines)) or self._check(lines) for lines in jobs]
         task.fail_fast = any(config.sweep.fail_fast for config in configs)
+        if self._is_comparison:
+            task.swept = [*self._swept, *self._config.hydra.sweeper.tune, "seed"]
+            task.swept += ["train.max_steps", "train.max_epochs"] if len(self._config.hydra.sweeper.lengths) > 1 else []
         if self._is_submitted:
             say(f"Submitting {len(jobs)} job(s). Their logs are in {self._config.hydra.launcher.submitit_folder}")
         try:
@@ -133,9 +143,10 @@ class Sweep:
             self._rows.append(row)
             if self._is_submitted and outcome.error:
                 say(f"Error in job {number}: {outcome.error}", error=True)
-            # The worst value there is, so that a search learns from a diverged trial and goes on.
-            worst = math.inf if row.mode == "min" else -math.inf
-            result.return_value = worst if row.objective is None else row.objective
+            if not self._is_comparison:
+                # The worst value there is, so that a search learns from a diverged trial and goes on.
+                worst = math.inf if row.mode == "min" else -math.inf
+                result.return_value = worst if row.objective is None else row.objective
         if read_marker(task.marker):
             raise _Stopped
         return results
@@ -172,6 +183,13 @@ class Sweep:
 
 class _Stopped(Exception):
     """Ends the sweeper's loop."""
+
+
+def count_grid(overrides: list[Override]) -> int:
+    """Returns how many combinations the overrides make, without listing them. Too many are refused."""
+    count = math.prod({override.get_key_element(): _count_values(override) for override in overrides}.values())
+    _refuse_too_many(count)
+    return int(count)
 
 
 def _count_values(override: Override) -> float:

@@ -7,7 +7,8 @@ from typing import Any
 
 from trainer.report.files import number
 from trainer.report.identity import under
-from trainer.report.ranking import Comparison, Row, Standing
+from trainer.report.ranking import Comparison
+from trainer.report.rows import Row, Standing
 from trainer.report.runs import Run
 from trainer.report.settings import RATE_KEYS, Setting, display_key, group_by
 from trainer.report.text import config_value, counted, listed, measured, shorten
@@ -37,6 +38,10 @@ def _names(runs: list[Run]) -> str:
     return f"{'run' if len(runs) == 1 else 'runs'} {listed(run.name for run in runs)}"
 
 
+def _used(comparison: Comparison) -> list[Run]:
+    return [run for run in comparison.runs if not (run.purpose and run.purpose.stage == "unused")]
+
+
 def _not_comparable(comparison: Comparison) -> Iterator[Caution]:
     for reason, rows in group_by(comparison.standing(Standing.APART), lambda row: row.apart).items():
         fix = "Give --metric to rank all by one" if "objective" in reason else "Report those folders apart"
@@ -46,7 +51,10 @@ def _not_comparable(comparison: Comparison) -> Iterator[Caution]:
 
 
 def _failed(comparison: Comparison) -> Iterator[Caution]:
-    failed = [run for run in comparison.runs if run.failed]
+    # A tuning that diverges has found its bound, unless it found nothing else.
+    tuned = [row for candidate in comparison.contest.ranked for row in candidate.rows]
+    bounds = {run for row in tuned if row.standing is Standing.TUNING for run in row.setting.runs if run.diverged}
+    failed = [run for run in _used(comparison) if run.failed and run not in bounds]
     if not failed:
         return
     errors = group_by(failed, lambda run: shorten(run.error, 160).rstrip(".") or "no reason was saved")
@@ -65,7 +73,7 @@ def _failed(comparison: Comparison) -> Iterator[Caution]:
 
 
 def _unfinished(comparison: Comparison) -> Iterator[Caution]:
-    if runs := [run for run in comparison.runs if run.unfinished]:
+    if runs := [run for run in _used(comparison) if run.unfinished]:
         words = {"running": "Running, or killed", "stopped": "Stopped early", "unknown": "State unknown"}
         states = group_by(runs, lambda run: run.status)
         text = " ".join(f"{words[status]}: {_names(alike)}." for status, alike in states.items())
@@ -77,9 +85,18 @@ def _unfinished(comparison: Comparison) -> Iterator[Caution]:
 
 
 def _grid_edges(comparison: Comparison) -> Iterator[Caution]:
+    if comparison.trials:
+        for candidate in comparison.contest.ranked:
+            if candidate.edges:
+                keys = listed(f"{config_value(key)}={config_value(candidate.tuned[key])}" for key in candidate.edges)
+                text = (
+                    f"The budget ended before the best values of {candidate.name}, {keys}, had worse ones around them."
+                )
+                yield Caution("Edge of the grid", f"{text} Repeat the command with a higher hydra.sweeper.max_runs.")
+        return
     # A rate that failed still brackets the best one. A rate that has yet to finish does not.
     tried = [row.setting for row in comparison.rows if row.rank or row.standing is Standing.FAILED]
-    for row in comparison.best_of_each_optimizer:
+    for row in comparison.best_of_each_candidate:
         best = row.setting
         for key, value in best.shown.items():
             tuned = key in RATE_KEYS or (row.rank == 1 and "." in key and not under(key, *_UNTUNED))
@@ -89,7 +106,7 @@ def _grid_edges(comparison: Comparison) -> Iterator[Caution]:
                 end, further = ("highest", "higher") if value == max(grid) else ("lowest", "lower")
                 yield Caution(
                     "Edge of the grid",
-                    f"{best.optimizer} did best at {display_key(key)}={config_value(value)}, "
+                    f"{best.candidate} did best at {display_key(key)}={config_value(value)}, "
                     f"the {end} tried. Try {further} values.",
                 )
 
@@ -109,7 +126,7 @@ def _grid(best: Setting, key: str, tried: list[Setting]) -> set[float]:
 def _spread(comparison: Comparison, describe: Callable[[Run], Any]) -> str:
     """Lists what `describe` says of the ranked runs, with the best rank of each, or nothing if they agree."""
     examples: dict[Any, str] = {}
-    for row in comparison.ranked:
+    for row in comparison.judged:
         for run in row.setting.finished:
             if (description := describe(run)) is not None:
                 examples.setdefault(description, f"#{row.rank}")
@@ -146,11 +163,14 @@ def _unequal(comparison: Comparison) -> Iterator[Caution]:
 
 
 def _tuning(comparison: Comparison) -> Iterator[Caution]:
-    rows = (row for row in comparison.rows if row.setting.config and not row.apart)
-    tries = {name: len(alike) for name, alike in group_by(rows, lambda row: row.setting.optimizer).items()}
+    if comparison.trials:  # Each had the same budget, and used what it needed.
+        return
+    rows = [row for row in comparison.rows if row.setting.config and not row.apart]
+    rows = [row for row in rows if comparison.contest.length in (None, row.setting.length)]
+    tries = {name: len(alike) for name, alike in group_by(rows, lambda row: row.setting.candidate).items()}
     if tries and max(tries.values()) >= 2 * min(tries.values()):
         counts = listed(f"{name} had {counted(count, 'setting')}" for name, count in tries.items())
-        yield Caution("Unequal tuning", f"{counts}. More tries favour an optimizer.")
+        yield Caution("Unequal tuning", f"{counts}. More tries favour a candidate.")
 
 
 def _measurement(comparison: Comparison) -> Iterator[Caution]:

@@ -1,9 +1,11 @@
-"""The wording of the ranked table, which the terminal and the page share."""
+"""The wording of the tables, which the terminal and the page share."""
 
 import math
 
-from trainer.report.ranking import Comparison, Row, Standing
-from trainer.report.text import duration, measured, printable, whole, with_interval
+from trainer.report.candidates import Candidate
+from trainer.report.ranking import Comparison
+from trainer.report.rows import Row, Standing
+from trainer.report.text import assignments, duration, measured, printable, whole, with_interval, with_range
 
 
 def cells(row: Row) -> dict[str, str]:
@@ -20,13 +22,39 @@ def cells(row: Row) -> dict[str, str]:
         "margin": f"± {measured(setting.margin, setting.mean)}" if row.rank and len(setting.seeds) > 1 else "",
         "test": with_interval(row.test),
         "seeds": str(done) if done == tried else f"{done}/{tried}",
-        "gap": "" if math.isnan(row.gap) else measured(row.gap, setting.mean),
+        "gap": "" if math.isnan(row.gap.mean) else measured(row.gap.mean, setting.mean),
         "updates": whole(setting.updates),
         "seconds": duration(setting.seconds),
         "updates_to_target": _updates_to_target(row),
         "seconds_to_target": duration(row.seconds_to_target),
         "note": note,
     }
+
+
+def candidate_cells(candidate: Candidate) -> dict[str, str]:
+    speedup = candidate.speedup
+    return {
+        "name": candidate.name,
+        "tuned": assignments(candidate.tuned),
+        "mean": with_interval(list(candidate.setting.seeds.values())) if candidate.best else "–",
+        "gap": "" if math.isnan(candidate.gap.mean) else with_range(candidate.gap),
+        "updates": speedup.text(speedup.updates) if speedup else "",
+        "seconds": speedup.text(speedup.seconds) if speedup else "",
+        "note": str(candidate.standing),
+    }
+
+
+def candidates_legend(comparison: Comparison) -> str:
+    parts = [f"Each candidate at its best values, by the last {comparison.objective}. Intervals are of 95%."]
+    baseline = comparison.contest.candidates[0]
+    if baseline.speedup and baseline.speedup.is_rough:
+        parts.append(
+            f"The speed-up over {baseline.name} is rough, read from the curves before the decay has ended. "
+            "Runs of three lengths measure it."
+        )
+    elif baseline.speedup:
+        parts.append(f"The speed-up over {baseline.name} comes from complete runs of several lengths.")
+    return " ".join(parts)
 
 
 def legend(comparison: Comparison) -> str:

@@ -14,12 +14,16 @@ from rich.console import Console
 from trainer.errors import UsageError
 from trainer.report.cautions import find_cautions
 from trainer.report.page import render_page
-from trainer.report.ranking import compare
-from trainer.report.runs import RUN_FILES, find_runs
+from trainer.report.ranking import Comparison, compare
+from trainer.report.runs import RUN_FILES, find_runs, find_trials
 from trainer.report.spreadsheet import render_csv
 from trainer.report.terminal import show
-from trainer.report.text import printable
+from trainer.report.text import listed, printable
+from trainer.report.trials import read_trials
 from trainer.report.verdict import judge
+from trainer.report.verdict_file import render_json
+
+_TOP = 30
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,6 +37,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"trainer-report: {printable(f'{error.filename}: {error.strerror}')}.", file=sys.stderr)
         return 2
     return 0
+
+
+def report_comparison(folder: Path) -> None:
+    """Reports on a finished comparison, and leaves the page, the CSV and verdict.json in its folder."""
+    trials = read_trials(folder)
+    runs = [
+        run for run in find_runs([folder]) if trials and run.folder.parent == folder and run.folder.name in trials.runs
+    ]
+    comparison = compare(runs, find_trials(runs))
+    _write_and_show(comparison, folder / "report.html", folder / "report.csv", _TOP, folder / "verdict.json")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--metric", metavar="KEY", help="rank by this logged value (default: the runs' eval.metric)")
     add("--mode", choices=["min", "max"], help="which way is better (default: the runs' eval.mode)")
     add("--target", type=float, metavar="VALUE", help="time each setting to this value of the metric")
-    add("--top", type=int, default=30, metavar="N", help="settings to show in the terminal (default: 30)")
+    add("--top", type=int, default=_TOP, metavar="N", help=f"settings to show in the terminal (default: {_TOP})")
     return parser
 
 
@@ -71,14 +85,21 @@ def _report(options: argparse.Namespace) -> None:
     if options.top < 1:
         raise UsageError(f"--top {options.top}: give 1 or more.")
     page, table = _destinations(options.out, options.csv)
-    comparison = compare(find_runs(options.folders), options.metric, options.mode, options.target)
+    runs = find_runs(options.folders)
+    comparison = compare(runs, find_trials(runs), options.metric, options.mode, options.target)
+    _write_and_show(comparison, page, table, options.top)
+
+
+def _write_and_show(comparison: Comparison, page: Path, table: Path, top: int, answer: Path | None = None) -> None:
     verdict, cautions = judge(comparison), find_cautions(comparison)
+    if answer:
+        _write("hydra.sweep.dir", answer, render_json(comparison, verdict))
     _write("--out", page, render_page(comparison, verdict, cautions))
     _write("--csv", table, render_csv(comparison))
     console = Console()
     with console.capture() as shown:
-        show(console, comparison, verdict, cautions, options.top)
-    _print(shown.get() + printable(f"Wrote {page} and {table}") + "\n")
+        show(console, comparison, verdict, cautions, top)
+    _print(shown.get() + printable(f"Wrote {listed(str(path) for path in (answer, page, table) if path)}") + "\n")
 
 
 def _print(text: str) -> None:

@@ -1,19 +1,57 @@
-"""Student's t intervals, for a mean over seeds and for the gap between two such means."""
+"""Student's t intervals for a mean over seeds and for the gap between two settings, and Holm's correction."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+_ANGLES = np.linspace(0, np.pi / 2, 20_001)
 
-@functools.cache
+
+@dataclass(frozen=True)
+class Gap:
+    """How much higher one setting's values are than another's. With one seed, only `mean` is known."""
+
+    mean: float = math.nan
+    margin: float = math.nan  # half the width of the 95% interval
+    p_value: float = math.nan  # two-sided
+    pairs: int = 0  # the seeds that both had, or 0 if the test is unpaired
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.mean - self.margin, self.mean + self.margin
+
+
+def gap(values: Mapping[str, float], reference: Mapping[str, float]) -> Gap:
+    """Takes values by seed. Tests the differences if two or more seeds are shared, else goes by Welch."""
+    differences = [values[seed] - reference[seed] for seed in values if seed in reference]
+    if len(differences) > 1:
+        return _tested(mean(differences), _standard_error(differences), len(differences) - 1, len(differences))
+    sides = list(values.values()), list(reference.values())
+    centre = mean(sides[0]) - mean(sides[1])
+    if min(map(len, sides)) < 2:
+        return Gap(centre)
+    error, freedom = math.hypot(*map(_standard_error, sides)), 1.0
+    if 0 < error < math.inf:
+        freedom = 1 / sum((_standard_error(side) / error) ** 4 / (len(side) - 1) for side in sides)
+    return _tested(centre, error, freedom, pairs=0)
+
+
+def holm(p_values: Sequence[float]) -> list[bool]:
+    """Says which tests are significant, such that the chance of any false one is at most 5%."""
+    significant = [False] * len(p_values)
+    for passed, index in enumerate(np.argsort(p_values)):  # NaN comes last
+        if not p_values[index] < 0.05 / (len(p_values) - passed):
+            break
+        significant[index] = True
+    return significant
+
+
 def t_critical(freedom: float) -> float:
     """The t whose ± range holds 95% of Student's distribution; `freedom` is any real number from 1."""
-    # With t = √freedom × tan(angle), the density is proportional to cos(angle)^(freedom − 1).
-    edges = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95, _mass_within(freedom), _ANGLES))
 
 
 def mean(values: Sequence[float]) -> float:
@@ -25,15 +63,18 @@ def margin(values: Sequence[float]) -> float:
     return t_critical(len(values) - 1) * _standard_error(values) if len(values) > 1 else math.nan
 
 
-def gap_margin(first: Sequence[float], second: Sequence[float]) -> float:
-    """Half the width of Welch's 95% interval for the gap between two means; NaN if either has one value."""
-    if min(len(first), len(second)) < 2:
-        return math.nan
-    error = math.hypot(_standard_error(first), _standard_error(second))
-    if not 0 < error < math.inf:
-        return error
-    freedom = 1 / sum((_standard_error(side) / error) ** 4 / (len(side) - 1) for side in (first, second))
-    return t_critical(freedom) * error
+def _tested(centre: float, error: float, freedom: float, pairs: int) -> Gap:
+    angle = math.atan2(abs(centre), error * math.sqrt(freedom))
+    p_value = 1 - float(np.interp(angle, _ANGLES, _mass_within(freedom)))
+    return Gap(centre, t_critical(freedom) * error, p_value, pairs)
+
+
+@functools.lru_cache(64)
+def _mass_within(freedom: float) -> np.ndarray:
+    """The share of Student's distribution within ± t, for each t = √freedom × tan(angle) of `_ANGLES`."""
+    # Over that angle, the density is proportional to cos(angle)^(freedom − 1).
+    mass = np.cumsum(np.cos((_ANGLES[1:] + _ANGLES[:-1]) / 2) ** (freedom - 1))
+    return np.append(0, mass / mass[-1])
 
 
 def _standard_error(values: Sequence[float]) -> float:

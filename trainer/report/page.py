@@ -8,11 +8,13 @@ import numpy as np
 from plotly.offline import get_plotlyjs
 
 from trainer.report import intervals
+from trainer.report.candidates import Candidate
 from trainer.report.cautions import Caution
-from trainer.report.cells import cells, legend
+from trainer.report.cells import candidate_cells, candidates_legend, cells, legend
 from trainer.report.curves import Curve
 from trainer.report.files import number
-from trainer.report.ranking import Comparison, Row, Standing
+from trainer.report.ranking import Comparison
+from trainer.report.rows import Row, Standing
 from trainer.report.settings import RATE_KEYS, display_key
 from trainer.report.text import config_value, duration, measured, whole
 from trainer.report.verdict import Verdict, census
@@ -28,7 +30,13 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-_TEMPLATES.globals.update(cells=cells, isfinite=math.isfinite, mean=intervals.mean)
+_TEMPLATES.globals.update(
+    cells=cells,
+    candidate_cells=candidate_cells,
+    candidates_legend=candidates_legend,
+    isfinite=math.isfinite,
+    mean=intervals.mean,
+)
 _TEMPLATES.filters.update(key=display_key, value=config_value, measured=measured, duration=duration, whole=whole)
 
 
@@ -48,20 +56,25 @@ def _chart_data(comparison: Comparison) -> dict[str, Any]:
     points = min(1000, max(100, _POINTS // len(comparison.runs)))
     swept = [key for key in RATE_KEYS if key in comparison.keys]
     rate_key = swept[0] if len(swept) == 1 else None
-    if not all(row.setting.shown.get(rate_key or "") for row in comparison.ranked):
+    rated = {row for row in comparison.rows if _shows_a_rate(row, comparison)}
+    if not all(row.setting.shown.get(rate_key or "") for row in rated if row.setting.seeds):
         rate_key = None  # Only the peak rate is common to runs that set lr and runs that set blr.
-    opening = _opening_rows(comparison)
+    opening, judged = _opening_rows(comparison), set(comparison.judged)
     return {
         "metric": comparison.objective.name,
         "sign": comparison.objective.sign,
         "target": _finite(comparison.target),
         "rateName": rate_key or "peak learning rate",
+        "candidates": [_candidate_data(candidate) for candidate in comparison.contest.in_order]
+        if comparison.contest.has_candidates
+        else [],
         "settings": [
             {
                 "label": row.setting.label,
-                "optimizer": row.setting.optimizer,
-                "ranked": bool(row.rank),
-                "failed": row.standing is Standing.FAILED and not row.apart,
+                "candidate": row.setting.candidate,
+                "judged": row in judged,
+                "rated": row in rated,
+                "failed": bool(row.setting.lost_seeds),
                 "selected": row in opening,
                 "mean": _finite(row.setting.mean),
                 "margin": _finite(row.setting.margin),
@@ -82,10 +95,34 @@ def _chart_data(comparison: Comparison) -> dict[str, Any]:
     }
 
 
+def _shows_a_rate(row: Row, comparison: Comparison) -> bool:
+    """In a comparison the tuning runs do, which are all on one seed."""
+    if row.apart or not (row.setting.finished or row.setting.lost_seeds):
+        return False
+    if comparison.trials:
+        return row.standing is Standing.TUNING
+    return comparison.contest.length in (None, row.setting.length)
+
+
+def _candidate_data(candidate: Candidate) -> dict[str, Any]:
+    speedup = candidate.speedup
+    factors = (speedup.updates, speedup.seconds) if speedup else ()
+    return {
+        "name": candidate.name,
+        "speedups": [{"factor": _finite(factor), "text": speedup.text(factor)} for factor in factors if speedup],
+        "lengths": [
+            {"updates": _finite(setting.updates), "mean": setting.mean, "margin": _finite(setting.margin)}
+            for setting in candidate.by_length
+        ],
+    }
+
+
 def _opening_rows(comparison: Comparison) -> list[Row]:
     """Returns the settings drawn when the page opens: few enough to tell apart."""
+    if comparison.trials and comparison.ranked:
+        return comparison.ranked[:10]
     rows = [row for row in comparison.rows if not row.apart]
-    return rows if len(rows) <= 8 else rows[:5] + comparison.best_of_each_optimizer[:5]
+    return rows if len(rows) <= 8 else rows[:5] + comparison.best_of_each_candidate[:5]
 
 
 def _drawn(curve: Curve, points: int) -> dict[str, list[float | None]]:

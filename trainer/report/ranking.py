@@ -1,53 +1,18 @@
-"""Ranks the settings, tests each against the winner, and times them to a common target."""
+"""Ranks the settings, tests each against the first, and times them to a common target."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any
 
 import numpy as np
 
 from trainer.report import intervals
+from trainer.report.candidates import Contest, hold_contest
 from trainer.report.objective import Objective, choose_objective, own_objective
+from trainer.report.rows import Row, Standing, against_best
 from trainer.report.runs import Run
 from trainer.report.settings import Setting, group_by, group_runs
-
-
-class Standing(StrEnum):
-    """The first four are ranked. The rest follow them in the table, in this order."""
-
-    BEST = "best"
-    TIED = "within noise"
-    UNTESTED = "needs seeds"
-    BEHIND = "behind"
-    UNFINISHED = "unfinished"
-    FAILED = "failed"
-    NO_VALUE = "no value"
-    APART = "not comparable"
-
-
-@dataclass(eq=False)
-class Row:
-    """A setting's line in the ranked table."""
-
-    setting: Setting
-    standing: Standing
-    apart: str = ""  # why it is not comparable
-    rank: int | None = None
-    gap: float = math.nan  # how far it is behind the winner
-    gap_margin: float = math.nan
-    test: Sequence[float] = ()  # each seed's value on the test set: shown, never ranked by
-    seeds_at_target: int = 0
-    updates_to_target: float = math.nan  # the mean, if every seed got there
-    seconds_to_target: float = math.nan
-
-    @property
-    def trouble(self) -> str:
-        """Counts the runs that did not finish, as in '1 failed, 2 running'."""
-        states = Counter(run.status for run in self.setting.runs if run.status != "finished")
-        return ", ".join(f"{count} {status}" for status, count in states.items())
+from trainer.report.trials import Trials
 
 
 @dataclass
@@ -58,6 +23,8 @@ class Comparison:
     runs: list[Run]
     keys: list[str]  # the config keys that differ
     rows: list[Row]
+    contest: Contest
+    trials: Trials | None  # if hydra/sweeper=compare made the runs
     target: float = math.nan
 
     @property
@@ -65,8 +32,13 @@ class Comparison:
         return [row for row in self.rows if row.rank]
 
     @property
-    def best_of_each_optimizer(self) -> list[Row]:
-        return [rows[0] for rows in group_by(self.ranked, lambda row: row.setting.optimizer).values()]
+    def judged(self) -> list[Row]:
+        """Returns the ranked rows of the length at which the candidates are compared."""
+        return [row for row in self.ranked if self.contest.length in (None, row.setting.length)]
+
+    @property
+    def best_of_each_candidate(self) -> list[Row]:
+        return [rows[0] for rows in group_by(self.judged, lambda row: row.setting.candidate).values()]
 
     @property
     def has_test(self) -> bool:
@@ -77,7 +49,11 @@ class Comparison:
 
 
 def compare(
-    runs: list[Run], metric: str | None = None, mode: str | None = None, target: float | None = None
+    runs: list[Run],
+    trials: Trials | None = None,
+    metric: str | None = None,
+    mode: str | None = None,
+    target: float | None = None,
 ) -> Comparison:
     objective = choose_objective(runs, metric, mode)
     for run in runs:
@@ -87,8 +63,8 @@ def compare(
     rows = [Row(setting, _standing(setting, apart), apart.get(setting, "")) for setting in settings]
     order = list(Standing)
     rows.sort(key=lambda row: (order.index(row.standing), _cost(row.setting, objective)))
-    comparison = Comparison(objective, runs, keys, rows)
-    _rank(comparison.standing(Standing.BEHIND))
+    _rank([row for row in rows if row.standing is Standing.BEHIND], objective)
+    comparison = Comparison(objective, runs, keys, rows, hold_contest(rows, runs, keys, objective, trials), trials)
     comparison.target = _common_target(comparison) if target is None else target
     for row in rows:
         row.test = row.setting.final(objective.test_metric)
@@ -102,12 +78,14 @@ def _cost(setting: Setting, objective: Objective) -> float:
 
 
 def _standing(setting: Setting, apart: dict[Setting, str]) -> Standing:
+    if setting.purpose and setting.purpose.stage != "confirming":
+        return Standing(setting.purpose.stage)
     if setting.lost_seeds:  # The mean of the surviving seeds would flatter it.
         return Standing.FAILED
     if setting in apart:
         return Standing.APART
     if setting.finished:
-        return Standing.BEHIND
+        return Standing.OTHER_LENGTH if setting.purpose and setting.length != 1 else Standing.BEHIND
     return Standing.NO_VALUE if all(run.status == "finished" for run in setting.runs) else Standing.UNFINISHED
 
 
@@ -143,25 +121,17 @@ def _minority(values: dict[Setting, Any]) -> list[Setting]:
     return [setting for value, camp in camps.items() if value != largest for setting in camp]
 
 
-def _rank(rows: list[Row]) -> None:
+def _rank(rows: list[Row], objective: Objective) -> None:
     for rank, row in enumerate(rows, 1):
-        row.rank = rank
-        if rank == 1:
-            row.standing = Standing.BEST
-            continue
-        winner = rows[0].setting
-        row.gap = abs(row.setting.mean - winner.mean)
-        row.gap_margin = intervals.gap_margin(list(winner.seeds.values()), list(row.setting.seeds.values()))
-        if math.isnan(row.gap_margin):
-            row.standing = Standing.UNTESTED
-        elif row.gap <= row.gap_margin:
-            row.standing = Standing.TIED
+        row.rank, row.standing = rank, Standing.BEST
+        if rank > 1:
+            [(row.gap, row.standing)] = against_best([row.setting], rows[0].setting, objective.sign)
 
 
 def _common_target(comparison: Comparison) -> float:
-    """Returns the hardest value that the better half of the settings, and each optimizer's best, all ended at."""
+    """Returns the hardest value that the better half of the settings, and each candidate's best, all ended at."""
     rows = comparison.ranked or [row for row in comparison.standing(Standing.UNFINISHED) if row.setting.seeds]
-    rows = rows[: len(rows) // 2 + 1] + comparison.best_of_each_optimizer
+    rows = rows[: len(rows) // 2 + 1] + comparison.best_of_each_candidate
     sign = comparison.objective.sign
     return sign * max((sign * run.value for row in rows for run in row.setting.counted), default=math.nan)
 

@@ -11,8 +11,10 @@ from trainer.errors import UsageError
 from trainer.report.curves import Curve, read_curves
 from trainer.report.files import number, read_mapping, read_overrides
 from trainer.report.text import config_value, printable
+from trainer.report.trials import Purpose, Trials, read_trials
 
 RUN_FILES = ("config.yaml", "overrides.yaml", "summary.json", "metrics.jsonl")
+DIVERGED = "The run diverged"  # how the error of such a run begins
 _STATES = ("finished", "running", "stopped", "failed")
 
 
@@ -26,6 +28,7 @@ class Run:
     summary: dict[str, Any]
     problems: list[str]
     name: str = ""
+    purpose: Purpose | None = None  # in a comparison
     curves: dict[str, Curve] = field(default_factory=dict)
     value: float = math.nan  # the objective's last value
     status: str = "unknown"  # finished, running, stopped, failed, diverged or unknown
@@ -55,6 +58,10 @@ class Run:
     @property
     def failed(self) -> bool:
         return self.status in ("failed", "diverged")
+
+    @property
+    def diverged(self) -> bool:
+        return self.status == "diverged" or self.error.startswith(DIVERGED)
 
     @property
     def unfinished(self) -> bool:
@@ -113,6 +120,22 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
     for path, run in found.items():
         run.name = printable(str(path.relative_to(shared)))
     return list(found.values())
+
+
+def find_trials(runs: list[Run]) -> Trials | None:
+    """If `runs` are all the runs of one comparison, gives each its purpose and returns the comparison's record."""
+    folders = {run.folder.resolve().parent for run in runs}
+    if len(folders) > 1 or (trials := read_trials(folder := folders.pop())) is None:
+        return None
+    if {run.folder.resolve().name for run in runs} != {name for name in trials.runs if _is_run(folder / name)}:
+        return None
+    for run in runs:
+        run.purpose = trials.runs[run.folder.resolve().name]
+    return trials
+
+
+def _is_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in RUN_FILES)
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Run]:

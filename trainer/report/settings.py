@@ -12,15 +12,17 @@ from trainer.report.files import number
 from trainer.report.identity import BOOKKEEPING, GROUPS, deciding_configs, under
 from trainer.report.runs import Run
 from trainer.report.text import config_value, shorten
+from trainer.report.trials import Purpose
 
 _Item = TypeVar("_Item")
 
+RATE_KEYS = ("optimizer.lr", "optimizer.blr")
+LENGTH_KEYS = ("train.max_steps", "train.max_epochs")
 # Equal configs can still be other experiments: the data's file changed, or the model's code.
 _SUMMARY_FACTS = ("data_fingerprint", "parameters", "effective_batch_size")
 # Null here only says that the other key of the pair is in use.
-_ALTERNATIVES = ("optimizer.lr", "optimizer.blr", "train.max_steps", "train.max_epochs")
+_ALTERNATIVES = (*RATE_KEYS, *LENGTH_KEYS)
 _NAMED_BY_OPTION = ("choices.optimizer", "choices.scheduler", "choices.model", "model.given")
-RATE_KEYS = ("optimizer.lr", "optimizer.blr")
 _ALWAYS_NAMED = (*_NAMED_BY_OPTION, *RATE_KEYS)
 
 
@@ -32,6 +34,7 @@ class Setting:
     runs: list[Run]
     label: str = ""
     shown: dict[str, Any] = field(default_factory=dict)  # its values of the keys that differ
+    candidate: str = ""  # the name of what it is a try of
 
     @cached_property
     def finished(self) -> list[Run]:
@@ -73,6 +76,15 @@ class Setting:
     def optimizer(self) -> str:
         return config_value(self.config.get("choices.optimizer") or "optimizer")
 
+    @property
+    def purpose(self) -> Purpose | None:
+        return self.runs[0].purpose
+
+    @property
+    def length(self) -> Any:
+        """Returns a value that is equal for settings that were meant to train equally long."""
+        return self.purpose.length if self.purpose else tuple(map(self.config.get, LENGTH_KEYS))
+
     def fact(self, key: str) -> Any:
         """Returns `key` from the summary of the first run that has it."""
         return next((run.summary[key] for run in self.runs if run.summary.get(key) is not None), None)
@@ -103,7 +115,7 @@ def group_runs(runs: list[Run]) -> tuple[list[Setting], list[str]]:
     configs = deciding_configs([run for run in runs if run.config])
     settings = [
         setting
-        for alike in group_by(configs, lambda run: _identity(configs[run])).values()
+        for alike in group_by(configs, lambda run: (run.purpose, _identity(configs[run]))).values()
         for setting in _split_by_facts(configs[alike[0]], alike)
     ]
     keys = _differing_keys(settings)
@@ -115,7 +127,7 @@ def group_runs(runs: list[Run]) -> tuple[list[Setting], list[str]]:
         }
     settings += _adopt([run for run in runs if not run.config], settings)
     keys = list(dict.fromkeys([*keys, *(key for setting in settings for key in setting.shown)]))
-    _label(settings, keys)
+    label_settings(settings, keys)
     return settings, keys
 
 
@@ -176,6 +188,7 @@ def _adopt(orphans: list[Run], settings: list[Setting]) -> list[Setting]:
             alike = [home for home in alike if home[1].fact("data_fingerprint") in (None, fingerprint)]
         matches = {setting for sweep, setting in alike if sweep == run.folder.parent}
         matches = matches or {setting for _, setting in alike}
+        matches = {setting for setting in matches if setting.purpose == run.purpose}
         if len(matches) == 1:
             matches.pop().runs.append(run)
         else:
@@ -184,14 +197,15 @@ def _adopt(orphans: list[Run], settings: list[Setting]) -> list[Setting]:
         return []
     everyone = [_typed(run) for run in (*orphans, *(setting.runs[0] for setting in settings)) if run.overrides]
     new = []
-    for runs in group_by(strays, lambda run: _identity(_typed(run)) if run.overrides else run).values():
+    for runs in group_by(strays, lambda run: (run.purpose, _identity(_typed(run))) if run.overrides else run).values():
         typed = _typed(runs[0])
         apart = [key for key in typed if any(other.get(key) != typed[key] for other in everyone)]
         new.append(Setting({}, runs, shown={key: typed[key] for key in apart}))
     return new
 
 
-def _label(settings: list[Setting], keys: list[str]) -> None:
+def label_settings(settings: list[Setting], keys: list[str]) -> None:
+    """Gives each setting a label of its own, from its shown values."""
     endings = Counter(key.rpartition(".")[2] for key in keys)
     shares = Counter(item for setting in settings for item in setting.shown.items())
 

@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from trainer.report import intervals
-from trainer.report.ranking import Comparison, Row
+from trainer.report.ranking import Comparison
+from trainer.report.rows import Row
 from trainer.report.settings import display_key
 from trainer.report.text import config_value
 
@@ -35,8 +36,8 @@ def _record(row: Row, comparison: Comparison) -> dict[str, Any]:
         "ci95_low": setting.mean - setting.margin,
         "ci95_high": setting.mean + setting.margin,
         "seeds": len(setting.seeds),
-        "gap": row.gap,
-        "gap_ci95": row.gap_margin,
+        "gap": row.gap.mean,
+        "gap_ci95": row.gap.margin,
         "finished_runs": sum(run.status == "finished" for run in setting.runs),
         "failed_runs": sum(run.failed for run in setting.runs),
         "unfinished_runs": sum(run.unfinished for run in setting.runs),

@@ -6,8 +6,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trainer.report.cautions import Caution
-from trainer.report.cells import cells, legend
-from trainer.report.ranking import Comparison, Standing
+from trainer.report.cells import candidate_cells, candidates_legend, cells, legend
+from trainer.report.ranking import Comparison
+from trainer.report.rows import Standing
 from trainer.report.text import counted, printable
 from trainer.report.verdict import Verdict, census
 
@@ -28,17 +29,35 @@ def show(console: Console, comparison: Comparison, verdict: Verdict, cautions: l
         doubts.add_row("!", Text.assemble((f"{caution.title}. ", "bold"), caution.text))
     parts: list[RenderableType] = [headline, Text(verdict.details), ""]
     parts += [doubts, ""] if cautions else []
-    parts.append(_table(comparison, top, wide=console.width >= 110))
-    if len(comparison.rows) > top:
-        rest = counted(len(comparison.rows) - top, "more setting")
-        parts.append(Text(f"… and {rest}: see the page or the CSV, or raise --top."))
-    parts += ["", Text(f"{census(comparison)}. {legend(comparison)}", "dim")]
+    wide, notes = console.width >= 110, [f"{census(comparison)}."]
+    if comparison.contest.has_candidates and comparison.contest.ranked:
+        parts += [_candidates(comparison, top, wide), ""]
+        notes.append(candidates_legend(comparison))
+    if not (comparison.trials and comparison.contest.ranked):  # A comparison's further rows are left to the page.
+        parts.append(_settings(comparison, top, wide))
+        if len(comparison.rows) > top:
+            rest = counted(len(comparison.rows) - top, "more setting")
+            parts.append(Text(f"… and {rest}: see the page or the CSV, or raise --top."))
+        parts.append("")
+        notes.append(legend(comparison))
+    parts.append(Text(" ".join(notes), "dim"))
     console.print(Group(*parts))
     if console.is_terminal and len(console.render_lines(Group(*parts))) + 2 > console.height:
         console.print(headline)  # It has scrolled out of sight.
 
 
-def _table(comparison: Comparison, top: int, wide: bool) -> Table:
+def _candidates(comparison: Comparison, top: int, wide: bool) -> Table:
+    candidates = comparison.contest.in_order[:top]
+    texts = [candidate_cells(candidate) for candidate in candidates]
+    if not wide:  # The gap's interval says more than the mean's.
+        texts = [text | {"mean": text["mean"].partition(" ")[0]} for text in texts]
+    headers = {"name": "candidate", "tuned": "at", "mean": comparison.objective.name, "gap": "behind the best by"}
+    headers |= {"updates": "speed-up:\nupdates", "seconds": "\nseconds", "note": ""}
+    headers = {key: header for key, header in headers.items() if any(text[key] for text in texts)}
+    return _table(headers, texts, [candidate.standing for candidate in candidates], wide, wrapping=set(headers))
+
+
+def _settings(comparison: Comparison, top: int, wide: bool) -> Table:
     rows = comparison.rows[:top]
     texts = [cells(row) | {"label": row.setting.label} for row in rows]
     for text in texts:
@@ -50,11 +69,16 @@ def _table(comparison: Comparison, top: int, wide: bool) -> Table:
     if wide:
         headers |= {"updates": "updates", "seconds": "time"}
     headers |= {"updates_to_target": "updates\nto target", "seconds_to_target": "time to\ntarget", "note": ""}
+    return _table(headers, texts, [row.standing for row in rows], wide, wrapping={"label", "test", "note"})
+
+
+def _table(
+    headers: dict[str, str], texts: list[dict[str, str]], standings: list[Standing], wide: bool, wrapping: set[str]
+) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1 if wide else 0, 0, 0))
     for key, header in headers.items():
-        wraps = key in ("label", "test", "note")
-        justify = "left" if wraps or key == "mean" else "right"
-        table.add_column(Text(header), justify=justify, no_wrap=not wraps, overflow="fold")  # type: ignore[arg-type]
-    for row, text in zip(rows, texts, strict=True):
-        table.add_row(*(Text(text[key]) for key in headers), style=_STYLES.get(row.standing))
+        justify = "left" if key in wrapping or key == "mean" else "right"
+        table.add_column(Text(header), justify=justify, no_wrap=key not in wrapping, overflow="fold")  # type: ignore[arg-type]
+    for standing, text in zip(standings, texts, strict=True):
+        table.add_row(*(Text(text[key]) for key in headers), style=_STYLES.get(standing))
     return table

@@ -1,7 +1,7 @@
 """Numbers and users' strings as the report writes them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from trainer.report import intervals
@@ -26,6 +26,13 @@ def config_value(value: Any, digits: int = 4) -> str:
     return f"{value:.{digits}g}" if isinstance(value, float) else printable(str(value))
 
 
+def assignments(values: Mapping[str, Any]) -> str:
+    """Returns 'lr=0.01 model.dropout=0.1'."""
+    return " ".join(
+        f"{printable(key.removeprefix('optimizer.'))}={config_value(value)}" for key, value in values.items()
+    )
+
+
 def measured(value: float, beside: float | None = None) -> str:
     """Four decimals where losses and accuracies live. A gap gets the decimals of the mean it is `beside`."""
     if not math.isfinite(value):
@@ -39,6 +46,19 @@ def measured(value: float, beside: float | None = None) -> str:
 def with_interval(seeds: Sequence[float]) -> str:
     mean = intervals.mean(seeds)
     return measured(mean) + (f" ± {measured(intervals.margin(seeds), mean)}" if len(seeds) > 1 else "")
+
+
+def with_range(gap: intervals.Gap) -> str:
+    """Returns '0.11 (0.09 to 0.13)', in as many digits as show the interval's width and on which side of 0 it lies."""
+    if not math.isfinite(gap.margin):
+        return f"{gap.mean:.2g}"
+    low, high = gap.interval
+    size = max(abs(low), abs(high))
+    if not 1e-5 <= size < 1e6:
+        return f"{gap.mean:.2g} ({low:.2g} to {high:.2g})"
+    finest = max(min(abs(gap.mean) / 10, gap.margin, abs(low)), size / 500)
+    digits = max(0, -math.floor(math.log10(finest) + 1e-9))
+    return f"{gap.mean:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def whole(count: float) -> str:

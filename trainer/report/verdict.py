@@ -1,12 +1,13 @@
 """Says in plain words who won, and how sure that is."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from trainer.report.ranking import Comparison, Row, Standing
-from trainer.report.text import counted, listed, measured, printable, with_interval
+from trainer.report.candidates import Candidate
+from trainer.report.ranking import Comparison
+from trainer.report.rows import Standing
+from trainer.report.text import assignments, counted, listed, measured, printable, with_interval, with_range
 
 
 @dataclass(frozen=True)
@@ -16,36 +17,47 @@ class Verdict:
     tone: Literal["clear", "unsure", "none"]
     headline: str
     details: str
+    winner: Candidate | None = None
 
 
 def judge(comparison: Comparison) -> Verdict:
-    if not comparison.ranked:
+    if not comparison.contest.ranked:
         return _no_winner(comparison)
-    winner, *rivals = comparison.ranked
-    best = winner.setting
-    spread = f"± {measured(best.margin, best.mean)} over {len(best.seeds)} seeds"
-    spread = spread if len(best.seeds) > 1 else "with one seed"
-    test = f" ({printable(comparison.objective.test_metric)} {with_interval(winner.test)})" if winner.test else ""
-    score = f"It ends at {comparison.objective.name} {measured(best.mean)} {spread}{test}."
+    leader, *rivals = comparison.contest.ranked
+    score = _score(leader, comparison)
     if not rivals:
-        only = "the only setting" + (" that can be ranked" if len(comparison.rows) > 1 else "")
-        return Verdict("unsure", f"Nothing to compare: {best.label} is {only}.", score)
-    tied, untested = comparison.standing(Standing.TIED), comparison.standing(Standing.UNTESTED)
+        only = "candidate" if comparison.contest.has_candidates else "setting"
+        only += " that can be ranked" if len(comparison.contest.candidates) > 1 else ""
+        return Verdict("unsure", f"Nothing to compare: {leader.name} is the only {only}.", score)
+
+    tied, untested, beaten = (
+        [rival for rival in rivals if rival.standing is standing]
+        for standing in (Standing.TIED, Standing.UNTESTED, Standing.BEHIND)
+    )
+    closest = (tied or untested or beaten)[0]
+    margin = f"{closest.name} by {with_range(closest.gap)}"
+    others = [f"{rival.name} by {with_range(rival.gap)}" for rival in beaten if rival is not closest]
+    details = [score, f"It {'also ' if closest in beaten else ''}beats {listed(others, 2)}." if others else ""]
+    details += [_speedup(leader, comparison), _origin([leader, *rivals], comparison)]
+
+    tone: Literal["clear", "unsure"] = "unsure"
     if tied:
-        headline = f"No clear winner: {best.label} leads, but within seed noise of {_names(tied)}."
-        details = f"{score} {_lead(tied[0])}{_pairing(winner, tied[0], comparison)}"
-        details += f" More seeds may settle it.{_other_optimizer(comparison, tied[0])}"
-        return Verdict("unsure", headline, details)
-    if untested:
-        lacking = "" if len(best.seeds) == 1 else f" Only one seed finished for {_names(untested)}."
-        headline = f"{best.label} leads, but one seed cannot tell a win from seed noise."
-        details = f"{score} {_lead(rivals[0])}{lacking} Repeat the leaders with seed=0,1,2."
-        return Verdict("unsure", headline, details)
-    details = f"{score} {_lead(rivals[0])}{_other_optimizer(comparison, rivals[0])}"
-    if any(row.trouble for row in comparison.standing(Standing.UNFINISHED)) or winner.trouble:
-        return Verdict("unsure", f"{best.label} leads the finished runs, by more than seed noise.", details)
-    among = " among the comparable runs" if comparison.standing(Standing.APART) else ""
-    return Verdict("clear", f"{best.label} wins{among}, by more than seed noise.", details)
+        headline = f"No clear winner: {leader.name} leads {margin}, within seed noise."
+        allowance = f"That allows for {len(rivals)} rivals, by Holm's rule. " if closest.gap.interval[0] > 0 else ""
+        details.insert(1, f"{allowance}More seeds may settle it.")
+    elif untested:
+        headline = f"{leader.name} leads {margin}, but one seed cannot tell a win from seed noise."
+        lacking = listed((rival.name for rival in untested), 1)
+        lacking = "" if len(leader.setting.seeds) == 1 else f"Only one seed finished for {lacking}. "
+        repeat = "with hydra.sweeper.seeds=3" if comparison.trials else "the leaders with seed=0,1,2"
+        details.insert(1, f"{lacking}Repeat {repeat}.")
+    elif _is_under_way(leader, comparison):
+        headline = f"So far {leader.name} leads {margin}, but runs are unfinished."
+    else:
+        among = " among the comparable runs" if comparison.standing(Standing.APART) else ""
+        rest = f", and {counted(len(others), 'other')} too" if others else ""
+        tone, headline = "clear", f"{leader.name} beats {margin}{rest}{among}."
+    return Verdict(tone, headline, " ".join(filter(None, details)), leader if tone == "clear" else None)
 
 
 def census(comparison: Comparison) -> str:
@@ -57,13 +69,16 @@ def census(comparison: Comparison) -> str:
 
 def _no_winner(comparison: Comparison) -> Verdict:
     name = comparison.objective.name
+    if comparison.trials and not comparison.trials.is_complete:
+        details = "If it has been stopped, repeat its command."
+        return Verdict("none", "No winner yet: the comparison has not finished.", details)
     if unfinished := comparison.standing(Standing.UNFINISHED):
         leader = unfinished[0].setting
         details = f"No unfinished run has logged {name} yet."
         if leader.seeds:
             details = f"So far {leader.label} is ahead, with {name} {measured(leader.mean)}."
         return Verdict("none", "No winner yet: no setting has finished.", details)
-    if not comparison.standing(Standing.FAILED):
+    if not any(row.setting.lost_seeds for row in comparison.rows):
         return Verdict("none", f"No winner: no run has a final {name}.", "Choose another with --metric.")
     headline = "No winner: every setting has a failed run or cannot be ranked."
     if all(run.failed for run in comparison.runs):
@@ -71,29 +86,42 @@ def _no_winner(comparison: Comparison) -> Verdict:
     return Verdict("none", headline, "The errors are below.")
 
 
-def _names(rows: list[Row]) -> str:
-    return listed((row.setting.label for row in rows), 1)
+def _is_under_way(leader: Candidate, comparison: Comparison) -> bool:
+    if comparison.trials:
+        return not comparison.trials.is_complete
+    return any(row.trouble for row in (*comparison.standing(Standing.UNFINISHED), leader.best) if row)
 
 
-def _lead(rival: Row) -> str:
-    lead = f"Its lead over {rival.setting.label} is {measured(rival.gap, rival.setting.mean)}"
-    if math.isnan(rival.gap_margin):
-        return f"{lead}."
-    return f"{lead}; seed noise could explain up to {measured(rival.gap_margin, rival.setting.mean)}."
+def _score(leader: Candidate, comparison: Comparison) -> str:
+    assert leader.best is not None
+    best, test, objective = leader.setting, leader.best.test, comparison.objective
+    spread = f"± {measured(best.margin, best.mean)} over {len(best.seeds)} seeds"
+    spread = spread if len(best.seeds) > 1 else "with one seed"
+    tested = f" ({printable(objective.test_metric)} {with_interval(test)})" if test else ""
+    subject = f"At {assignments(leader.tuned)} it" if leader.tuned else "It"
+    return f"{subject} ends at {objective.name} {measured(best.mean)} {spread}{tested}."
 
 
-def _pairing(winner: Row, rival: Row, comparison: Comparison) -> str:
-    """A seed fixes the weights and data order of both, so winning on each one is worth a mention."""
-    ours, theirs = winner.setting.seeds, rival.setting.seeds
-    shared = ours.keys() & theirs.keys()
-    wins = sum(comparison.objective.sign * (theirs[seed] - ours[seed]) > 0 for seed in shared)
-    return f" Seed for seed, it is ahead on {wins} of {len(shared)}." if len(shared) > 1 else ""
-
-
-def _other_optimizer(comparison: Comparison, mentioned: Row) -> str:
-    leaders = comparison.best_of_each_optimizer
-    if len(leaders) < 2 or (row := leaders[1]) is mentioned:
+def _speedup(leader: Candidate, comparison: Comparison) -> str:
+    baseline, speedup = comparison.contest.candidates[0], leader.speedup
+    if leader is baseline or speedup is None or speedup.is_rough:
         return ""
-    noise = {Standing.BEHIND: ", more than seed noise", Standing.TIED: ", within seed noise"}.get(row.standing, "")
-    gap = measured(row.gap, row.setting.mean)
-    return f" The best with another optimizer, {row.setting.label}, is {gap} behind{noise}."
+    seconds = f" and {text} in seconds" if (text := speedup.text(speedup.seconds)) else ""
+    return f"Its speed-up over {baseline.name} is {speedup.text(speedup.updates)} in updates{seconds}."
+
+
+def _origin(ranked: list[Candidate], comparison: Comparison) -> str:
+    """Says which seeds the figures come from."""
+    unpaired = [rival.name for rival in ranked[1:] if rival.standing is not Standing.UNTESTED and not rival.gap.pairs]
+    pairing = f" It shares too few seeds with {listed(unpaired)} to compare seed for seed." if unpaired else ""
+    if comparison.trials:
+        return f"The figures come from fresh seeds, which no tuning saw.{pairing}"
+    was_chosen = (
+        any(candidate.tries > 1 for candidate in ranked) if comparison.contest.has_candidates else len(ranked) > 2
+    )
+    if was_chosen:
+        return (
+            "The figures come from the seeds that chose the values, which flatters them; "
+            f"hydra/sweeper=compare confirms on fresh ones.{pairing}"
+        )
+    return pairing.lstrip()

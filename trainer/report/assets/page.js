@@ -1,6 +1,6 @@
 "use strict";
 const report = JSON.parse(document.getElementById("data").textContent);
-const { settings, metric, sign } = report;
+const { settings, candidates, metric, sign } = report;
 const PALETTE = ["#2f74d0", "#e8791e", "#1f9e72", "#c84fa0", "#8462d6", "#1aa7c4", "#b8960f", "#9a6244", "#d94848", "#7a8699"];
 const byId = (id) => document.getElementById(id);
 const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
@@ -29,15 +29,23 @@ function draw(id, traces, xaxis, yaxis, more = {}) {
 }
 
 const titled = (text) => ({ title: { text: plain(text), standoff: 8 } });
-const ranked = settings.filter((setting) => setting.ranked);
-const optimizers = [...new Set(settings.map((setting) => setting.optimizer))];
-const optimizerColour = (name) => PALETTE[optimizers.indexOf(name) % PALETTE.length];
+const ranked = settings.filter((setting) => setting.judged);
+const names = [...new Set(settings.map((setting) => setting.candidate))];
+const colourOf = (name) => PALETTE[names.indexOf(name) % PALETTE.length];
+const legendAbove = () => ({ showlegend: true, legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", font: { color: theme("--ink") } } });
+const namedRows = (labels) => ({
+  tickvals: labels.map((_, place) => place),
+  ticktext: labels.map((label) => plain(shorten(label, 38))),
+  range: [labels.length - 0.4, -0.6],
+  ticklabelstandoff: 8,
+  tickfont: { color: theme("--ink") },
+});
 const errorBars = (group, color) => ({ array: group.map((s) => s.margin ?? 0), color, thickness: 1.5, width: 0 });
 
 function drawRanking() {
   const leaders = ranked.slice(0, 10);
   const traces = leaders.flatMap((setting, place) => {
-    const color = optimizerColour(setting.optimizer);
+    const color = colourOf(setting.candidate);
     const hover = (what) => `${plain(setting.label)}<br>${what}: %{x:.5~g}<extra></extra>`;
     const seeds = { x: setting.seeds, y: setting.seeds.map(() => place + 0.25), hovertemplate: hover("one seed") };
     const mean = { x: [setting.mean], y: [place], error_x: errorBars([setting], color), hovertemplate: hover("mean") };
@@ -46,23 +54,16 @@ function drawRanking() {
       { ...mean, mode: "markers", marker: { color, size: 9 } },
     ];
   });
-  const yaxis = {
-    tickvals: leaders.map((_, place) => place),
-    ticktext: leaders.map((setting) => plain(shorten(setting.label, 38))),
-    range: [leaders.length - 0.4, -0.6],
-    ticklabelstandoff: 8,
-    tickfont: { color: theme("--ink") },
-  };
-  return draw("ranking-chart", traces, titled(`final ${metric}`), yaxis);
+  return draw("ranking-chart", traces, titled(`final ${metric}`), namedRows(leaders.map((setting) => setting.label)));
 }
 
-const rated = settings.filter((setting) => setting.rate > 0 && (setting.ranked || setting.failed));
+const rated = settings.filter((setting) => setting.rate > 0 && setting.rated);
 
 function drawRates() {
-  const traces = optimizers.flatMap((name) => {
-    const color = optimizerColour(name);
-    const own = rated.filter((setting) => setting.optimizer === name);
-    const [done, failed] = [own.filter((s) => s.ranked), own.filter((s) => s.failed)];
+  const traces = names.flatMap((name) => {
+    const color = colourOf(name);
+    const own = rated.filter((setting) => setting.candidate === name);
+    const [done, failed] = [own.filter((s) => !s.failed), own.filter((s) => s.failed)];
     // The settings come best first.
     const best = done.filter((s, index) => done.findIndex((other) => other.rate === s.rate) === index);
     best.sort((a, b) => a.rate - b.rate);
@@ -75,7 +76,7 @@ function drawRates() {
       showlegend: false,
     });
     const line = { name: plain(name), showlegend: true, mode: "lines+markers", line: { color } };
-    const inStrip = { y: failed.map(() => optimizers.indexOf(name)), yaxis: "y2", cliponaxis: false };
+    const inStrip = { y: failed.map(() => names.indexOf(name)), yaxis: "y2", cliponaxis: false };
     return [
       { ...points(done.filter((s) => !best.includes(s))), marker: { color, size: 6, opacity: 0.4 } },
       { ...points(best), ...line, marker: { size: 8 }, error_y: errorBars(best, color) },
@@ -84,15 +85,48 @@ function drawRates() {
   });
   const rates = [...new Set(rated.map((setting) => setting.rate))];
   const ticks = rates.length <= 9 ? { tickvals: rates, tickformat: ".3~g" } : { dtick: highest(rates) > 100 * lowest(rates) ? 1 : "D2", tickformat: ".1~g" };
-  const means = rated.filter((s) => s.ranked).map((s) => s.mean);
+  const means = rated.filter((s) => !s.failed).map((s) => s.mean);
   const wide = lowest(means) > 0 && highest(means) > 10 * lowest(means);
   const strip = rated.some((setting) => setting.failed) ? 0.1 : 0;
   const yaxis = { ...titled(metric), type: wide ? "log" : "linear", domain: sign > 0 ? [0, 1 - strip] : [strip, 1] };
   return draw("rate-chart", traces, { ...titled(report.rateName), type: "log", anchor: "free", position: 0, ...ticks }, yaxis, {
     yaxis2: { domain: sign > 0 ? [0.92, 1] : [0, 0.08], visible: false, fixedrange: true },
-    showlegend: true,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", font: { color: theme("--ink") } },
+    ...legendAbove(),
   });
+}
+
+const timed = candidates.filter((candidate) => candidate.speedups.length);
+
+function drawSpeedups() {
+  const traces = ["in updates", "in seconds"].map((name, index) => {
+    const texts = timed.map((candidate) => candidate.speedups[index].text);
+    return {
+      name, type: "bar", orientation: "h", hoverinfo: "skip",
+      x: timed.map((candidate) => candidate.speedups[index].factor),
+      y: timed.map((_, place) => place),
+      text: texts, textposition: "outside", constraintext: "none", cliponaxis: false,
+      marker: {
+        color: theme(index ? "--muted" : "--ink"),
+        opacity: index ? 0.5 : 0.8,
+        pattern: { shape: texts.map((text) => (/^[0-9]/.test(text) ? "" : "/")), bgcolor: theme("--card") },
+      },
+    };
+  });
+  const xaxis = { ticksuffix: "×", range: [0, 1.3 * highest(traces.flatMap((trace) => trace.x))] };
+  const even = { type: "line", yref: "paper", x0: 1, x1: 1, y0: 0, y1: 1, layer: "below", line: { color: theme("--muted"), width: 1, dash: "dash" } };
+  return draw("speedup-chart", traces, xaxis, namedRows(timed.map((candidate) => candidate.name)), { ...legendAbove(), shapes: [even] });
+}
+
+function drawLengths() {
+  const traces = candidates.map(({ name, lengths }) => ({
+    name: plain(name), mode: "lines+markers", line: { color: colourOf(name) }, marker: { size: 8 },
+    x: lengths.map((point) => point.updates),
+    y: lengths.map((point) => point.mean),
+    error_y: errorBars(lengths, colourOf(name)),
+    hovertemplate: `${plain(name)}<br>%{y:.5~g} after %{x:,~f}<extra></extra>`,
+  }));
+  const tickvals = [...new Set(traces.flatMap((trace) => trace.x))];
+  return draw("length-chart", traces, { ...titled("updates"), type: "log", tickvals }, titled(metric), legendAbove());
 }
 
 function drawCurves(id, key, along) {
@@ -142,10 +176,10 @@ function drawSelection() {
   const selected = settings.filter((setting) => setting.selected);
   // A setting keeps its colour while it is drawn; a newcomer takes the least used one.
   for (const setting of settings) if (!setting.selected) setting.colour = undefined;
-  // Each optimizer's best has the colour that the optimizer has in the charts above.
-  for (const name of optimizers) {
-    const best = selected.find((s) => s === settings.find((other) => other.optimizer === name));
-    if (best) best.colour = optimizerColour(name);
+  // Each candidate's best has the colour that the candidate has in the charts above.
+  for (const name of names) {
+    const best = selected.find((s) => s === settings.find((other) => other.candidate === name));
+    if (best) best.colour = colourOf(name);
   }
   for (const setting of selected.filter((s) => !s.colour)) {
     const uses = PALETTE.map((colour) => selected.filter((s) => s.colour === colour).length);
@@ -184,12 +218,15 @@ function sortBy(header) {
 }
 
 function drawAll() {
-  return Promise.all([byId("ranking-chart") && drawRanking(), byId("rate-chart") && drawRates(), drawSelection()]);
+  const charts = { "ranking-chart": drawRanking, "rate-chart": drawRates, "speedup-chart": drawSpeedups, "length-chart": drawLengths };
+  return Promise.all([...Object.entries(charts).map(([id, drawChart]) => byId(id) && drawChart()), drawSelection()]);
 }
 
-const rateWasSwept = optimizers.some((name) => new Set(rated.filter((s) => s.optimizer === name).map((s) => s.rate)).size > 1);
+const rateWasSwept = names.some((name) => new Set(rated.filter((s) => s.candidate === name).map((s) => s.rate)).size > 1);
 if (ranked.length < 2) byId("ranking-chart").parentElement.remove();
-if (!rateWasSwept || !ranked.length) byId("rate-chart").parentElement.remove();
+if (!rateWasSwept || rated.every((setting) => setting.failed)) byId("rate-chart").parentElement.remove();
+if (timed.length < 2) byId("speedup-chart").parentElement.remove();
+if (candidates.every((candidate) => candidate.lengths.length < 2)) byId("length-chart").parentElement.remove();
 
 boxes.forEach((box, index) => box.addEventListener("change", () => {
   settings[index].selected = box.checked;

@@ -1,0 +1,157 @@
+"""From a command to the candidates and their budget. It finds the mistakes before any run, and writes nothing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import pydantic
+from hydra.core.config_loader import ConfigLoader
+from omegaconf import DictConfig, OmegaConf
+
+from trainer.compare.candidate import Candidate
+from trainer.config.adopt import adopt
+from trainer.config.compose import Composer
+from trainer.config.hydra_bridge import as_hydra_config, grid
+from trainer.config.layers import Request, flatten, merge
+from trainer.config.overrides import parse_lines
+from trainer.config.plan import peak_lr, plan_batch
+from trainer.config.schema import Config
+from trainer.errors import UsageError, suggest
+from trainer.launch.job import preview
+from trainer.launch.sweep import MAX_JOBS, count_grid
+from trainer.report.text import counted, listed
+from trainer.secrets import redact
+
+Compose = Callable[[Sequence[str]], tuple[Config, Request]]
+
+
+class _Settings(pydantic.BaseModel, extra="forbid", strict=True):
+    tune: list[str]
+    seeds: pydantic.PositiveInt
+    lengths: list[Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]]
+    max_runs: Annotated[int, pydantic.Field(gt=0, le=MAX_JOBS)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a comparison will run, as far as that is known before the tuning."""
+
+    candidates: list[Candidate]
+    tuning_seed: int
+    fresh_seeds: range
+    lengths: list[float]  # the run's own, 1, comes first
+    tuning_runs: int  # the most that one candidate gets
+    compose: Compose  # gives the config of any run's overrides
+
+    @property
+    def confirming_runs(self) -> int:
+        """Returns how many runs one tuned candidate gets."""
+        return len(self.fresh_seeds) * len(self.lengths)
+
+    def __str__(self) -> str:
+        keys = dict.fromkeys(key for candidate in self.candidates for key in candidate.starts)
+        most = sum(self.confirming_runs + (self.tuning_runs if c.starts else 0) for c in self.candidates)
+        tuning = f"up to {self.tuning_runs} to tune {listed(keys)} on seed {self.tuning_seed}, then " if keys else ""
+        seeds = f"{'seeds' if len(self.fresh_seeds) > 1 else 'seed'} {listed(map(str, self.fresh_seeds))}"
+        lengths = f" at {len(self.lengths)} lengths" if len(self.lengths) > 1 else ""
+        return (
+            f"Comparing {counted(len(self.candidates), 'candidate')} in at most {counted(most, 'run')}.\n"
+            f"Each gets {tuning}{self.confirming_runs} on {seeds}{lengths}."
+        )
+
+
+def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: list[str]) -> Plan:
+    settings = _read_settings(hydra_config.hydra.sweeper)
+    overrides = parse_lines(arguments, loader)
+    swept = [override.get_key_element() for override in overrides if override.is_sweep_override()]
+    _refuse_overlap([key.lstrip("+~") for key in swept], settings.tune)
+    lengths = list(dict.fromkeys([1, *sorted(settings.lengths)]))
+    count, confirming = count_grid(overrides), settings.seeds * len(lengths)
+    if (least := count * (confirming + bool(settings.tune))) > settings.max_runs:
+        raise UsageError(
+            f"hydra.sweeper.max_runs={settings.max_runs} is too few: {counted(count, 'candidate')} need at least "
+            f"{least:,} runs, and tuning takes about 5 a key for each. Raise it, or compare fewer."
+        )
+
+    compose = partial(_compose, hydra_config, loader)
+    candidates = {}
+    for lines in grid(overrides):
+        name = " ".join(line for line in redact(lines) if line.partition("=")[0] in swept)
+        if name in candidates:
+            raise UsageError(f"The candidate {name} is given twice. List each value once.")
+        config, request = compose(lines)
+        written = dict(flatten(redact(merge(request, strict=False).values)))
+        candidates[name] = Candidate(name, lines, config, written, _starts(config, settings.tune, name))
+    first, *_ = chosen = list(candidates.values())
+    _check_together(chosen, settings.tune, lengths)
+    seed = first.config.seed
+    fresh = range(seed + 1, seed + 1 + settings.seeds)
+    return Plan(chosen, seed, fresh, lengths, settings.max_runs // count - confirming, compose)
+
+
+def _read_settings(node: DictConfig) -> _Settings:
+    values: Any = OmegaConf.to_container(node, resolve=True)
+    try:
+        return _Settings(**{key: value for key, value in values.items() if key != "_target_"})
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        key = fault["loc"][0]
+        hint = f" Write hydra.sweeper.{key}=[{fault['input']}]." if fault["type"] == "list_type" else ""
+        raise UsageError(f"hydra.sweeper.{key}={values.get(key)}: {fault['msg'].lower()}.{hint}") from None
+
+
+def _refuse_overlap(swept: list[str], tune: list[str]) -> None:
+    if "seed" in (*swept, *tune):
+        raise UsageError("A comparison chooses its seeds. Leave seed to it, and set hydra.sweeper.seeds=COUNT.")
+    for key in swept:
+        if key in tune or key.replace("optimizer.blr", "optimizer.lr") in tune:
+            raise UsageError(
+                f"{key} is both swept and tuned. Give it one value to start from, "
+                "or compare the values as they are with hydra.sweeper.tune=[]."
+            )
+
+
+def _compose(hydra_config: DictConfig, loader: ConfigLoader, lines: Sequence[str]) -> tuple[Config, Request]:
+    with as_hydra_config(hydra_config, stand_in=True):
+        if isinstance(loader, Composer):
+            composer, request = loader, loader.request(lines)
+        else:  # a user's own application, which will hand this config to trainer.fit
+            job = loader.load_sweep_config(hydra_config, list(lines))
+            composer, request = adopt(job, job.hydra)
+        return preview(request, composer), request
+
+
+def _starts(config: Config, tune: list[str], name: str) -> dict[str, float]:
+    """Returns the value of each tuned key that this candidate has. A rate that comes from `blr` is worked out."""
+    values = dict(flatten(config.model_dump()))
+    batch = config.train.effective_batch_size or plan_batch(config, ranks=1).effective
+    for prefix, owner in {"": config, **{f"phases.{key}.": phase for key, phase in config.phases.items()}}.items():
+        values[f"{prefix}optimizer.lr"] = float(f"{peak_lr(config, owner.optimizer, batch)[0]:.12g}")
+    starts = {key: values[key] for key in tune if key in values}
+    for key, value in starts.items():
+        if type(value) not in (int, float) or not value > 0:
+            raise UsageError(
+                f"Cannot tune {key} by doubling and halving: it is {redact(value)} for {name or 'this run'}. "
+                f"Give it a number above 0 to start from, with {key}=VALUE."
+            )
+    return starts
+
+
+def _check_together(candidates: list[Candidate], tune: list[str], lengths: list[float]) -> None:
+    first = candidates[0]
+    for key in tune:
+        if not any(key in candidate.starts for candidate in candidates):
+            raise UsageError(f"hydra.sweeper.tune: no candidate has the key {key}.{suggest(key, first.written)}")
+    for candidate in candidates:
+        ours, theirs = (f"{c.config.eval.metric} ({c.config.eval.mode})" for c in (first, candidate))
+        if ours != theirs:
+            raise UsageError(
+                f"{first.name} is judged by {ours}, and {candidate.name} by {theirs}. Give both one eval.metric."
+            )
+        for key in ("scheduler.decay_end_steps", "scheduler.decay_end_epoch"):
+            if len(lengths) > 1 and candidate.written.get(key) is not None:
+                raise UsageError(f"hydra.sweeper.lengths needs a decay that ends with each run. Set {key}=null.")
+        runs = {candidate.trial((0,) * len(candidate.starts), 0, length).lines for length in lengths}
+        if len(runs) < len(lengths):
+            raise UsageError("Two of hydra.sweeper.lengths come to the same number of updates. Space them further.")

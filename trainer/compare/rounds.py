@@ -1,0 +1,172 @@
+"""Runs a comparison: rounds of tuning, one of fresh seeds, and the report. Each round is one batch for the launcher."""
+
+import math
+from pathlib import Path
+
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+from omegaconf import DictConfig
+
+from trainer.compare.candidate import Candidate, Trial
+from trainer.compare.ledger import Ledger, Result
+from trainer.compare.plan import Plan
+from trainer.compare.tuning import Point, Tuning
+from trainer.config.overrides import quote
+from trainer.errors import RunError, UsageError
+from trainer.launch.job import Outcome, is_first_rank
+from trainer.report.command import report_comparison
+from trainer.report.text import assignments, counted, measured
+from trainer.report.trials import Purpose, Tuned, short_name
+from trainer.tracking.console import say, table
+from trainer.tracking.folder import holds_run
+
+
+class Rounds:
+    """Every decision follows from the results so far. So a repeated command retraces them, and runs what is missing."""
+
+    def __init__(self, plan: Plan, hydra_config: DictConfig, launcher: Launcher) -> None:
+        self._plan, self._launcher = plan, launcher
+        folder = Path(hydra_config.hydra.sweep.dir).expanduser().absolute()
+        self._ledger = Ledger(folder, plan.candidates, plan.fresh_seeds)
+        self._tunings = {c: Tuning(list(c.starts), plan.tuning_runs) for c in plan.candidates}
+        self._results: dict[Trial, Result] = {}
+        self._config = plan.candidates[0].config
+        self._sign = 1 if self._config.eval.mode == "min" else -1
+
+    def run(self) -> None:
+        _show(str(self._plan))
+        if self._config.dry_run:
+            return
+        try:
+            while self._tune():
+                pass
+            self._confirm()
+        except _Unfinished:
+            _show("\nThe comparison is not finished, because a run has stopped before its end.")
+            return
+        self._ledger.trials.is_complete = True
+        self._save()
+        if is_first_rank():
+            say("")
+            report_comparison(self._ledger.folder)
+        for candidate in self._plan.candidates:
+            trials = self._confirming_trials(candidate) or self._tuning_trials(candidate)
+            if error := next((self._results[t].error for t in trials if self._results[t].error), None):
+                raise RunError(f"{candidate.name or 'The run'} failed: {error}")
+
+    def _tune(self) -> bool:
+        """Runs one round, and returns whether there was one."""
+        wanted = {
+            (candidate, point): candidate.trial(point, self._plan.tuning_seed)
+            for candidate, tuning in self._tunings.items()
+            if not self._is_broken(candidate)
+            for point in tuning.next_points()
+        }
+        for (candidate, point), trial in wanted.items():
+            if refusal := self._refusal(candidate, point, trial):
+                self._results[trial] = Result(error=refusal, is_refused=True)
+        runs = {trial: Purpose(c.name, "tuning") for (c, _), trial in wanted.items() if trial not in self._results}
+        has_run = self._run("Tuning", runs)
+        for (candidate, point), trial in wanted.items():
+            value = self._results[trial].value
+            self._tunings[candidate].costs[point] = math.inf if math.isnan(value) else self._sign * value
+        if has_run:
+            _show(f"\n{self._tuning_table()}")
+        return bool(wanted)
+
+    def _confirm(self) -> None:
+        runs = {}
+        for candidate in self._plan.candidates:
+            for trial, length in self._confirming_trials(candidate).items():
+                runs[trial] = Purpose(candidate.name, "confirming", length)
+        self._run("Confirming on fresh seeds", runs)
+
+    def _tuning_trials(self, candidate: Candidate) -> dict[Trial, Point]:
+        return {candidate.trial(point, self._plan.tuning_seed): point for point in self._tunings[candidate].costs}
+
+    def _confirming_trials(self, candidate: Candidate) -> dict[Trial, float]:
+        """Returns each run with its length, and none for a candidate that failed at every value."""
+        tuning, plan = self._tunings[candidate], self._plan
+        if tuning.costs.get(tuning.best) == math.inf:
+            return {}
+        return {candidate.trial(tuning.best, s, length): length for length in plan.lengths for s in plan.fresh_seeds}
+
+    def _is_broken(self, candidate: Candidate) -> bool:
+        """Whether all its runs have failed, and none by diverging. Other values will not help then."""
+        trials = self._tuning_trials(candidate)
+        return bool(trials) and all(self._results[trial].error for trial in trials)
+
+    def _refusal(self, candidate: Candidate, point: Point, trial: Trial) -> str:
+        """Returns why no run can have these values, as with a decay of 1.9. They bound the grid like bad ones."""
+        if 0 in candidate.values(point).values():
+            return "a whole number cannot be halved below 1"
+        try:
+            self._plan.compose(trial.lines)
+        except UsageError as error:
+            if not any(point):
+                raise
+            return str(error)
+        return ""
+
+    def _run(self, title: str, runs: dict[Trial, Purpose]) -> bool:
+        """Gets a result for each of `runs`, and returns whether any had to be launched for that."""
+        self._ledger.trials.runs |= {trial.folder: purpose for trial, purpose in runs.items()}
+        self._results |= {t: result for t in runs if (result := self._ledger.earlier_result(t, self._config))}
+        if not (missing := [trial for trial in runs if trial not in self._results]):
+            return False
+        self._save()
+        done = sum(run.stage != "unused" for run in self._ledger.trials.runs.values()) - len(missing)
+        _show(f"\n{title}: {counted(len(missing), 'run')}, with {done} done so far.")
+        returns = self._launcher.launch([self._job(trial) for trial in missing], initial_job_idx=done)
+        ended = {trial: self._result(trial, job) for trial, job in zip(missing, returns, strict=True)}
+        self._results |= {trial: result for trial, result in ended.items() if result}
+        if None in ended.values():
+            raise _Unfinished
+        if all(result.is_refused for result in self._results.values()):
+            raise UsageError(f"No run could start. {self._results[missing[0]].error}")
+        return True
+
+    def _job(self, trial: Trial) -> list[str]:
+        continues = holds_run(self._ledger.folder / trial.folder) and self._config.resume is None
+        return [*trial.lines, *(["resume=auto"] if continues else []), f"hydra.sweep.subdir={quote(trial.folder)}"]
+
+    def _result(self, trial: Trial, job: JobReturn) -> Result | None:
+        """Under torchrun every rank sweeps, and only the outcome is sure to tell them all the same."""
+        try:
+            outcome = job.return_value
+        except Exception as error:  # from a user's own application, in which trainer.fit raises
+            outcome = Outcome("failed", error=str(error) or repr(error))
+        if not isinstance(outcome, Outcome):
+            return Result.of(self._ledger.summary(trial), self._config)
+        if outcome.status == "refused":
+            if outcome.folder is None and self._ledger.summary(trial).get("status") not in (None, "failed"):
+                raise UsageError(outcome.error)  # it is the folder that was refused, which says nothing of the values
+            return Result(error=outcome.error, is_refused=True)
+        failure = {"status": "failed", "error": outcome.error}
+        return Result.of(failure if outcome.error else outcome.summary, self._config)
+
+    def _save(self) -> None:
+        self._ledger.trials.candidates = {
+            candidate.name: Tuned(candidate.values(tuning.best), tuning.edges)
+            for candidate, tuning in self._tunings.items()
+        }
+        self._ledger.save()
+
+    def _tuning_table(self) -> str:
+        rows = [("candidate", "runs", "best so far", self._config.eval.metric, "")]
+        for candidate, tuning in self._tunings.items():
+            values = assignments(candidate.values(tuning.best))
+            state = "widening" if tuning.next_points() else "at the edge" if tuning.edges else "tuned"
+            best = measured(self._sign * tuning.costs.get(tuning.best, math.nan))
+            state = "failed" if self._is_broken(candidate) else state
+            rows.append((short_name(candidate.name), str(len(tuning.costs)), values, best, state))
+        return table(rows)
+
+
+class _Unfinished(Exception):
+    """A run was stopped, as by its time limit, and what comes next depends on its result."""
+
+
+def _show(text: str) -> None:
+    if is_first_rank():
+        say(text)

@@ -1,0 +1,87 @@
+"""How many times sooner a candidate reaches a value than the baseline does."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from trainer.report.objective import Objective
+from trainer.report.settings import Setting
+
+MIN_LENGTHS = 3
+
+
+class Point(NamedTuple):
+    """What some training came to. A lower cost is better."""
+
+    updates: float
+    seconds: float
+    cost: float
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """The baseline's updates and seconds, each divided by the candidate's."""
+
+    updates: float
+    seconds: float
+    bound: Literal["more than", "at least", "less than"] | None = None
+    is_rough: bool = False  # read in mid-run
+
+    def text(self, factor: float) -> str:
+        return f"{self.bound or ''} {factor:.2f}×".lstrip() if math.isfinite(factor) else ""
+
+
+def from_lengths(baseline: Sequence[Point], own: Sequence[Point], cost: float) -> Speedup:
+    """Takes complete runs, the shortest first, and the candidate's final cost. Nothing is extrapolated.
+
+    If the baseline's runs do not span that cost, both are timed to the nearest one that they do span.
+    """
+    target = min(max(cost, min(point.cost for point in baseline)), baseline[0].cost)
+    theirs = _reach(baseline, target)
+    if own[0].cost < target:
+        return Speedup(*_ratios(theirs, own[0]), "more than")
+    if all(point.cost > target for point in own):
+        return Speedup(*_ratios(theirs, own[-1]), "less than")
+    return Speedup(*_ratios(theirs, _reach(own, target)))
+
+
+def from_curves(baseline: Setting, own: Setting, objective: Objective) -> Speedup | None:
+    """Times both to the baseline's final value. A run is then cut off before its decay, so it could do better."""
+    theirs, ours = _mean_curve(baseline, objective), _mean_curve(own, objective)
+    if not (theirs and ours):
+        return None
+    their_first, our_first = (next((p for p in curve if p.cost <= theirs[-1].cost), None) for curve in (theirs, ours))
+    assert their_first is not None
+    bound: Literal["at least", "less than"] = "at least" if our_first else "less than"
+    return Speedup(*_ratios(their_first, our_first or ours[-1]), None if own is baseline else bound, is_rough=True)
+
+
+def _reach(points: Sequence[Point], cost: float) -> Point:
+    """Returns the shortest run that ends at `cost`, by straight lines over the logarithm of the length."""
+    index = next(index for index, point in enumerate(points) if point.cost <= cost)
+    if index == 0:
+        return points[0]
+    short, long = points[index - 1], points[index]
+    share = (short.cost - cost) / (short.cost - long.cost)
+    updates, seconds = (a ** (1 - share) * b**share for a, b in zip(short[:2], long[:2], strict=True))
+    return Point(updates, seconds, cost)
+
+
+def _ratios(theirs: Point, ours: Point) -> tuple[float, float]:
+    updates, seconds = (a / b if b > 0 else math.nan for a, b in zip(theirs[:2], ours[:2], strict=True))
+    return updates, seconds
+
+
+def _mean_curve(setting: Setting, objective: Objective) -> list[Point]:
+    """Returns the mean over the runs at each step that all have logged."""
+    curves = [run.curves[objective.metric] for run in setting.finished if objective.metric in run.curves]
+    if len(curves) < len(setting.finished):
+        return []
+    steps = functools.reduce(np.intersect1d, [curve.steps[np.isfinite(curve.values)] for curve in curves])
+    logged = [np.stack([c.seconds, objective.sign * c.values])[:, np.isin(c.steps, steps)] for c in curves]  # (R, 2, N)
+    seconds, costs = sum(part / len(logged) for part in logged)  # type: ignore[misc]
+    return list(map(Point, steps.tolist(), seconds.tolist(), costs.tolist()))
