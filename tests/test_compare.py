@@ -1,5 +1,6 @@
 """`hydra/sweeper=compare`, from its search on made-up losses to whole commands."""
 
+import gc
 import json
 import math
 import shlex
@@ -18,6 +19,14 @@ from trainer.report.command import main as report
 COMPARE = ["-m", "hydra/sweeper=compare", "hydra.sweep.dir=which"]
 SHORT = ["train.max_steps=4", "eval.every=null", "checkpoint.every=null", "log.every=4"]
 UNTUNED = [*COMPARE, *SHORT, "hydra.sweeper.tune=[]", "hydra.sweeper.seeds=2"]
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """A sweep collects garbage after each job, which takes longer than a toy run if all modules are searched."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def verdict():
@@ -132,14 +141,14 @@ def test_values_that_no_run_can_have_bound_the_grid():
     words = ["train.ema_decay=0.9", "scheduler.warmup_steps=1", "eval.metric=val_ema/loss", "hydra.sweeper.max_runs=4"]
     assert command(*COMPARE, *SHORT, *tune, *words) == 0
     assert verdict()["candidates"][""]["tuned"] == {"train.ema_decay": 0.225, "scheduler.warmup_steps": 1}
-    assert len(written()) == 3 and all(summary(f"which/{run}")["status"] == "finished" for run in written())
+    assert len(written()) == 4 and all(summary(f"which/{run}")["status"] == "finished" for run in written())
 
 
 def test_a_stopped_comparison_continues_by_the_command_that_it_prints(capsys):
     assert command(*UNTUNED, "task=scripted", "task.once=signalled", "task.at=99,2") == 128 + signal.SIGTERM
     words, before = shlex.split(capsys.readouterr().out.splitlines()[-1]), written()
-    assert report(["which"]) == 0 and "beats" not in capsys.readouterr().out and len(before) == 3
-    assert train(words[words.index("--config-dir") :]) == 0 and len(written().items() & before.items()) == 2
+    assert report(["which"]) == 0 and "beats" not in capsys.readouterr().out and len(before) == 2
+    assert train(words[words.index("--config-dir") :]) == 0 and len(written().items() & before.items()) == 1
     assert_same_run("which/task.at_99_seed_1", "which/task.at_2_seed_1")
     assert verdict()["winner"] is None and verdict()["candidates"]["task.at=2"]["gap_ci95"] == [0, 0]
 
@@ -147,15 +156,15 @@ def test_a_stopped_comparison_continues_by_the_command_that_it_prints(capsys):
 def test_a_killed_comparison_continues_in_parallel_and_repeats_no_run():
     words = [*UNTUNED, "task=scripted", "train.effective_batch_size=4,8", "checkpoint.every=1"]
     process = launch(*words, env={"TOY_PAUSE": "0.1"})
-    wait_for(lambda: any(Path("which").glob("*_4_seed_2/checkpoints/step_*.pt")))
+    wait_for(lambda: any(Path("which").glob("*_8_seed_1/checkpoints/step_*.pt")))
     process.kill()
     process.wait()
     first = written()["train.effective_batch_size_4_seed_1"]
     process = launch(*words, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     assert process.wait(timeout=90) == 0, process.shown()
     assert written()["train.effective_batch_size_4_seed_1"] == first and "3 runs, with 1 done" in process.shown()
-    fit("alone", *SHORT, "task=scripted", "train.effective_batch_size=4", "seed=2")
-    assert_same_run("alone", "which/train.effective_batch_size_4_seed_2")
+    fit("alone", *SHORT, "task=scripted", "train.effective_batch_size=8", "seed=1")
+    assert_same_run("alone", "which/train.effective_batch_size_8_seed_1")
 
 
 @pytest.mark.parametrize(
@@ -201,7 +210,7 @@ def test_names_that_no_folder_can_have_and_credentials():
         ("hydra.sweeper.tune=[optimizer.rl]", "Did you mean optimizer.lr?"),
         ("hydra.sweeper.tune=[optimizer.weight_decay] optimizer=adamw,sgd", "it is 0.0 for optimizer=sgd"),
         ("hydra.sweeper.lengths=[1.01,2]", "the same number of updates"),
-        ("hydra.sweeper.lengths=[2] scheduler.decay_end_steps=9", "a decay that ends with each run"),
+        ("hydra.sweeper.lengths=[2] scheduler.decay_end_steps=9", "a decay that follows each run's length"),
         ("eval.metric=val/loss,val/accuracy", "Give both one eval.metric"),
         ("model.wdth=3,4", "Did you mean"),
     ],

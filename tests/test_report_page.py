@@ -123,7 +123,8 @@ def lengths(root):
         write_seeds(root, [loss - 1, loss - 1], steps=steps, optimizer="gmuon")
     return """
         const traces = (id) => document.getElementById(id).data.map((trace) => [trace.name, trace.x]);
-        return { bars: traces("speedup-chart"), lines: traces("length-chart"), cells: texts("#candidates td").slice(0, 7) };
+        const cells = texts("#candidates td").slice(0, 7);
+        return { bars: traces("speedup-chart"), lines: traces("length-chart"), cells };
         """
 
 
@@ -143,7 +144,8 @@ def odd_names(root):
     return """
         const curveNumber = all("#metric-steps")[0].data.length - 1;
         Plotly.Fx.hover("metric-steps", [{ curveNumber, pointNumber: 3 }]);
-        const places = ["h1", ".cautions", "#candidates", "#speedup-chart .ytick", "#ranking", "#runs", "#key", "#rate-chart .legendtext", ".hovertext"];
+        const places = ["h1", ".cautions", "#candidates", "#speedup-chart .ytick", "#ranking", "#runs", "#key"];
+        places.push("#rate-chart .legendtext", ".hovertext");
         await new Promise((resolve) => setTimeout(resolve, 200));
         return {
             markup: all("main :is(a, b, i, u, img, script):not(.modebar *)").length,

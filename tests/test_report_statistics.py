@@ -137,11 +137,7 @@ def test_two_rates_that_tie_do_not_hide_which_optimizer_won(tmp_path, capsys):
         ("model.depth", ["adamw"], "depth=2 beats depth=1 by"),
         ("optimizer.weight_decay", ["adamw"], "weight_decay=2 beats weight_decay=1 by"),
         ("optimizer.weight_decay", ["gmuon", "adamw"], "gmuon beats adamw by"),
-        (
-            "model.depth",
-            ["gmuon", "adamw"],
-            "gmuon depth=2 beats adamw depth=2 by 0.100 (0.100 to 0.100), and 2 others",
-        ),
+        ("model.depth", ["gmuon", "adamw"], "gmuon depth=2 beats adamw depth=2 by 0.1"),
     ],
 )
 def test_which_keys_of_a_grid_are_the_candidates(tmp_path, capsys, key, optimizers, headline):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any
 
 import pydantic
@@ -23,7 +23,7 @@ from trainer.launch.sweep import MAX_JOBS, count_grid
 from trainer.report.text import counted, listed
 from trainer.secrets import redact
 
-Compose = Callable[[Sequence[str]], tuple[Config, Request]]
+Compose = Callable[[tuple[str, ...]], tuple[Config, Request]]
 
 
 class _Settings(pydantic.BaseModel, extra="forbid", strict=True):
@@ -74,17 +74,20 @@ def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: l
             f"{least:,} runs, and tuning takes about 5 a key for each. Raise it, or compare fewer."
         )
 
-    compose = partial(_compose, hydra_config, loader)
+    compose = cache(partial(_compose, hydra_config, loader))
     candidates = {}
     for lines in grid(overrides):
         name = " ".join(line for line in redact(lines) if line.partition("=")[0] in swept)
         if name in candidates:
             raise UsageError(f"The candidate {name} is given twice. List each value once.")
-        config, request = compose(lines)
+        config, request = compose(tuple(lines))
         written = dict(flatten(redact(merge(request, strict=False).values)))
         candidates[name] = Candidate(name, lines, config, written, _starts(config, settings.tune, name))
     first, *_ = chosen = list(candidates.values())
-    _check_together(chosen, settings.tune, lengths)
+    _check_together(chosen, settings.tune)
+    if len(lengths) > 1:
+        for candidate in chosen:
+            _check_lengths(candidate, lengths, compose)
     seed = first.config.seed
     fresh = range(seed + 1, seed + 1 + settings.seeds)
     return Plan(chosen, seed, fresh, lengths, settings.max_runs // count - confirming, compose)
@@ -138,7 +141,7 @@ def _starts(config: Config, tune: list[str], name: str) -> dict[str, float]:
     return starts
 
 
-def _check_together(candidates: list[Candidate], tune: list[str], lengths: list[float]) -> None:
+def _check_together(candidates: list[Candidate], tune: list[str]) -> None:
     first = candidates[0]
     for key in tune:
         if not any(key in candidate.starts for candidate in candidates):
@@ -149,9 +152,13 @@ def _check_together(candidates: list[Candidate], tune: list[str], lengths: list[
             raise UsageError(
                 f"{first.name} is judged by {ours}, and {candidate.name} by {theirs}. Give both one eval.metric."
             )
-        for key in ("scheduler.decay_end_steps", "scheduler.decay_end_epoch"):
-            if len(lengths) > 1 and candidate.written.get(key) is not None:
-                raise UsageError(f"hydra.sweeper.lengths needs a decay that ends with each run. Set {key}=null.")
-        runs = {candidate.trial((0,) * len(candidate.starts), 0, length).lines for length in lengths}
-        if len(runs) < len(lengths):
-            raise UsageError("Two of hydra.sweeper.lengths come to the same number of updates. Space them further.")
+
+
+def _check_lengths(candidate: Candidate, lengths: list[float], compose: Compose) -> None:
+    for key in ("scheduler.decay_start_steps", "scheduler.decay_end_steps", "scheduler.decay_end_epoch"):
+        if candidate.written.get(key) is not None:
+            raise UsageError(f"hydra.sweeper.lengths needs a decay that follows each run's length. Set {key}=null.")
+    start = (0,) * len(candidate.starts)
+    trains = [compose(candidate.trial(start, candidate.config.seed, length).lines)[0].train for length in lengths]
+    if len({(train.max_steps, train.max_epochs) for train in trains}) < len(lengths):
+        raise UsageError("Two of hydra.sweeper.lengths come to the same number of updates. Space them further.")

@@ -57,17 +57,12 @@ class Rounds:
     def _tune(self) -> bool:
         """Runs one round, and returns whether there was one."""
         wanted = {
-            (candidate, point): candidate.trial(point, self._plan.tuning_seed)
-            for candidate, tuning in self._tunings.items()
-            if not self._is_broken(candidate)
-            for point in tuning.next_points()
+            candidate.trial(point, self._plan.tuning_seed): (candidate, point)
+            for candidate in self._plan.candidates
+            for point in self._next_points(candidate)
         }
-        for (candidate, point), trial in wanted.items():
-            if refusal := self._refusal(candidate, point, trial):
-                self._results[trial] = Result(error=refusal, is_refused=True)
-        runs = {trial: Purpose(c.name, "tuning") for (c, _), trial in wanted.items() if trial not in self._results}
-        has_run = self._run("Tuning", runs)
-        for (candidate, point), trial in wanted.items():
+        has_run = self._run("Tuning", {trial: Purpose(c.name, "tuning") for trial, (c, _) in wanted.items()})
+        for trial, (candidate, point) in wanted.items():
             value = self._results[trial].value
             self._tunings[candidate].costs[point] = math.inf if math.isnan(value) else self._sign * value
         if has_run:
@@ -75,11 +70,14 @@ class Rounds:
         return bool(wanted)
 
     def _confirm(self) -> None:
-        runs = {}
-        for candidate in self._plan.candidates:
-            for trial, length in self._confirming_trials(candidate).items():
-                runs[trial] = Purpose(candidate.name, "confirming", length)
-        self._run("Confirming on fresh seeds", runs)
+        """The candidates take turns, so that a machine's changing speed favours none of them in seconds."""
+        runs = [
+            (turn, trial, Purpose(candidate.name, "confirming", length))
+            for candidate in self._plan.candidates
+            for turn, (trial, length) in enumerate(self._confirming_trials(candidate).items())
+        ]
+        runs.sort(key=lambda run: run[0])
+        self._run("Confirming on fresh seeds", {trial: purpose for _, trial, purpose in runs})
 
     def _tuning_trials(self, candidate: Candidate) -> dict[Trial, Point]:
         return {candidate.trial(point, self._plan.tuning_seed): point for point in self._tunings[candidate].costs}
@@ -89,24 +87,32 @@ class Rounds:
         tuning, plan = self._tunings[candidate], self._plan
         if tuning.costs.get(tuning.best) == math.inf:
             return {}
-        return {candidate.trial(tuning.best, s, length): length for length in plan.lengths for s in plan.fresh_seeds}
+        return {candidate.trial(tuning.best, s, length): length for s in plan.fresh_seeds for length in plan.lengths}
 
     def _is_broken(self, candidate: Candidate) -> bool:
         """Whether all its runs have failed, and none by diverging. Other values will not help then."""
         trials = self._tuning_trials(candidate)
         return bool(trials) and all(self._results[trial].error for trial in trials)
 
-    def _refusal(self, candidate: Candidate, point: Point, trial: Trial) -> str:
-        """Returns why no run can have these values, as with a decay of 1.9. They bound the grid like bad ones."""
+    def _next_points(self, candidate: Candidate) -> list[Point]:
+        if self._is_broken(candidate):
+            return []
+        tuning = self._tunings[candidate]
+        while impossible := {point for point in tuning.next_points() if not self._is_possible(candidate, point)}:
+            tuning.impossible |= impossible
+        return tuning.next_points()
+
+    def _is_possible(self, candidate: Candidate, point: Point) -> bool:
+        """Whether a run can have these values. It cannot have a decay of 1.9, or half a layer."""
         if 0 in candidate.values(point).values():
-            return "a whole number cannot be halved below 1"
+            return False
         try:
-            self._plan.compose(trial.lines)
-        except UsageError as error:
+            self._plan.compose(candidate.trial(point, self._plan.tuning_seed).lines)
+        except UsageError:
             if not any(point):
                 raise
-            return str(error)
-        return ""
+            return False
+        return True
 
     def _run(self, title: str, runs: dict[Trial, Purpose]) -> bool:
         """Gets a result for each of `runs`, and returns whether any had to be launched for that."""

@@ -13,6 +13,7 @@ class Tuning:
     keys: list[str]
     budget: int
     costs: dict[Point, float] = field(default_factory=dict)
+    impossible: set[Point] = field(default_factory=set)  # they bound the grid, and take nothing from the budget
 
     @property
     def start(self) -> Point:
@@ -46,6 +47,6 @@ class Tuning:
             point = best
             while point == best or (point in self.costs and self.costs[point] == self.costs[best]):
                 point = (*point[:axis], point[axis] + step, *point[axis + 1 :])
-            if point not in self.costs:
+            if point not in self.costs and point not in self.impossible:
                 found.append(point)
         return found

@@ -152,6 +152,8 @@ def _time(contest: Contest, objective: Objective) -> None:
         candidate.by_length = sorted((s for s in bests if not math.isnan(s.updates)), key=lambda s: s.updates)
         points[candidate] = [Point(s.updates, s.seconds, objective.sign * s.mean) for s in candidate.by_length]
     baseline = contest.candidates[0]
+    if len(points) < 2:
+        return
     for candidate, own in points.items():
         if len(points[baseline]) < MIN_LENGTHS:
             candidate.speedup = from_curves(baseline.setting, candidate.setting, objective)
