@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from trainer.errors import UsageError
 from trainer.models._checks import check
 
+_SHORT_CONTEXT = 256  # up to here, the matrix of attention scores is no larger than a block's other activations
+
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     """Rotary positions (Su et al., arXiv 2104.09864). x: (B, T, H, D); turns: (T, 1, D/2, 2), cos and sin."""
@@ -20,6 +22,41 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     return turned.flatten(-2).to(x.dtype)
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention. The arguments and the result are (B, H, T, D)."""
+    batch, heads, length, size = q.shape
+    if q.device.type != "cpu" or q.dtype != torch.bfloat16 or length > _SHORT_CONTEXT:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    # In bf16 on a CPU, the fused kernel's backward pass takes several times as long as these products'.
+    q, k, v = (t.flatten(0, 1) for t in (q, k, v))  # (B H, T, D)
+    future = q.new_full((length, length), -torch.inf).triu(1)
+    scores = torch.baddbmm(future, q, k.mT, alpha=size**-0.5)  # (B H, T, T)
+    return torch.bmm(scores.softmax(-1), v).unflatten(0, (batch, heads))
+
+
+def _shift(x: Tensor, tokens: int) -> Tensor:
+    """Keeps the first half of the channels of x (B, T, C), and shares the rest out among the `tokens` before."""
+    own, rest = x.chunk(2, -1)
+    earlier = [_delay(part, distance) for distance, part in enumerate(rest.tensor_split(tokens, -1), 1)]
+    return torch.cat([own, *earlier], -1)
+
+
+def _delay(x: Tensor, distance: int) -> Tensor:
+    """Moves x (B, T, ...) later in time, with zeros at the start."""
+    distance = min(distance, x.shape[1])
+    return F.pad(x, (0, 0) * (x.ndim - 2) + (distance, -distance))
+
+
+class _SquaredReLU(nn.Module):
+    """From So et al., arXiv 2109.08668."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(x).square()
+
+
+_ACTIVATIONS = {"gelu": nn.GELU, "relu2": _SquaredReLU}
+
+
 class _Attention(nn.Module):
     def __init__(self, n_embd: int, n_head: int) -> None:
         super().__init__()
@@ -31,31 +68,39 @@ class _Attention(nn.Module):
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # each (B, T, H, D)
         q, k, v = (t.transpose(1, 2) for t in (_rotate(q, turns), _rotate(k, turns), v))  # (B, H, T, D)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return self.out(attended.transpose(1, 2).flatten(2))  # (B, T, C)
+        return self.out(_attend(q, k, v).transpose(1, 2).flatten(2))  # (B, T, C)
 
 
 class _Block(nn.Module):
-    def __init__(self, n_embd: int, n_head: int, mlp_ratio: int, dropout: float) -> None:
+    def __init__(
+        self, n_embd: int, n_head: int, mlp_ratio: int, dropout: float, activation: str, token_shift: int
+    ) -> None:
         super().__init__()
+        self.token_shift = token_shift
         # LayerNorm, because RMSNorm has no fused kernel on the CPU.
         self.attention_norm = nn.LayerNorm(n_embd, bias=False)
         self.attention = _Attention(n_embd, n_head)
         self.mlp_norm = nn.LayerNorm(n_embd, bias=False)
         self.up = nn.Linear(n_embd, mlp_ratio * n_embd, bias=False)
+        self.activation = _ACTIVATIONS[activation]()
         self.down = nn.Linear(mlp_ratio * n_embd, n_embd, bias=False)
         self.dropout = nn.Dropout(dropout)
         nn.init.zeros_(self.down.weight)
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), turns))
-        return x + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(x)))))
+        normed = self.mlp_norm(x)
+        if self.token_shift:
+            normed = _shift(normed, self.token_shift)
+        return x + self.dropout(self.down(self.activation(self.up(normed))))
 
 
 class GPT(nn.Module):
-    """`lookback` adds to each token's embedding one for each of that many tokens before it.
+    """A pre-norm transformer with rotary positions, no biases, and output projections that start at zero.
 
-    With characters or bytes this spares attention from first having to learn where the neighbours are.
+    `lookback` adds to each token's embedding one for each of that many tokens before it. With `token_shift`, half of
+    the channels that enter each MLP come from that many tokens before, much as in RWKV (arXiv 2305.13048).
+    With characters or bytes, either spares attention from first having to learn where the neighbours are.
     """
 
     def __init__(
@@ -68,16 +113,22 @@ class GPT(nn.Module):
         dropout: float = 0.0,
         tie_embeddings: bool = False,
         lookback: int = 0,
+        activation: str = "gelu",
+        token_shift: int = 0,
     ) -> None:
         super().__init__()
         check.counts(vocab_size=vocab_size, n_layer=n_layer, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio)
         check.whole("lookback", lookback, low=0)
+        check.whole("token_shift", token_shift, low=0, high=n_embd // 2)
+        check.choice("activation", activation, _ACTIVATIONS)
         if n_embd % (2 * n_head):
             raise UsageError(f"model.n_embd={n_embd} must be a multiple of 2 × model.n_head={n_head}.")
         self.head_size = n_embd // n_head
         self.embedding = nn.Embedding(vocab_size, n_embd)
         self.lookback = nn.ModuleList(nn.Embedding(vocab_size, n_embd) for _ in range(lookback))
-        self.blocks = nn.ModuleList(_Block(n_embd, n_head, mlp_ratio, dropout) for _ in range(n_layer))
+        self.blocks = nn.ModuleList(
+            _Block(n_embd, n_head, mlp_ratio, dropout, activation, token_shift) for _ in range(n_layer)
+        )
         self.norm = nn.LayerNorm(n_embd, bias=False)
         self.head = nn.Linear(n_embd, vocab_size, bias=False)
         std = 0.02 if tie_embeddings else 0.3
@@ -95,7 +146,7 @@ class GPT(nn.Module):
         """Returns what goes into the head, so that the loss of a large vocabulary can apply it in chunks."""
         x = self.embedding(input_ids)  # (B, T, C)
         for distance, table in enumerate(self.lookback, 1):
-            x = x + table(F.pad(input_ids, (distance, 0))[:, :-distance])
+            x = x + table(_delay(input_ids, distance))
         turns = self._turns(x)
         for block in self.blocks:
             x = block(x, turns)

@@ -1,0 +1,42 @@
+# @package _global_
+# Tiny Shakespeare to a loss of 1.88 with a model of nanoGPT's size (data.path=FILE)
+defaults:
+  - override /optimizer: gmuon
+  - override /scheduler: wsd
+  - override /model: gpt
+  - override /data: text
+
+data:
+  tokenizer: chars
+  block_size: 64
+model:
+  n_layer: 4
+  n_head: 2
+  n_embd: 128
+  lookback: 1
+  token_shift: 2
+  activation: relu2
+optimizer:
+  blr: 0.224
+  momentum: 0.7
+  betas: [0.6, 0.9]
+param_groups:
+  rules:
+    - {name: head, match: "head.*", lr_scale: 0.4}
+scheduler:
+  stage_ratio: [0.025, 0.275, 0.7]
+train:
+  max_steps: 80
+  effective_batch_size: 16
+  clip_grad_norm: null
+eval:
+  every: null
+  batch_size: 64
+log:
+  sample_tokens: 64
+
+per_option:
+  optimizer:
+    adamw:
+      blr: 0.064
+      betas: [0.8, 0.99]
