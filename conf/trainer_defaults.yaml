@@ -16,6 +16,7 @@ defaults:
 seed: 0
 resume: null
 dry_run: false
+profile: false
 hooks: {}
 phases: {}
 tracker: null

@@ -21,11 +21,11 @@ from _bench import TRAIN, in_turn, report
 TARGET = 1.88
 
 
-def ours(text: Path, seed: int, device: str) -> float:
+def ours(experiment: str, text: Path, seed: int, device: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         command = [
             *TRAIN,
-            "experiment=shakespeare",
+            f"experiment={experiment}",
             f"data.path={text}",
             f"seed={seed}",
             f"hardware.device={device}",
@@ -56,13 +56,17 @@ def peer(command: str, folder: Path | None) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
+    parser.add_argument("--experiment", default="shakespeare_nanogpt", help="shakespeare has a smaller model")
     parser.add_argument("--peer", help="the peer's command")
     parser.add_argument("--peer-dir", type=Path, help="where to run it")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
-    contenders = {f"ours, seed {seed}": partial(ours, options.text, seed, options.device) for seed in options.seeds}
+    contenders = {
+        f"ours, seed {seed}": partial(ours, options.experiment, options.text, seed, options.device)
+        for seed in options.seeds
+    }
     if options.peer:
         contenders["peer"] = partial(peer, options.peer, options.peer_dir)
     results = in_turn({**contenders}, options.rounds)

@@ -14,7 +14,7 @@ from trainer.secrets import what_is_withheld
 
 Recompose = Callable[[list[str]], Request]
 
-_NOT_INHERITED = {"resume": None, "dry_run": False, "train.time_limit": None, "eval.only": False}
+_NOT_INHERITED = {"resume": None, "dry_run": False, "profile": False, "train.time_limit": None, "eval.only": False}
 _UNSET = ("auto", None)
 _PLACEMENT = ("device", "processes", "needs_launcher", "threads", "shard_size")
 

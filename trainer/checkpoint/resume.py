@@ -33,7 +33,7 @@ _GROUP_SETTINGS = ("weight_decay", "betas", "eps", "momentum")
 # Keys of the user's own are "free". Any other key is "fixed".
 _KINDS = {
     # They belong to one command, and are no change to the run.
-    "command": "resume dry_run train.time_limit train.init_from eval.only sweep.*",
+    "command": "resume dry_run profile train.time_limit train.init_from eval.only sweep.*",
     # They need no further update: the test comes after the last.
     "test": "data.test.*",
     # Learning rate, length and schedule, which may change only under a schedule that is a function of the step.
@@ -49,7 +49,7 @@ _KINDS = {
 }
 _FIXED_GROUPS = ("optimizer", "model", "data", "task", "recipe", "experiment")
 # Overrides that do not make a sweep's job another job.
-_INCIDENTAL = ("resume=auto", "train.time_limit=", "sweep.fail_fast=", "dry_run=")
+_INCIDENTAL = ("resume=auto", "train.time_limit=", "sweep.fail_fast=", "dry_run=", "profile=")
 _START_ANEW = "start a new run from its weights with train.init_from."
 
 

@@ -171,7 +171,7 @@ class Composer(Loader):
 
     def _is_pick(self, override: Override, settings: list[str]) -> bool:
         group = override.key_or_group
-        if isinstance(override.value(), dict) or group in ("seed", "resume", "dry_run"):
+        if isinstance(override.value(), dict) or group in ("seed", "resume", "dry_run", "profile"):
             return False
         return bool(group in GROUPS or override.package or ("." not in group and self.options(group, settings)))
 

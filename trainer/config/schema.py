@@ -195,6 +195,7 @@ class Config(_Section):
     hooks: Annotated[dict[str, Node], _Named] = {}
     phases: Annotated[dict[str, Phase], _Named] = {}
     tracker: Node | None = None
+    profile: bool = False
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         """A new config, with `values` at their dotted keys."""

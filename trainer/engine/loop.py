@@ -19,6 +19,7 @@ from trainer.engine.hooks import RunView
 from trainer.engine.learner import has_dropout
 from trainer.engine.means import Means, by_parts, means_of, merged
 from trainer.engine.phase import MAIN, Phase, train_only
+from trainer.engine.profile import Profile
 from trainer.engine.run import Run
 from trainer.engine.update import Update
 from trainer.errors import RunError
@@ -45,6 +46,7 @@ class Loop:
 
     def train(self) -> int:
         config, progress, run = self._config, self._progress, self._run
+        profile = Profile(run, self._record)
         try:
             if progress.step:  # a run that was stopped here may have left these undone
                 self._evaluate_and_call_hooks()
@@ -52,7 +54,7 @@ class Loop:
             while not (self._is_finished() or self._stopping):
                 will_log = self._is_due(config.log.every, progress.step + 1)
                 line = self._learning_rates() if will_log else None
-                if (update := self._update(line)).skipped:
+                if (update := profile.around(self._update, line)).skipped:
                     continue
                 progress.step += 1
                 if run.ema is not None:
@@ -67,6 +69,8 @@ class Loop:
             self._save(regular=True)
             self._writer.wait()
             raise
+        finally:
+            profile.close()
         self._save(regular=True)
         self._writer.wait()
         if not self._stopping:

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from trainer.config.schema import Config
 from trainer.data.order import MicroBatch
+from trainer.engine import stopwatch
 from trainer.engine.context import Context
 from trainer.engine.learner import Learner, Scores
 from trainer.errors import RunError
@@ -99,9 +100,12 @@ class Updater:
         return update
 
     def _forward(self, batch: Any, context: Context, is_last: bool) -> Scores:
+        stopwatch.begin("forward")
         if self._is_compiled:
             context._prepare_to_compile()
-        return self._learner.score(batch, context, self.parallel.forward, is_last=is_last)
+        scores = self._learner.score(batch, context, self.parallel.forward, is_last=is_last)
+        stopwatch.begin("backward")
+        return scores
 
     def _fill_in(self, new_context: NewContext) -> None:
         (batch, places), undo = self._filler, self._learner.saved_buffers.remember()
@@ -110,9 +114,11 @@ class Updater:
 
     def step(self, update: Update, stop_request: Callable[[], int]) -> None:
         """Completes an update whose passes are made."""
+        stopwatch.begin("exchange")
         decisions, totals = update.exchange or self._start_exchange(update, stop_request())
         self.parallel.finish()
         loss_sum, count = totals()
+        stopwatch.begin("optimizer")
         if not (update.scores or decisions()[1]):  # only a rank with nothing to count has to ask the others first
             update.skipped = "the batch had no targets to count"
         elif not self._normalise_and_clip(update, loss_sum, count * (update.weight / self._ranks.size)):

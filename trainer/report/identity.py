@@ -10,7 +10,7 @@ from trainer.report.runs import Run
 GROUPS = ("optimizer", "scheduler", "model", "data", "task", "hardware", "recipe", "experiment")
 SECTIONS = (*GROUPS, "train", "lr_scaling", "param_groups", "eval", "phases", "hooks")
 BOOKKEEPING = (
-    *("seed", "resume", "dry_run", "wandb", "tracker", "log", "checkpoint", "sweep", "hydra"),
+    *("seed", "resume", "dry_run", "profile", "wandb", "tracker", "log", "checkpoint", "sweep", "hydra"),
     *("train.time_limit", "eval.predictions"),
 )
 

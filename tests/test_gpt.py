@@ -1,0 +1,62 @@
+"""The GPT's options, against plain forms of them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from trainer.errors import UsageError
+from trainer.models.gpt import GPT
+
+
+def awake(**options):
+    """A model whose projections do not start at zero, so that every layer matters."""
+    torch.manual_seed(0)
+    model = GPT(11, n_layer=2, n_head=2, n_embd=16, **options)
+    for p in model.parameters():
+        torch.nn.init.normal_(p, std=0.3)
+    return model
+
+
+def plain_logits(model, tokens, shift):
+    """One sequence, a position at a time."""
+
+    def turned(rows):  # (T, H, D)
+        angles = torch.arange(len(rows))[:, None, None] * 1e4 ** (-torch.arange(0.0, 8, 2) / 8)
+        x, y = rows[..., ::2], rows[..., 1::2]
+        return torch.cat([x * angles.cos() - y * angles.sin(), x * angles.sin() + y * angles.cos()], -1)
+
+    x = model.embedding(tokens) + model.lookback[0](torch.tensor([0, *tokens[:-1]]))
+    distances = [0] * 8 + {1: [1] * 8, 3: [1, 1, 1, 2, 2, 2, 3, 3]}[shift]
+    for block in model.blocks:
+        q, k, v = block.attention.qkv(block.attention_norm(x)).view(-1, 3, 2, 8).unbind(1)
+        q, k = turned(q), turned(k)
+        weights = [((k[: t + 1] * q[t]).sum(-1, keepdim=True) / 8**0.5).softmax(0) for t in range(len(x))]
+        x = x + block.attention.out(torch.stack([(w * v[: len(w)]).sum(0).flatten() for w in weights]))
+        padded = F.pad(block.mlp_norm(x), (0, 0, 3, 0))
+        shifted = torch.stack([padded[3 + t - torch.tensor(distances), range(16)] for t in range(len(x))])
+        x = x + block.down(block.up(shifted).clamp(min=0) ** 2)
+    return model.head(model.norm(x))
+
+
+@pytest.mark.parametrize(("shift", "length"), [(1, 7), (3, 7), (3, 2), (3, 1)])
+def test_token_shift_and_squared_relu_give_the_plain_logits_and_gradients(shift, length):
+    model, tokens = awake(lookback=1, token_shift=shift, activation="relu2"), torch.randint(11, (3, length))
+    found, expected = model(tokens), torch.stack([plain_logits(model, row, shift) for row in tokens])
+    torch.testing.assert_close(found, expected)
+    weights = torch.randn_like(found)
+    gradients = [torch.autograd.grad(logits, list(model.parameters()), weights) for logits in (found, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+def test_attention_in_bf16_stays_causal_and_close_to_fp32():
+    model, tokens = awake(), torch.randint(11, (3, 9))
+    with torch.autocast("cpu", torch.bfloat16):
+        logits, beginning = model(tokens), model(tokens[:, :4])
+    torch.testing.assert_close(beginning, logits[:, :4])
+    torch.testing.assert_close(logits.float(), model(tokens), rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize("bad", [{"activation": "relu"}, {"token_shift": -1}, {"token_shift": 9}])
+def test_a_bad_option_is_named(bad):
+    with pytest.raises(UsageError, match=f"model.{next(iter(bad))}="):
+        awake(**bad)
