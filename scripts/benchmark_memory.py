@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import _bare_fsdp
 import numpy as np
 import psutil
 from _bench import TRAIN, in_turn, report, seconds_per_update, training_lines
@@ -20,7 +21,7 @@ from _bench import TRAIN, in_turn, report, seconds_per_update, training_lines
 COMMON = ["hardware=cpu", "wandb.mode=disabled", "log.every=1", "log.sample_tokens=0", "eval.max_samples=32"]
 TINY = ["model.n_layer=1", "model.n_embd=16", "train.effective_batch_size=8", "train.max_steps=3"]
 MB = 2**20
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Measured:
 
 
 def measure(overrides: list[str], options: argparse.Namespace) -> Measured:
-    """Runs the command, and samples the memory of its processes. A page that several of them share counts once."""
+    """Runs the command, and samples the memory of its processes. The libraries that they share are in a tiny run's too."""
     with tempfile.TemporaryDirectory() as folder:
         words = [*TRAIN, *COMMON, f"hardware.precision={options.precision}", *overrides, f"hydra.run.dir={folder}/run"]
         process = psutil.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, start_new_session=True)
@@ -51,9 +52,7 @@ def measure(overrides: list[str], options: argparse.Namespace) -> Measured:
 
 def _megabytes(root: psutil.Process) -> float:
     with contextlib.suppress(psutil.Error):  # one of them has just ended
-        if children := root.children(recursive=True):
-            return sum(process.memory_full_info().pss for process in (root, *children)) / MB
-        return root.memory_info().rss / MB  # much cheaper to read
+        return sum(process.memory_info().rss for process in (root, *root.children(recursive=True))) / MB
     return 0.0
 
 
@@ -87,7 +86,40 @@ def loss(root: Path, options: argparse.Namespace) -> None:
         print(f"{name}: {np.median(peaks) / logits:.2f} of the logits' {logits:,.0f} MB")
 
 
-ROWS: dict[str, Callable[[Path, argparse.Namespace], None]] = {"loss": loss}
+def shards(root: Path, options: argparse.Namespace) -> None:
+    """A GPT of 100M parameters under AdamW, up to and including the checkpoint at its end."""
+    run = ["model.n_layer=14", "model.n_embd=768", "model.n_head=12", "data.block_size=64", "train.max_steps=3"]
+    run += ["train.effective_batch_size=4", "eval.max_samples=4", "hardware.processes=4"]
+    cases = {"four replicas": run, "four shards": [*run, "hardware.shard_size=all"]}
+    compare("Sharding", cases, [*TINY, "hardware.processes=4"], options)
+
+
+def recompute(root: Path, options: argparse.Namespace) -> None:
+    """16 layers of width 128 on 512 tokens. Their weights, gradients and optimizer state, 50 MB, are in the peaks."""
+    run = ["model.n_layer=16", "data.block_size=512", "train.effective_batch_size=16", "train.max_steps=3"]
+    compare("Recomputing", {"kept": run, "recomputed": [*run, "hardware.recompute=true"]}, TINY, options)
+
+
+def overhead(root: Path, options: argparse.Namespace) -> None:
+    """The default GPT on two shards."""
+    run = ["hardware.processes=2", "hardware.shard_size=all", "log.every=10", f"train.max_steps={_bare_fsdp.STEPS}"]
+    contenders = {
+        "bare fully_shard": _bare_fsdp.seconds_per_update,
+        "ours": lambda: seconds_per_update(_lines(run), after=_bare_fsdp.WARMUP),
+    }
+    report("Two shards: time per update", "s", in_turn(contenders, options.rounds), "bare fully_shard")
+
+
+def _lines(overrides: list[str]) -> list[dict[str, float]]:
+    with tempfile.TemporaryDirectory() as folder:
+        words = [*TRAIN, *COMMON, "hardware.precision=fp32", *overrides, f"hydra.run.dir={folder}"]
+        subprocess.run(words, stdout=subprocess.DEVNULL, check=True)
+        return training_lines(Path(folder))
+
+
+ROWS: dict[str, Callable[[Path, argparse.Namespace], None]] = {
+    row.__name__: row for row in (shards, loss, recompute, overhead)
+}
 
 
 def main() -> None:
@@ -95,7 +127,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--cap", type=int, default=6000, metavar="MB", help="for all processes of one run")
+    parser.add_argument("--cap", type=int, default=12_000, metavar="MB", help="for all processes of one run")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
         os.environ["TRAINER_CACHE"] = f"{root}/cache"

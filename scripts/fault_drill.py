@@ -1,6 +1,7 @@
 """Kills a run at random moments, resumes it each time, and compares its end with an unbroken run's.
 
-The run has dropout, EMA, accumulation and Muon, and saves so often that some kills land in a save.
+The runs have EMA, accumulation and Muon, and save so often that some kills land in a save. The GPT has dropout, and the
+GAN, which is the tests' own, a second optimizer that starts late.
 """
 
 import argparse
@@ -18,19 +19,30 @@ from typing import Any
 import torch
 from _bench import TRAIN
 
-RUN = [
-    *("optimizer=gmuon", "model.n_layer=1", "model.n_embd=32", "model.dropout=0.1", "data.block_size=16"),
-    *("train.effective_batch_size=8", "train.batch_size=2", "train.ema_decay=0.9", "hardware=cpu"),
-    "hardware.threads=1",
+from trainer.checkpoint import shards, store
+
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+COMMON = [
+    *("optimizer=gmuon", "train.effective_batch_size=8", "train.batch_size=2", "train.ema_decay=0.9"),
     *("log.every=3", "eval.every=7", "eval.max_samples=8", "checkpoint.every=2", "wandb.mode=disabled"),
+    "hardware.threads=1",
 ]
+GPT = ["model.n_layer=2", "model.n_embd=32", "model.dropout=0.1", "data.block_size=16"]
+GAN = [f"--config-dir={TESTS / 'conf'}", "data=points", "model=small", "task=gan", "phases.critic.start_step=9"]
+GAN += ["optimizer@phases.critic.optimizer=adamw", "phases.critic.match='task.critic.*'", "phases.critic.every=2"]
+DRILLS = {
+    "one": [*GPT, "hardware=cpu"],
+    "ranks": [*GPT, "hardware=ddp_cpu"],
+    "shards": [*GPT, "hardware=fsdp_cpu"],
+    "gan": [*GAN, "hardware=cpu"],
+}
 STEPS_PER_KILL = 40
 TIMINGS = ("samples_per_s", "tokens_per_s", "train_seconds")
 
 
 def launch(folder: Path, overrides: list[str]) -> subprocess.Popen[bytes]:
-    command = [*TRAIN, *RUN, *overrides, f"hydra.run.dir={folder}", "resume=auto"]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
+    command = [*TRAIN, *overrides, *COMMON, f"hydra.run.dir={folder}", "resume=auto"]
+    return subprocess.Popen(command, cwd=TESTS, stdout=subprocess.DEVNULL, start_new_session=True)
 
 
 def written(folder: Path) -> int:
@@ -40,15 +52,16 @@ def written(folder: Path) -> int:
 
 def result(folder: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    state = torch.load(max(folder.glob("checkpoints/step_*.pt")), weights_only=True)
-    tensors = {"model": state["model"], "ema": state["ema"], "optimizer": state["optimizer"]["state"]}
+    state = shards.placed_within(store.load(max(folder.glob("checkpoints/step_*"))))
+    tensors = {part: state[part] for part in ("model", "task", "ema", "task_ema")}
+    tensors |= {name: phase["optimizer"]["state"] for name, phase in {"main": state, **state["phases"]}.items()}
     return [{key: value for key, value in line.items() if key not in TIMINGS} for line in lines], tensors
 
 
-def drill(root: Path, ranks: int, kills: int, chance: random.Random) -> None:
+def drill(root: Path, name: str, kills: int, chance: random.Random) -> None:
     steps = STEPS_PER_KILL * (kills + 2)
-    overrides = [f"hardware.processes={ranks}", f"train.max_steps={steps}"]
-    unbroken, broken = root / f"unbroken_{ranks}", root / f"broken_{ranks}"
+    overrides = [*DRILLS[name], f"train.max_steps={steps}"]
+    unbroken, broken = root / f"unbroken_{name}", root / f"broken_{name}"
     if launch(unbroken, overrides).wait():
         sys.exit("The unbroken run failed.")
     # On average a life gets half of its share done, so the run outlasts the kills.
@@ -72,7 +85,7 @@ def drill(root: Path, ranks: int, kills: int, chance: random.Random) -> None:
     if lines != expected_lines:
         sys.exit("The metrics differ.")
     print(
-        f"{ranks} rank(s): {kills} kills in {steps} updates, {in_a_save} of them in the middle of writing a file: "
+        f"{name}: {kills} kills in {steps} updates, {in_a_save} of them in the middle of writing a file: "
         f"weights, EMA, optimizer state and all {len(lines)} lines of metrics are identical"
     )
 
@@ -80,12 +93,12 @@ def drill(root: Path, ranks: int, kills: int, chance: random.Random) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--drills", nargs="+", choices=DRILLS, default=list(DRILLS))
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
-        for ranks in arguments.ranks:
-            drill(Path(root), ranks, arguments.kills, random.Random(arguments.seed))
+        for name in arguments.drills:
+            drill(Path(root), name, arguments.kills, random.Random(arguments.seed))
 
 
 if __name__ == "__main__":
