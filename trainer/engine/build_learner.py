@@ -18,6 +18,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.probe import Probe, is_lazy, misfit, probe
 from trainer.engine.recompute import recompute
 from trainer.errors import UsageError
+from trainer.hardware.allocator import save_memory
 from trainer.hardware.blocks import Blocks, find_blocks
 from trainer.hardware.device import Device
 from trainer.hardware.ranks import Ranks
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from trainer.engine.twin import ShardedTwin
 
 _DRY_RUN_BYTES = 2**30  # of weights; a dry run allocates no more
+_LARGE_BYTES = 2**26  # of weights, from which a sharded run values host memory over speed
 _BUILT_BY_ROWS = ("GPT", "hf_causal_lm")
 
 
@@ -53,6 +55,8 @@ def build_learner(
         task = _task(task_node)
     learner = Learner(model, task, device, ranks, hardware.sync_batchnorm and ranks.size > 1)
     blocks = _blocks(config, learner) if shards > 1 or hardware.recompute else {}
+    size = sum(p.nbytes for p in learner.parameters() if not nn.parameter.is_lazy(p))
+    save_memory(hardware.recompute or (shards > 1 and size > _LARGE_BYTES))
     if hardware.recompute:
         recompute(blocks.values())
         notes.append(f"the activations of {_listed(blocks)} are recomputed")

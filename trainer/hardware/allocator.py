@@ -6,20 +6,32 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+_mallopt: Any = None  # glibc's, once this process is known to be ours
 
 
 def keep_freed_memory() -> None:
     """Keeps glibc from handing an update's activations back to the system, only to fault them in again.
 
-    It cannot be undone, so it is for processes of our own.
+    glibc's own policy cannot be restored, so this is for processes of our own.
     """
+    global _mallopt
     if not any(name.startswith("MALLOC_") for name in os.environ):
         with contextlib.suppress(AttributeError, OSError):
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_MMAP_THRESHOLD, 32 * 2**20)
-            mallopt(_TRIM_THRESHOLD, 512 * 2**20)
+            _mallopt = ctypes.CDLL(None).mallopt
+            save_memory(False)
+
+
+def save_memory(wanted: bool) -> None:
+    """In a process that keeps freed memory, has large tensors handed back after all, or no longer.
+
+    When short-lived tensors alternate with lasting ones, the gaps in the heap can grow larger than what it holds.
+    """
+    if _mallopt is not None:
+        _mallopt(_MMAP_THRESHOLD, (1 if wanted else 32) * 2**20)
+        _mallopt(_TRIM_THRESHOLD, 512 * 2**20)
 
 
 @contextlib.contextmanager
