@@ -31,7 +31,7 @@ class Measured:
 
 
 def measure(overrides: list[str], options: argparse.Namespace) -> Measured:
-    """Runs the command, and samples the memory of its processes. The libraries that they share are in a tiny run's too."""
+    """Runs the command, and samples the memory of its processes. Shared libraries are in a tiny run's too."""
     with tempfile.TemporaryDirectory() as folder:
         words = [*TRAIN, *COMMON, f"hardware.precision={options.precision}", *overrides, f"hydra.run.dir={folder}/run"]
         process = psutil.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, start_new_session=True)
