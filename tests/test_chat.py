@@ -7,7 +7,10 @@ from helpers import fit
 from language_parts import CHAT, ROWS, TEMPLATE, save_tokenizer, write_rows
 from torch.utils.data import default_collate
 
+from trainer.config.plan import Batch
+from trainer.data.loader import Reader, training_batches
 from trainer.data.mixture import mixture
+from trainer.data.order import Order
 from trainer.data.text import text
 from trainer.data.text.chat import chat
 from trainer.errors import UsageError
@@ -36,6 +39,17 @@ def test_the_answer_and_its_end_are_the_targets_and_a_batch_is_as_long_as_its_lo
     inputs, targets = default_collate([splits.train[0], splits.train[1]])
     assert inputs.tolist() == [[*b"abc\n", 0], [*b"abcd\n"]]
     assert targets.tolist() == [[-100, *b"c\n\n", -100], [*b"bcd\n\n"]]
+
+
+def test_rows_of_like_length_share_a_micro_batch_and_keep_their_places():
+    reader, order = Reader(chat(CHAT).train, None), Order(17, 8, 2, seed=0)
+    (whole,), parts = (
+        next(training_batches(reader, order, 0, Batch(8, 1, passes), 0, workers=0, pin=False)) for passes in (1, 4)
+    )
+    lengths = sorted((whole.data[0] != 0).sum(1).tolist(), reverse=True)
+    assert [part.data[0].shape[1] for part in parts] == lengths[::2]
+    assert sorted(place for part in parts for place in part.places) == list(range(8))
+    assert all(part.data[0].equal(whole.data[0][part.places, : part.data[0].shape[1]]) for part in parts)
 
 
 def test_prompt_and_completion_are_tokenised_apart():

@@ -32,6 +32,13 @@ class BatchedDataset(Dataset[tuple[Tensor, Tensor]]):
         return inputs[0], targets[0]
 
 
+class RaggedDataset(Dataset[Any]):
+    """A data set whose samples are padded to the longest of their micro-batch."""
+
+    def lengths(self, indices: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
 @dataclass
 class Splits:
     train: Any

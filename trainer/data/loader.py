@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from trainer.config.plan import Batch
-from trainer.data.base import BatchedDataset
+from trainer.data.base import BatchedDataset, RaggedDataset
 from trainer.data.mixture_order import MixtureOrder
 from trainer.data.order import MicroBatch, Order, passes_of, share
 from trainer.data.seeding import GENERATORS, derive, mix
@@ -74,14 +74,15 @@ class _Updates(Dataset[Any]):
     def __getitem__(self, position: int) -> list[MicroBatch]:
         indices, seeds = self.order.batch(position)
         mine, first = share(len(indices), self.rank, self.batch.ranks), position * self.batch.effective
+        passes, order = passes_of(mine, self.batch.passes_for(len(indices))), np.arange(len(indices))
+        if passes[1:] and isinstance(self.reader.dataset, RaggedDataset):  # rows of like length need less padding
+            order[mine] = order[mine][np.argsort(-self.reader.dataset.lengths(indices[mine]), kind="stable")]
+            indices, seeds = indices[order], seeds[order]
 
         def read(rows: np.ndarray) -> Any:
             return self.reader.read(indices[rows], seeds[rows])
 
-        return [
-            MicroBatch(self.take(read, rows, len(indices), position), np.arange(first + rows.start, first + rows.stop))
-            for rows in passes_of(mine, self.batch.passes_for(len(indices)))
-        ]
+        return [MicroBatch(self.take(read, rows, len(indices), position), first + order[rows]) for rows in passes]
 
 
 class _Fixed(Dataset[Any]):

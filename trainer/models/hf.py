@@ -63,9 +63,19 @@ def hf_causal_lm(
         model = from_pretrained("AutoModelForCausalLM", "model.name", name, config=config, dtype=torch.float32)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    _fuse_gelu(model)
     if lora is not None:
         add_lora(model, lora, name, weight_files(name) if _reads_weights else [])
     return model.train()
+
+
+def _fuse_gelu(model: nn.Module) -> None:
+    """GPT-2 and its kin write GELU out as eight operations, which torch's one kernel equals up to rounding."""
+    from transformers.activations import NewGELUActivation
+
+    for name, module in list(model.named_modules()):
+        if type(module) is NewGELUActivation:
+            model.set_submodule(name, nn.GELU(approximate="tanh"))
 
 
 def check_tokenizer(node: Mapping[str, Any], tokenizer: str | None) -> None:

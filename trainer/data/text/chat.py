@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
 
 from trainer.data._checks import check
-from trainer.data.base import Splits
+from trainer.data.base import RaggedDataset, Splits
 from trainer.data.decoding import Advance
 from trainer.data.rows import Row, read_rows
 from trainer.data.text.chat_samples import FIELDS, NO_ANSWER, TOO_LONG, ChatEncoder, ChatSample
@@ -26,7 +25,7 @@ _ENDS_FILE = "ends.bin"  # int64: 0, and where each row ends in the int32 tokens
 _CHARACTERS_SHOWN = 160  # of each part of the plan's row
 
 
-class ChatRows(Dataset[ChatSample]):
+class ChatRows(RaggedDataset):
     """The rows `span` of a prepared folder. `block_size` is the most tokens that a model must have room for."""
 
     def __init__(self, folder: Path, span: range, block_size: int) -> None:
@@ -43,6 +42,10 @@ class ChatRows(Dataset[ChatSample]):
 
     def __getitem__(self, index: int) -> ChatSample:
         return ChatSample.of(self.tokens(index))
+
+    def lengths(self, indices: np.ndarray) -> np.ndarray:
+        rows = self._span.start + indices
+        return np.asarray(self._ends[rows + 1] - self._ends[rows])
 
     def tokens(self, index: int) -> np.ndarray:
         start, end = self._ends[self._span[index] :][:2].tolist()
