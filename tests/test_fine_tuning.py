@@ -1,15 +1,19 @@
 """A pretrained model from its own tokenizer through LoRA to a folder that transformers loads."""
 
+import re
+import runpy
+import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_close_runs, checkpoint, column, fit, options, summary
+from helpers import ROOT, assert_close_runs, checkpoint, column, fit, options, summary
 from language_parts import CHAT, ROWS, answer_loss, save_model, save_tokenizer, write_rows
 
 import trainer
-from trainer.cli import export
+from trainer.cli import export, train
 from trainer.errors import UsageError
 from trainer.generate import main as generate
 from trainer.hardware.sharding.rows import OwnRows
@@ -117,6 +121,20 @@ def test_a_tuned_chat_model_answers_and_stops_here_and_in_transformers(bases, ca
     assert export(["run", "tuned", "--hf"]) == export(["run", "other", "--adapter"]) == 2
     errors = capsys.readouterr().err
     assert "exists already" in errors and "needs a run with model.lora_rank" in errors
+
+
+def test_the_examples_three_commands_end_in_the_answer(bases, monkeypatch, capsys):
+    shutil.copytree(ROOT / "examples" / "fine_tune", ".", dirs_exist_ok=True)
+    commands = re.findall(r"^(?:trainer-|python ).*", Path("ask.py").read_text(), re.MULTILINE)
+    assert all(command in (ROOT / "docs" / "fine-tuning.md").read_text() for command in commands)
+    (_, *training), (_, *exporting), (_, *asking) = map(shlex.split, commands)
+    write_rows("dates.jsonl", [{"prompt": asking[-1], "completion": " 1989"}] * 10)
+    tiny = [f"model.name={bases['llama']}", "train.max_epochs=30", "train.effective_batch_size=9", "optimizer.lr=0.03"]
+    assert train([*training, *tiny, "hardware=cpu", "wandb.mode=disabled"]) == export(exporting) == 0
+    capsys.readouterr()
+    monkeypatch.setattr(sys, "argv", asking)
+    runpy.run_path(asking[0], run_name="__main__")
+    assert capsys.readouterr().out == "1989\n"
 
 
 def test_the_tokenizer_is_the_models_own_and_another_is_noticed(bases):
