@@ -118,6 +118,9 @@ def test_diverged_runs_are_bad_values_and_are_not_repeated(capsys):
     assert "diverged" in capsys.readouterr().out and verdict()["winner"] is None
     before = written()
     assert command(*words) == 0 and written() == before
+    lost_alone = [word.replace("null,1e-30", "null") for word in words]
+    assert command(*lost_alone, "hydra.sweep.dir=none", "hydra.sweeper.max_runs=2") == 1
+    assert "No candidate has a result" in capsys.readouterr().err
 
 
 def test_a_candidate_that_crashes_is_given_up_and_tried_again(capsys):

@@ -53,6 +53,9 @@ class Rounds:
             trials = self._confirming_trials(candidate) or self._tuning_trials(candidate)
             if error := next((self._results[t].error for t in trials if self._results[t].error), None):
                 raise RunError(f"{candidate.name or 'The run'} failed: {error}")
+        confirming = [trial for candidate in self._plan.candidates for trial in self._confirming_trials(candidate)]
+        if all(math.isnan(self._results[trial].value) for trial in confirming):
+            raise RunError("No candidate has a result. If they diverged, start from a lower optimizer.lr.")
 
     def _tune(self) -> bool:
         """Runs one round, and returns whether there was one."""
@@ -163,8 +166,10 @@ class Rounds:
         for candidate, tuning in self._tunings.items():
             values = assignments(candidate.values(tuning.best))
             state = "widening" if tuning.next_points() else "at the edge" if tuning.edges else "tuned"
-            best = measured(self._sign * tuning.costs.get(tuning.best, math.nan))
-            state = "failed" if self._is_broken(candidate) else state
+            cost = tuning.costs.get(tuning.best, math.nan)
+            if self._is_broken(candidate) or (cost == math.inf and not tuning.next_points()):
+                state = "failed"
+            best = measured(self._sign * cost)
             rows.append((short_name(candidate.name), str(len(tuning.costs)), values, best, state))
         return table(rows)
 

@@ -38,8 +38,8 @@ def candidate_cells(candidate: Candidate) -> dict[str, str]:
         "tuned": assignments(candidate.tuned),
         "mean": with_interval(list(candidate.setting.seeds.values())) if candidate.best else "–",
         "gap": "" if math.isnan(candidate.gap.mean) else with_range(candidate.gap),
-        "updates": speedup.text(speedup.updates) if speedup else "",
-        "seconds": speedup.text(speedup.seconds) if speedup else "",
+        "updates": speedup.text(speedup.updates, short=True) if speedup else "",
+        "seconds": speedup.text(speedup.seconds, short=True) if speedup else "",
         "note": str(candidate.standing),
     }
 

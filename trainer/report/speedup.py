@@ -12,6 +12,7 @@ from trainer.report.objective import Objective
 from trainer.report.settings import Setting
 
 MIN_LENGTHS = 3
+_SIGNS = {"more than": ">", "at least": "≥", "less than": "<"}
 
 
 class Point(NamedTuple):
@@ -31,8 +32,9 @@ class Speedup:
     bound: Literal["more than", "at least", "less than"] | None = None
     is_rough: bool = False  # read in mid-run
 
-    def text(self, factor: float) -> str:
-        return f"{self.bound or ''} {factor:.2f}×".lstrip() if math.isfinite(factor) else ""
+    def text(self, factor: float, short: bool = False) -> str:
+        bound = "" if self.bound is None else _SIGNS[self.bound] if short else f"{self.bound} "
+        return f"{bound}{factor:.2f}×" if math.isfinite(factor) else ""
 
 
 def from_lengths(baseline: Sequence[Point], own: Sequence[Point], cost: float) -> Speedup:
@@ -52,7 +54,7 @@ def from_lengths(baseline: Sequence[Point], own: Sequence[Point], cost: float) -
 def from_curves(baseline: Setting, own: Setting, objective: Objective) -> Speedup | None:
     """Times both to the baseline's final value. A run is then cut off before its decay, so it could do better."""
     theirs, ours = _mean_curve(baseline, objective), _mean_curve(own, objective)
-    if not (theirs and ours):
+    if min(len(theirs), len(ours)) < 2:  # One evaluation is no curve.
         return None
     their_first, our_first = (next((p for p in curve if p.cost <= theirs[-1].cost), None) for curve in (theirs, ours))
     assert their_first is not None

@@ -36,8 +36,10 @@ def judge(comparison: Comparison) -> Verdict:
     )
     closest = (tied or untested or beaten)[0]
     margin = f"{closest.name} by {with_range(closest.gap)}"
-    others = [f"{rival.name} by {with_range(rival.gap)}" for rival in beaten if rival is not closest]
-    details = [score, f"It {'also ' if closest in beaten else ''}beats {listed(others, 2)}." if others else ""]
+    others = [rival for rival in beaten if rival is not closest]
+    others.sort(key=lambda rival: rival is not comparison.contest.candidates[0])  # the baseline is never left out
+    gaps = listed((f"{rival.name} by {with_range(rival.gap)}" for rival in others), 2)
+    details = [score, f"It beats {gaps}." if others else ""]
     details += [_speedup(leader, comparison), _origin([leader, *rivals], comparison)]
 
     tone: Literal["clear", "unsure"] = "unsure"
@@ -55,7 +57,7 @@ def judge(comparison: Comparison) -> Verdict:
         headline = f"So far {leader.name} leads {margin}, but runs are unfinished."
     else:
         among = " among the comparable runs" if comparison.standing(Standing.APART) else ""
-        rest = f", and {counted(len(others), 'other')} too" if others else ""
+        rest = ", and the rest too" if others else ""
         tone, headline = "clear", f"{leader.name} beats {margin}{rest}{among}."
     return Verdict(tone, headline, " ".join(filter(None, details)), leader if tone == "clear" else None)
 

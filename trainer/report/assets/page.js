@@ -16,7 +16,7 @@ function draw(id, traces, xaxis, yaxis, more = {}) {
   const layout = {
     margin: { l: 50, r: 12, t: 22, b: 44 },
     paper_bgcolor: theme("--card"),
-    plot_bgcolor: theme("--card"),
+    plot_bgcolor: "rgba(0,0,0,0)",
     font: { family: getComputedStyle(document.body).fontFamily, color: theme("--muted"), size: 12 },
     showlegend: false,
     hovermode: "closest",
