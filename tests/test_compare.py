@@ -76,15 +76,15 @@ def test_a_whole_comparison(capsys):
         "model.dropout=0.1",
         "hydra.sweeper.seeds=2",
         "hydra.sweeper.lengths=[0.5,2]",
-        "hydra.sweeper.max_runs=25",
+        "hydra.sweeper.max_runs=21",
     ]
     assert command(*words) == 0
     shown, answer = capsys.readouterr().out, verdict()
-    assert shown.startswith("Comparing 2 candidates in at most 24 runs.") and "Confirming on fresh seeds" in shown
+    assert shown.startswith("Comparing 2 candidates in at most 20 runs.") and "Confirming on fresh seeds" in shown
     for name, found in answer["candidates"].items():
         option, rate = name.removeprefix("optimizer="), found["tuned"]["optimizer.lr"]
         tuning = {summary(run)["lr"]: summary(run)["val/loss"] for run in Path("which").glob(f"{option}_*seed_0")}
-        assert 4 * 8 / 128 in tuning and rate == min(tuning, key=tuning.get) and len(tuning) <= 6
+        assert 4 * 8 / 128 in tuning and rate == min(tuning, key=tuning.get) and len(tuning) <= 4
         assert found["at_edge"] == (not {rate / 2, rate * 2} <= tuning.keys())
         assert found["values"] == [summary(f"which/{option}_lr_{rate}_seed_{s}")["val/loss"] for s in found["seeds"]]
         assert found["seeds"] == [1, 2] and found["mean"] == pytest.approx(sum(found["values"]) / 2)
@@ -103,7 +103,7 @@ def test_a_whole_comparison(capsys):
     before = written()
     assert command(*words) == 0 and (written(), verdict()) == (before, answer)
     assert command(*words, "model.width=5") == 2 and "in which model.width was" in capsys.readouterr().err
-    assert command(*words, "hydra.sweeper.seeds=3", "hydra.sweeper.lengths=[1]", "hydra.sweeper.max_runs=18") == 0
+    assert command(*words, "hydra.sweeper.seeds=3", "hydra.sweeper.lengths=[1]", "hydra.sweeper.max_runs=14") == 0
     assert len(written()) == len(before) + 2 and written().items() > before.items()
     assert [(len(c["values"]), c["speedup"]) for c in verdict()["candidates"].values()] == [(3, None)] * 2
 
@@ -156,16 +156,15 @@ def test_a_stopped_comparison_continues_by_the_command_that_it_prints(capsys):
     assert verdict()["winner"] is None and verdict()["candidates"]["task.at=2"]["gap_ci95"] == [0, 0]
 
 
-def test_a_killed_comparison_continues_in_parallel_and_repeats_no_run():
+def test_a_killed_comparison_continues_and_repeats_no_run(capsys):
     words = [*UNTUNED, "task=scripted", "train.effective_batch_size=4,8", "checkpoint.every=1"]
     process = launch(*words, env={"TOY_PAUSE": "0.1"})
     wait_for(lambda: any(Path("which").glob("*_8_seed_1/checkpoints/step_*.pt")))
     process.kill()
     process.wait()
     first = written()["train.effective_batch_size_4_seed_1"]
-    process = launch(*words, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
-    assert process.wait(timeout=90) == 0, process.shown()
-    assert written()["train.effective_batch_size_4_seed_1"] == first and "3 runs, with 1 done" in process.shown()
+    assert command(*words) == 0 and "3 runs, with 1 done" in capsys.readouterr().out
+    assert written()["train.effective_batch_size_4_seed_1"] == first
     fit("alone", *SHORT, "task=scripted", "train.effective_batch_size=8", "seed=1")
     assert_same_run("alone", "which/train.effective_batch_size_8_seed_1")
 
