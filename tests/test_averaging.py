@@ -77,6 +77,12 @@ def test_everything_sees_the_averaged_weights(target):
     )
 
 
+def test_a_given_model_ends_with_the_averaged_weights():
+    model = research.mlp(5, 3)
+    fit("run", *(word for word in RUN if not word.startswith("model")), model=model)
+    torch.testing.assert_close(model.state_dict(), checkpoint("run")["model"], rtol=0, atol=0)
+
+
 def test_evaluating_saving_and_hooks_change_no_bit():
     fit(
         "often", *RUN, "train.ema_decay=0.5", "eval.every=1", "checkpoint.every=1", f"hooks.w._target_={__name__}.Watch"

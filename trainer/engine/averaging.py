@@ -43,6 +43,11 @@ class Averaging:
                 for index, (weight, exact) in enumerate(zip(map(local, self._parameters), training, strict=True)):
                     weight.copy_(torch.where(edited[index], weight, exact) if keep_edits else exact)
 
+    def finish(self) -> None:
+        """Leaves the averaged weights in the model, for whoever uses it after the run."""
+        for optimizer in self._optimizers:
+            optimizer.eval()
+
     def checkpoint_entries(self, modules: dict[str, nn.Module]) -> dict[str, Any]:
         """Each module's state with the averaged weights, and under `training_weights` as training goes on from it."""
         if not self._optimizers:

@@ -81,6 +81,7 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
                 if config.eval.only
                 else loop.train()
             )
+            run.averaging.finish()
 
             summary = {"status": "stopped" if stopping else "finished", **run.summary()}
             record.update_summary(summary)
