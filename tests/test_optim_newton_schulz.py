@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainer.optim import Muon, orthogonalize
+from trainer.optim import Muon, _symmetric, _torch, orthogonalize
 from trainer.optim.dtypes import fastest_dtype, native_bf16
 
 POLAR_EXPRESS = [
@@ -58,11 +58,25 @@ def test_agrees_with_float64(preset, shape, ns_dtype, bound):
     assert error(orthogonalize(x, preset, ns_dtype), plain(x, PRESETS[preset])) < bound
 
 
-@pytest.mark.parametrize("shape", [(257, 257), (260, 700), (900, 389), (520, 800)])
+@pytest.mark.parametrize("shape", [(257, 257), (200, 250), (260, 700), (900, 389), (520, 800)])
 @pytest.mark.parametrize("rank", [3, 1000])
 def test_large_sides_computed_in_strips_agree_with_float64(shape, rank):
     x = gaussian(shape[0], rank) @ gaussian(rank, shape[1], seed=1)
     assert error(orthogonalize(torch.stack([x, -x]))[1], plain(-x)) < 1e-3
+
+
+@pytest.mark.skipif(not _torch.mkl_sgemm_batch(), reason="needs torch's MKL")
+@pytest.mark.parametrize("side", [192, 209, 385])
+@pytest.mark.parametrize("layout", ["wide", "tall", "square", "gaps"])
+def test_a_symmetric_product_is_exact_on_integers_in_any_layout(side, layout, monkeypatch):
+    x = gaussian(3, side, 2 * side).mul(4).round()
+    x = {"wide": x, "tall": x.mT.contiguous().mT, "square": x[:, :, :side].contiguous(), "gaps": x[:, :, ::2]}[layout]
+    right = x.mT.contiguous() if layout == "square" else x.mT
+    expected = x @ right
+    if layout in ("tall", "square") or (layout, side) == ("wide", 385):
+        monkeypatch.setattr(torch, "bmm", None)
+    assert torch.equal(_symmetric.product(x, right), expected)
+    assert torch.equal(_symmetric.product(x, right, onto=expected.clone(), beta=3.0, alpha=-2.0), expected)
 
 
 @pytest.mark.parametrize("iterations", [1, 2, 3, 9])
@@ -73,7 +87,8 @@ def test_a_list_of_coefficients_of_any_length(iterations):
 
 
 def test_a_wide_matrix_takes_the_gram_form():
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.baddbmm_: lambda _, left, right, **__: 2 * left.numel() * right[-1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         orthogonalize(gaussian(32, 128))
     assert counter.get_total_flops() == 30 * 2 * 32**3  # the plain form takes 45
 

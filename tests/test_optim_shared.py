@@ -294,11 +294,13 @@ def calls_of_a_step(config, layers, lr, momentum_dtype):
 
 
 @pytest.mark.parametrize("momentum_dtype", [None, "bf16"])
-def test_a_step_reads_no_value_and_has_as_many_operations_for_any_depth(config, momentum_dtype):
+def test_a_step_reads_no_value_and_has_as_many_operations_for_any_depth(config, momentum_dtype, monkeypatch):
     def operations(names):
         return [name for name in names if name in ("add", "to") or (name.endswith("_") and name[-2] != "_")]
 
-    plain, shallow = calls_of_a_step(config, 3, 0.01, momentum_dtype)
+    plain = calls_of_a_step(config, 3, 0.01, momentum_dtype)[0]
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # a GPU's way, on which each call is a launch
+    shallow = calls_of_a_step(config, 3, 0.01, momentum_dtype)[1]
     assert operations(shallow) == operations(calls_of_a_step(config, 6, 0.01, momentum_dtype)[1]) != []
     by_tensor, names = calls_of_a_step(config, 3, torch.tensor(0.01), momentum_dtype)
     assert not {"item", "tolist", "numpy", "__float__", "__int__", "__bool__"} & {*shallow, *names}

@@ -1,5 +1,7 @@
 """Each use of torch's insides in trainer/optim/_torch.py still has the effect that it is there for."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -38,3 +40,8 @@ def test_compiling_per_shape_raises_torchs_limit_only_while_it_runs(monkeypatch)
 
 def test_torch_can_be_asked_for_bf16_in_one_of_the_two_ways():
     assert isinstance(_torch.cpu_has_bf16(), bool)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not torch.backends.mkl.is_available(), reason="needs MKL on Linux")
+def test_torchs_library_exports_mkls_batched_product():
+    assert _torch.mkl_sgemm_batch() is not None

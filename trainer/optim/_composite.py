@@ -167,8 +167,6 @@ class MuonBase(BaseOptimizer):
         rows = [(gradient(p), self._momentum(p, "momentum_buffer", group)) for p in params]
         for _, (grads, buffers) in uniform_batches(rows):
             self._accumulate(buffers, grads, group["momentum"])
-        if not is_cautious(group):
-            self._decay(group, params)
 
     def _update_all(self) -> None:
         super()._update_all()
@@ -201,6 +199,8 @@ class MuonBase(BaseOptimizer):
             steps = [update.view_as(weight) for (_, update), weight in zip(alike, weights, strict=True)]
             if is_cautious(group):
                 decay_cautiously(weights, steps, learning_rate(group) * group["weight_decay"])
+            else:  # here, so that the step finds the weights in the cache
+                self._decay(group, weights)
             factor = -learning_rate(group) * self._scale(group, *first.fans)
             if isinstance(factor, Tensor):  # as `alpha`, it would be read by the host
                 steps, factor = list(torch._foreach_mul(steps, factor)), 1.0
@@ -213,6 +213,7 @@ class MuonBase(BaseOptimizer):
             if g["algorithm"] == "muon"
         ]
         if self._plan is None or self._plan[0] != key:
+            _stacks.keep_temporaries_on_the_heap()
             self._plan = key, _stacks.waves(matrix for matrix in self._all_matrices() if matrix.param.grad is not None)
         return self._plan[1]
 

@@ -11,7 +11,7 @@ from trainer.optim.newton_schulz import Coefficients
 from trainer.optim.shards import Ranks, local, rank, row_bounds, size
 
 # The most elements in one stack, unless a single matrix has more. A CPU gains nothing from large stacks.
-_CPU_STACK_ELEMENTS = 2**22
+_CPU_STACK_ELEMENTS = 2**21
 _GPU_STACK_ELEMENTS = 2**26
 # Replicas exchange their results once they have about this many elements, and a matrix each.
 # Ranks with shards are there to save memory, so they do when each has about a stack.
@@ -91,6 +91,15 @@ def stacks(matrices: Iterable[Matrix]) -> list[Stack]:
 
 def _stack_elements(matrix: Matrix) -> int:
     return _CPU_STACK_ELEMENTS if matrix.param.is_cpu else _GPU_STACK_ELEMENTS
+
+
+def keep_temporaries_on_the_heap() -> None:
+    """Frees one large block, whose memory is never touched.
+
+    glibc keeps only twice the largest block that it has seen freed, if that is below 32 MiB. In a small model's process
+    it would hand a stack's temporaries back to the system, and faulting them in again takes a fifth of a step.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def waves(matrices: Iterable[Matrix]) -> list[Wave]:

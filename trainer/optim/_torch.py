@@ -3,7 +3,10 @@
 The `torch._foreach_*` functions are not among them: torch's manual documents those, despite their names.
 """
 
+import ctypes
+import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -47,3 +50,11 @@ def cpu_has_bf16() -> bool:
         return torch.cpu._is_avx512_bf16_supported()
     stated = torch.cpu.get_capabilities()
     return any(stated.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+@functools.cache
+def mkl_sgemm_batch() -> Callable[..., None] | None:
+    """Returns `cblas_sgemm_batch` of the MKL in torch's library, or None for a build that does not export one."""
+    if sys.platform != "linux" or not torch.backends.mkl.is_available():
+        return None
+    return getattr(ctypes.CDLL(torch._C.__file__), "cblas_sgemm_batch", None)

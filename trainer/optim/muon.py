@@ -84,15 +84,15 @@ class GMuon(MuonBase):
         return super()._newton_schulz(directions, like)
 
     def _accumulate(self, buffers: list[Tensor], grads: list[Tensor], momentum: float) -> None:
-        torch._foreach_mul_(buffers, momentum)
-        torch._foreach_add_(buffers, grads)
+        _add(grads, buffers, momentum, out=buffers)
 
     def _direction(
         self, group: Group, step: int, grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
     ) -> None:
-        torch._foreach_copy_(out, grads if group["nesterov"] else buffers)
         if group["nesterov"]:
-            torch._foreach_add_(out, buffers, alpha=group["momentum"])
+            _add(grads, buffers, group["momentum"], out)
+        else:
+            torch._foreach_copy_(out, buffers)
 
     def _scale(self, group: Group, fan_out: int, fan_in: int) -> float:
         if group["adjust_lr"] == "rms_norm":
@@ -194,8 +194,7 @@ class Muon(MuonBase):
         self, group: Group, step: int, grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
     ) -> None:
         on_buffer, on_grad = _nesterov_weights(group["momentum"], step)
-        torch._foreach_copy_(out, grads)
-        torch._foreach_add_(out, buffers, alpha=on_buffer / on_grad)
+        _add(grads, buffers, on_buffer / on_grad, out)
         torch._foreach_mul_(out, on_grad)
 
     def _scale(self, group: Group, fan_out: int, fan_in: int) -> float:
@@ -224,6 +223,20 @@ class Muon(MuonBase):
             shares = [_nesterov_weights(beta1, step) for step in steps]
             torch._foreach_addcdiv_(weights, first, roots, [-rate * on_first for on_first, _ in shares])
             torch._foreach_addcdiv_(weights, grads, roots, [-rate * on_grad for _, on_grad in shares])
+
+
+def _add(grads: list[Tensor], buffers: list[Tensor], factor: float, out: list[Tensor]) -> None:
+    """Writes gradient + factor × buffer into `out`, which may be `buffers`."""
+    # A CPU pays for each pass over memory, and a GPU for each launch. Sums in 16 bits would lose digits.
+    if all(t.is_cpu and t.dtype == out[0].dtype for t in (*grads, *buffers)):
+        for grad, buffer, target in zip(grads, buffers, out, strict=True):
+            torch.add(grad, buffer, alpha=factor, out=target)
+    elif out is buffers:
+        torch._foreach_mul_(out, factor)
+        torch._foreach_add_(out, grads)
+    else:
+        torch._foreach_copy_(out, grads)
+        torch._foreach_add_(out, buffers, alpha=factor)
 
 
 def _nesterov_weights(beta: float, step: int) -> tuple[float, float]:

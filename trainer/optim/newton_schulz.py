@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.optim import _symmetric
 from trainer.optim._settings import check, checked
 from trainer.optim.checks import is_list, is_number
 from trainer.optim.dtypes import DTYPES, fastest_dtype
@@ -39,9 +40,6 @@ GRAM_EPS = 1e-7
 _GRAM_ASPECT = 1.5
 # Up to this shorter side rounding errors do not average out, and the plain form in fp32 costs little.
 _SMALL_SIDE = 16
-# On a CPU, a symmetric product is computed in up to _PANELS strips of at least _PANEL_ROWS rows.
-_PANELS = 4
-_PANEL_ROWS = 128
 
 
 def resolve_coefficients(preset: str | Sequence[Sequence[float]]) -> Coefficients:
@@ -87,8 +85,10 @@ def newton_schulz(stack: Tensor, coefficients: Coefficients, dtype: torch.dtype,
     x = stack.div_(norms.add_(eps)[:, None, None]).to(dtype if short > _SMALL_SIDE else torch.float32)
     gram = gram and long > _GRAM_ASPECT * short and short > _SMALL_SIDE
     starts = [0, *restarts(len(coefficients), dtype)] if gram else list(range(len(coefficients)))
+    identity = torch.eye(short, dtype=x.dtype, device=x.device) if x.dtype == torch.float32 else None
     for start, stop in pairwise([*starts, len(coefficients)]):
-        x = _iterate(x, coefficients[start:stop], damp=start == 0 and dtype == torch.bfloat16)
+        damp = start == 0 and x.dtype == torch.bfloat16
+        x = _iterate(x, coefficients[start:stop], identity, damp, is_last=stop == len(coefficients))
     return x.to(dtype)
 
 
@@ -104,30 +104,38 @@ def operations(rows: int, columns: int, gram: bool) -> int:
     return short**2 * (min(plain, 4 * long + 14 * short) if gram else plain)
 
 
-def _iterate(x: Tensor, coefficients: Coefficients, damp: bool) -> Tensor:
+def _iterate(x: Tensor, coefficients: Coefficients, identity: Tensor | None, damp: bool, is_last: bool) -> Tensor:
     """Several iterations on the small Gram matrix, applied to X once. One iteration is the plain form."""
-    tall = x.shape[1] > x.shape[2]  # multiplied from the right, which saves transposing it
-    gram = _symmetric_product(x.mT, x) if tall else _symmetric_product(x, x.mT)  # (B, short, short)
+    product = _symmetric.product
+    tall = x.shape[1] >= x.shape[2]  # multiplied from the right, which saves transposing it
+    r = gram = product(x.mT, x) if tall else product(x, x.mT)  # (B, short, short), as are z and q
     (a, b, c), *rest = coefficients
-    z = _symmetric_product(gram, gram, gram, beta=b, alpha=c)
-    if not rest:
-        return torch.baddbmm(x, x, z.mT, beta=a) if tall else torch.baddbmm(x, z, x, beta=a)
+    if identity is None and not rest:  # in 16 bits, adding aX is more exact than adding a to the diagonal
+        z = torch.baddbmm(r, r, r, beta=b, alpha=c)
+        return torch.baddbmm(x, x, z, beta=a) if tall else torch.baddbmm(x, z, x, beta=a)
 
-    _add_to_diagonal(z, a)
-    q, r = z, gram
+    q = z = _polynomial(r, a, b, c, identity)
     for a, b, c in rest:
-        r = _symmetric_product(_symmetric_product(z, r), z)
-        z = _symmetric_product(r, r, r, beta=b, alpha=c)
-        _add_to_diagonal(z, a)
-        q = _symmetric_product(z, q)
+        r = product(product(z, r), z)
+        z = _polynomial(r, a, b, c, identity)
+        q = product(q, z) if tall else product(z, q)
     if damp:
         q.div_(_damping(gram))
-    return torch.bmm(x, q.mT) if tall else torch.bmm(q, x)
+    if tall:
+        return torch.bmm(x, q)
+    if not is_last and _symmetric.in_strips(x):
+        return torch.bmm(x.mT, q).mT  # stored transposed, which makes the next Gram matrix cheaper
+    return torch.bmm(q, x)
 
 
-def _add_to_diagonal(stack: Tensor, value: float) -> None:
-    diagonal = stack.diagonal(dim1=1, dim2=2)
-    diagonal.copy_(diagonal.float() + value)  # add_ would round the value to 16 bits first: twice the error
+def _polynomial(r: Tensor, a: float, b: float, c: float, identity: Tensor | None) -> Tensor:
+    """Returns aI + bR + cR²."""
+    if identity is not None and a:  # one pass, where writing to the diagonal would move it between a CPU's cores
+        return _symmetric.product(r, r, onto=torch.add(identity, r, alpha=b / a), beta=a, alpha=c)
+    z = torch.baddbmm(r, r, r, beta=b, alpha=c)
+    diagonal = z.diagonal(dim1=1, dim2=2)
+    diagonal.copy_(diagonal.float() + a)  # add_ would round a to 16 bits first: twice the error
+    return z
 
 
 def _damping(gram: Tensor) -> Tensor:
@@ -138,25 +146,3 @@ def _damping(gram: Tensor) -> Tensor:
     """
     share = gram.diagonal(dim1=1, dim2=2).amax(1)[:, None, None]
     return 1 + 0.3 * (share - 0.1).clamp_(min=0)
-
-
-def _symmetric_product(
-    left: Tensor, right: Tensor, plus: Tensor | None = None, beta: float = 0.0, alpha: float = 1.0
-) -> Tensor:
-    """beta plus + alpha left right, where that is known to be symmetric."""
-    batch, side, _ = left.shape
-    panels = min(side // _PANEL_ROWS, _PANELS)
-    if panels < 2 or not left.is_cpu or left.dtype != torch.float32 or torch.compiler.is_compiling():
-        if plus is None:
-            return torch.bmm(left, right)
-        return torch.baddbmm(plus, left, right, beta=beta, alpha=alpha)
-
-    # Compute each strip from the diagonal rightwards, and mirror it: 5/8 of the work with four strips.
-    out = left.new_empty(batch, side, side)
-    for top, bottom in pairwise(side * panel // panels for panel in range(panels + 1)):
-        strip = out[:, top:bottom, top:]
-        if plus is not None:
-            strip.copy_(plus[:, top:bottom, top:])
-        strip.baddbmm_(left[:, top:bottom], right[:, :, top:], beta=beta, alpha=alpha)
-        out[:, bottom:, top:bottom] = out[:, top:bottom, bottom:].mT
-    return out
