@@ -4,7 +4,7 @@ defaults:
 
 _target_: schedulefree.AdamWScheduleFree
 lr: null
-blr: 0.064
+blr: 0.032
 weight_decay: 0.01
 betas: [0.9, 0.999]
 eps: 1.0e-8
