@@ -7,13 +7,15 @@ import json
 import os
 import platform
 import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "train.py")]
+ROOT = Path(__file__).resolve().parents[1]
+TRAIN = [sys.executable, str(ROOT / "train.py")]
 RESULTS_FILE = "BENCHMARK_RESULTS"  # an environment variable
 
 
@@ -23,7 +25,11 @@ def add_beside(parser: argparse.ArgumentParser) -> None:
 
 def commands(beside: Path | None) -> dict[str, list[str]]:
     """How to start this checkout and the other one, by a suffix for the contender's name."""
-    return {"": TRAIN} | ({f" ({beside.name})": [sys.executable, str(beside.resolve() / "train.py")]} if beside else {})
+    if beside is None:
+        return {"": TRAIN}
+    checkouts = {"": ROOT, f" ({beside.name})": beside.resolve()}
+    # Without PYTHONPATH, the processes that a checkout starts would import the installed package.
+    return {name: ["env", f"PYTHONPATH={at}", sys.executable, str(at / "train.py")] for name, at in checkouts.items()}
 
 
 def processor() -> str:
@@ -81,6 +87,15 @@ def fit_quietly(overrides: list[str], **objects: Any) -> tuple[dict[str, Any], l
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         summary = trainer.fit([f"hydra.run.dir={folder}", "wandb.mode=disabled", *overrides], **objects)
         return summary, training_lines(Path(folder))
+
+
+def train_quietly(command: list[str]) -> list[dict[str, Any]]:
+    """The training lines of a run by a command of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            [*command, f"hydra.run.dir={folder}", "wandb.mode=disabled"], check=True, stdout=subprocess.DEVNULL
+        )
+        return training_lines(Path(folder))
 
 
 def training_lines(folder: Path) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
     python scripts/benchmark_images.py [--data FOLDER]    # needs the peers extra
 
 Both sides train the same three-block CNN in channels_last and fp32, with fused AdamW, batch 128, crop and
-flip. Start-up and the first updates are not timed. Each measurement has a fresh process.
+flip. Start-up and the first updates are not timed. Each measurement has a fresh process: ours is the command.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from _bench import fit_quietly, in_turn, report, seconds_per_update
+from _bench import TRAIN, in_turn, report, seconds_per_update, train_quietly
 
 BATCH = 128
 CHANNELS = [16, 32, 64]
@@ -47,7 +47,7 @@ def ours(options: argparse.Namespace) -> float:
         "eval.max_samples": BATCH,
         "checkpoint.every": last,
     }
-    _, lines = fit_quietly([f"{key}={value}" for key, value in settings.items()])
+    lines = train_quietly([*TRAIN, *(f"{key}={value}" for key, value in settings.items())])
     return BATCH / seconds_per_update(lines, options.warmup)
 
 
@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
-    contenders = {"hydra-trainer": functools.partial(in_fresh_process, ours, options)}
+    contenders = {"hydra-trainer": functools.partial(ours, options)}
     for workers in options.workers:
         # Workers compete with the model's threads, so Lightning also gets to leave them their cores.
         for threads in sorted({options.threads, max(options.threads - workers, 1)}):

@@ -1,27 +1,22 @@
 """Samples per second of the default GPT on two ranks of one thread each, against one rank of one thread."""
 
 import argparse
-import subprocess
-import tempfile
 from functools import partial
-from pathlib import Path
 
-from _bench import add_beside, commands, in_turn, report, seconds_per_update, training_lines
+from _bench import add_beside, commands, in_turn, report, seconds_per_update, train_quietly
 
 BATCH = 32
 
 
 def samples_per_second(start: list[str], ranks: int) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*start, f"hardware.processes={ranks}", f"hydra.run.dir={folder}"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return BATCH / seconds_per_update(training_lines(Path(folder)), after=10)
+    return BATCH / seconds_per_update(train_quietly([*start, f"hardware.processes={ranks}"]), after=5)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--steps", type=int, default=50, help="updates, of which the first five are not timed")
     add_beside(parser)
     options = parser.parse_args()
     common = [
@@ -29,7 +24,7 @@ def main() -> None:
         "hardware.threads=1",
         f"train.effective_batch_size={BATCH}",
     ]
-    common += ["train.max_steps=50", "eval.max_samples=2", "log.sample_tokens=0", "wandb.mode=disabled"]
+    common += [f"train.max_steps={options.steps}", "log.every=5", "eval.max_samples=2", "log.sample_tokens=0"]
     for optimizer in ("adamw", "gmuon"):
         contenders = {
             name + suffix: partial(samples_per_second, [*train, *common, f"optimizer={optimizer}"], ranks)

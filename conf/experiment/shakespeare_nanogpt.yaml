@@ -26,14 +26,14 @@ param_groups:
 scheduler:
   stage_ratio: [0.025, 0.275, 0.7]
 train:
-  max_steps: 90
+  max_steps: 86
   effective_batch_size: 16
   clip_grad_norm: null
 eval:
   every: null
   batch_size: 64
 log:
-  sample_tokens: 64
+  sample_tokens: 0
 
 per_option:
   optimizer:

@@ -36,7 +36,7 @@ class Parallel:
     def backward(self, loss: Tensor, weight: float) -> None:
         """Adds the gradient of `weight × loss`. A loss of weight zero may be NaN."""
         if weight and loss.requires_grad:
-            (loss * weight).backward()
+            loss.backward(torch.full_like(loss, weight))
 
     def finish(self) -> None:
         """Completes the exchange of the gradients."""
@@ -87,7 +87,7 @@ class Replicated(Parallel):
         if weight or self._syncs_batchnorm:  # BatchNorm's exchange needs every rank
             if self._overlaps is None:
                 self._in_graph |= leaves(loss)
-            (loss * weight).backward()
+            loss.backward(torch.full_like(loss, weight))
             self._is_exchanged = self._is_armed
 
     def finish(self) -> None:

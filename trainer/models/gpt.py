@@ -1,5 +1,7 @@
 """A small decoder-only transformer. Shapes: B batch, T time, C channels, H heads, D = C / H, V vocabulary."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -47,14 +49,24 @@ def _delay(x: Tensor, distance: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.ndim - 2) + (distance, -distance))
 
 
-class _SquaredReLU(nn.Module):
-    """From So et al., arXiv 2109.08668."""
+class _SquaredReLU(torch.autograd.Function):
+    """From So et al., arXiv 2109.08668. It makes one new tensor each way, where autograd would make six in all."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(x).square()
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.relu().mul_(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return ctx.saved_tensors[0].relu().mul_(grad).mul_(2)
 
 
-_ACTIVATIONS = {"gelu": nn.GELU, "relu2": _SquaredReLU}
+def _squared_relu(x: Tensor) -> Tensor:
+    return x.relu().square() if torch.compiler.is_compiling() else _SquaredReLU.apply(x)
+
+
+_ACTIVATIONS = {"gelu": F.gelu, "relu2": _squared_relu}
 
 
 class _Attention(nn.Module):
@@ -82,7 +94,7 @@ class _Block(nn.Module):
         self.attention = _Attention(n_embd, n_head)
         self.mlp_norm = nn.LayerNorm(n_embd, bias=False)
         self.up = nn.Linear(n_embd, mlp_ratio * n_embd, bias=False)
-        self.activation = _ACTIVATIONS[activation]()
+        self.activation = _ACTIVATIONS[activation]
         self.down = nn.Linear(mlp_ratio * n_embd, n_embd, bias=False)
         self.dropout = nn.Dropout(dropout)
         nn.init.zeros_(self.down.weight)
