@@ -45,3 +45,16 @@ def test_torch_can_be_asked_for_bf16_in_one_of_the_two_ways():
 @pytest.mark.skipif(sys.platform != "linux" or not torch.backends.mkl.is_available(), reason="needs MKL on Linux")
 def test_torchs_library_exports_mkls_batched_product():
     assert _torch.mkl_sgemm_batch() is not None
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_the_adamw_kernel_called_directly_gives_torchs_steps(amsgrad, monkeypatch):
+    monkeypatch.delattr(_torch, "adamw")
+    weights = [nn.Parameter(torch.linspace(-1, 1, 7)) for _ in range(2)]
+    settings = {"lr": 0.1, "amsgrad": amsgrad, "fused": True}
+    for p, kind in zip(weights, (AdamW, torch.optim.AdamW), strict=True):
+        optimizer = kind([p], **settings)
+        for step in range(3):
+            p.grad = (p.detach() + step).sin()
+            optimizer.step()
+    assert torch.equal(*weights)
