@@ -3,6 +3,7 @@
     python scripts/benchmark_shakespeare.py input.txt --peer-dir ../nanoGPT --peer "python train.py ..."
 
 Ours runs as a user would type it, with offline W&B and a cold token cache, and evaluates all held-out text.
+Its model has nanoGPT's size: 4 layers of width 128. docs/performance.md has nanoGPT's command.
 """
 
 import argparse
@@ -38,7 +39,7 @@ def ours(experiment: str, text: Path, seed: int, device: str) -> float:
         seconds = time.perf_counter() - started
         loss = json.loads(Path(folder, "run", "summary.json").read_text())["val/loss"]
     print(
-        f"seed {seed}: val/loss {loss:.4f} in {seconds:.1f} s{'  MISSED THE TARGET' * (loss > TARGET)}",
+        f"seed {seed}: val/loss {loss:.4f} in {seconds:.1f} s{'  MISSED THE TARGET' if loss > TARGET else ''}",
         flush=True,
     )
     return seconds if loss <= TARGET else float("inf")
@@ -71,7 +72,10 @@ def main() -> None:
         contenders["peer"] = partial(peer, options.peer, options.peer_dir)
     results = in_turn({**contenders}, options.rounds)
     slowest = max((name for name in results if name != "peer"), key=lambda name: statistics.median(results[name]))
-    report(f"To a validation loss of {TARGET}", "s", results, slowest)
+    report(f"experiment={options.experiment} to a validation loss of {TARGET}", "s", results, slowest)
+    if options.peer:
+        sooner = statistics.median(results["peer"]) / statistics.median(results[slowest])
+        print(f"Our slowest seed is {sooner:.1f}× sooner than the peer.")
 
 
 if __name__ == "__main__":

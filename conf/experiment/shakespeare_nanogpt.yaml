@@ -26,7 +26,7 @@ param_groups:
 scheduler:
   stage_ratio: [0.025, 0.275, 0.7]
 train:
-  max_steps: 86
+  max_steps: 90
   effective_batch_size: 16
   clip_grad_norm: null
 eval:
