@@ -101,20 +101,20 @@ def recompute(root: Path, options: argparse.Namespace) -> None:
 
 
 def overhead(root: Path, options: argparse.Namespace) -> None:
-    """The default GPT on two shards."""
-    run = ["hardware.processes=2", "hardware.shard_size=all", "log.every=10", f"train.max_steps={_bare_fsdp.STEPS}"]
-    contenders = {
-        "bare fully_shard": _bare_fsdp.seconds_per_update,
-        "ours": lambda: seconds_per_update(_lines(run), after=_bare_fsdp.WARMUP),
-    }
-    report("Two shards: time per update", "s", in_turn(contenders, options.rounds), "bare fully_shard")
+    """The four-layer GPT on two shards, at each of --widths."""
+    for width in options.widths:
+        steps, warmup = (40, 10) if width < 256 else (6, 2)
+        contenders = {"bare fully_shard": _bare_fsdp.seconds_per_update, "ours": _sharded_seconds}
+        times = in_turn({name: partial(run, width, steps, warmup) for name, run in contenders.items()}, options.rounds)
+        report(f"Two shards, width {width}: time per update", "s", times, "bare fully_shard")
 
 
-def _lines(overrides: list[str]) -> list[dict[str, float]]:
+def _sharded_seconds(width: int, steps: int, warmup: int) -> float:
+    words = [*TRAIN, *COMMON, "hardware.precision=fp32", "hardware.processes=2", "hardware.shard_size=all"]
+    words += [f"model.n_embd={width}", f"train.max_steps={steps}", f"log.every={warmup}"]
     with tempfile.TemporaryDirectory() as folder:
-        words = [*TRAIN, *COMMON, "hardware.precision=fp32", *overrides, f"hydra.run.dir={folder}"]
-        subprocess.run(words, stdout=subprocess.DEVNULL, check=True)
-        return training_lines(Path(folder))
+        subprocess.run([*words, f"hydra.run.dir={folder}"], stdout=subprocess.DEVNULL, check=True)
+        return seconds_per_update(training_lines(Path(folder)), after=warmup)
 
 
 ROWS: dict[str, Callable[[Path, argparse.Namespace], None]] = {
@@ -126,6 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--widths", type=int, nargs="+", default=[128, 512], help="for the row overhead")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--cap", type=int, default=12_000, metavar="MB", help="for all processes of one run")
     options = parser.parse_args()
