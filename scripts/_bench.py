@@ -28,8 +28,9 @@ def commands(beside: Path | None) -> dict[str, list[str]]:
     if beside is None:
         return {"": TRAIN}
     checkouts = {"": ROOT, f" ({beside.name})": beside.resolve()}
-    # Without PYTHONPATH, the processes that a checkout starts would import the installed package.
-    return {name: ["env", f"PYTHONPATH={at}", sys.executable, str(at / "train.py")] for name, at in checkouts.items()}
+    # Or the processes that a checkout starts would import the working directory's package, or the installed one.
+    python = ["PYTHONSAFEPATH=1", sys.executable]
+    return {name: ["env", f"PYTHONPATH={at}", *python, str(at / "train.py")] for name, at in checkouts.items()}
 
 
 def processor() -> str:
