@@ -1,4 +1,4 @@
-"""Two savings in how a process manages its memory."""
+"""Savings in how a process manages its memory."""
 
 import contextlib
 import ctypes
@@ -32,6 +32,12 @@ def save_memory(wanted: bool) -> None:
     if _mallopt is not None:
         _mallopt(_MMAP_THRESHOLD, (1 if wanted else 32) * 2**20)
         _mallopt(_TRIM_THRESHOLD, 512 * 2**20)
+
+
+def release_gaps() -> None:
+    """Hands the unused pages inside glibc's heap back to the system."""
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode  # documented, despite its module's name
 
+from trainer.hardware.allocator import release_gaps
 from trainer.optim.shards import row_bounds
 
 # They work element by element, so the rows that are missing do not matter to those that are kept.
@@ -45,6 +46,7 @@ class OwnRows(TorchDispatchMode):
             matrix = torch.frombuffer(untouched, dtype=p.dtype).view(p.shape)
             self._own(matrix).copy_(self._own(p.data))
             p.data = self._matrices[matrix.data_ptr()] = matrix
+            release_gaps()  # glibc may not reuse what this has freed, and would come to hold the whole model
 
     def _own(self, matrix: Tensor) -> Tensor:
         return matrix[slice(*row_bounds(len(matrix), self._shards)[self._index : self._index + 2])]
