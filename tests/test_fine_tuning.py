@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, assert_close_runs, checkpoint, column, fit, options, summary
+from helpers import ROOT, checkpoint, column, fit, options, summary
 from language_parts import CHAT, ROWS, answer_loss, save_model, save_tokenizer, write_rows
 
 import trainer
@@ -81,20 +81,26 @@ def test_lora_learns_and_resumes_under_every_optimizer(bases, optimizer):
 
 
 def test_lora_on_shards_is_the_same_run_and_moves_to_other_hardware(bases):
-    run = [*LORA, "optimizer=gmuon", "hardware.recompute=true"]
+    run = [*LORA, "optimizer=gmuon", "hardware.recompute=true", "checkpoint.every=1"]
     tune("one", bases["gpt2"], *run)
-    tune("shards", bases["gpt2"], *run, "hardware=fsdp_cpu")
-    assert_close_runs("one", "shards")
+    trainer.fit(["resume=one/checkpoints/step_00000001.pt", "hardware=fsdp_cpu", "hydra.run.dir=shards"])
+    torch.testing.assert_close(checkpoint("shards")["model"], checkpoint("one")["model"], rtol=0, atol=1e-5)
     assert exported_loss("shards", "merged", "--hf").item() == pytest.approx(summary("one")["val/loss"], abs=1e-5)
     trainer.fit(["resume=shards/checkpoints/step_00000002", "hardware=cpu", "hydra.run.dir=moved"])
     torch.testing.assert_close(checkpoint("moved")["ema"], checkpoint("one")["ema"], rtol=0, atol=1e-5)
 
 
 def test_a_rank_builds_only_its_rows_of_the_base(bases):
+    def build():
+        torch.manual_seed(0)
+        return hf_causal_lm(str(bases["llama"]), lora_rank=2)
+
     with (rows := OwnRows(0, 2)).building():
-        model = hf_causal_lm(str(bases["llama"]), lora_rank=2)
-    weight = model.model.layers[0].mlp.up_proj.base_layer.weight
-    assert not rows.is_spoiled and weight[:11].all() and not weight[11:].any()
+        part = build()
+    assert not rows.is_spoiled
+    for own, whole in zip(part.parameters(), build().parameters(), strict=True):
+        half = len(own) // 2 if own.ndim > 1 else len(own)
+        assert own[:half].equal(whole[:half]) and not own[half:].any()
 
 
 def test_a_base_with_other_weights_is_refused(bases):
