@@ -5,12 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from trainer.launch import fork_server
+
 os.environ.setdefault("TRAINER_CACHE", str(Path(tempfile.gettempdir()) / f"trainer-tests-{os.getuid()}"))
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ.setdefault("HF_DATASETS_CACHE", str(Path(os.environ["TRAINER_CACHE"], "datasets")))
 # Two test processes run side by side; spinning OpenMP threads would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Each of the tests' many ranks would spend seconds on these imports.
+fork_server._PRELOAD += ["torch.distributed.checkpoint", "torch.distributed.fsdp", "torchmetrics", "torchvision"]
 
 
 @pytest.fixture(autouse=True)

@@ -18,13 +18,14 @@ from pathlib import Path
 from typing import Any
 
 _START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"  # macOS's own libraries do not survive a fork
+_PRELOAD = ["trainer.launch._preload"]
 _server: Any = forkserver._forkserver
 
 
 def start_server() -> None:
     """Lets the server do its imports in the background, if it has not yet. `start_process` would wait for them."""
     if _START_METHOD == "forkserver":
-        forkserver.set_forkserver_preload(["trainer.launch._preload"])
+        forkserver.set_forkserver_preload(_PRELOAD)
         with _plain_start():
             forkserver.ensure_running()
 
