@@ -35,6 +35,8 @@ def test_the_readmes_commands_run():
                 if not FASHION_MNIST.exists():
                     continue
                 words.append(f"data.path={FASHION_MNIST}")
+            if "hydra/sweeper=compare" in words:
+                words += ["hydra.sweeper.max_runs=10", "hydra.sweeper.seeds=2"]
             steps = 40 if "dry_run=true" in words else 2 if "resume=runs/two" in words else 1
             assert train([*words, *SMALL, f"train.max_steps={steps}"]) == 0, words
         elif program.startswith("trainer-"):

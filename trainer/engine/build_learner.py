@@ -80,6 +80,7 @@ def _new_model(config: Config, index: int, shards: int, notes: list[str]) -> tup
             model = _model(config, untrained)
         if untrained == config.model or any(p.is_meta for p in model.parameters()):
             return model, False
+        del model  # before the real one is built
     if shards > 1 and is_ours(config.model) and config.model["_target_"].rpartition(".")[2] in _BUILT_BY_ROWS:
         from trainer.hardware.sharding.rows import OwnRows
 
