@@ -85,6 +85,25 @@ class Meddler:
             return {"gap": (logits.abs().mean() + run.ema_model.head.weight.norm()).item()}
 
 
+class Weigher:
+    def __init__(self, whole):
+        self.whole = whole
+
+    def after_evaluation(self, run):
+        weight = run.model.blocks[1].up.weight
+        return {"norm": (weight.full_tensor() if self.whole else weight).norm().item()}
+
+
+def fit_given_model():
+    """What a script does on each of a launcher's ranks."""
+    from helpers import checkpoint, fit
+
+    model = Deep()
+    fit("run", "train.max_steps=2", "hardware.shard_size=all", model=model)
+    torch.testing.assert_close(model.state_dict(), checkpoint("run")["model"], rtol=0, atol=0)
+    assert model(torch.ones(2, 3, dtype=torch.long)).isfinite().all()
+
+
 class Cramped(Classification):
     """Runs out of memory above `room` samples, from step `since` on and on one rank, after the model has run."""
 

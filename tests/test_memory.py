@@ -4,9 +4,11 @@ import signal
 
 import pytest
 import torch
+from deep import Deep
 from helpers import GAN, assert_same_run, checkpoint, command, fit, hook, lines, summary
 
 import trainer
+from trainer.engine import recompute
 
 NOISY = ["model=deep", "model.dropout=0.2", "model.batchnorm=true", "train.max_steps=4", "train.ema_decay=0.5"]
 CRAMPED = [*NOISY, "task=cramped", "train.effective_batch_size=20"]
@@ -27,6 +29,20 @@ def test_recomputing_keeps_fewer_activations():
         return sum(sizes)
 
     assert kept("hardware.recompute=true") < 0.35 * kept()
+
+
+def test_a_given_model_recomputes_for_that_run_only():
+    fit("run", "train.max_steps=1", "hardware.recompute=true", model=(model := Deep()))
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_torch_is_shown_a_named_input_and_so_the_device_of_its_generator(monkeypatch):
+    seen, block, x = [], torch.nn.Linear(2, 2), torch.ones(2)
+    run = torch.utils.checkpoint.checkpoint
+    monkeypatch.setattr(recompute, "checkpoint", lambda f, *args, **how: seen.extend(args) or run(f, *args, **how))
+    recompute.recompute([block])
+    block(input=x).sum().backward()
+    assert seen[0] is x and block.weight.grad.tolist() == [[1, 1], [1, 1]]
 
 
 class Noisy(torch.nn.Linear):

@@ -3,14 +3,17 @@
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torchvision
 from deep import Deep, Planted
-from helpers import assert_close_runs, assert_same_run, checkpoint, column, command, fit, lines
+from helpers import ENV, assert_close_runs, assert_same_run, checkpoint, column, command, fit, lines
 from safetensors.torch import load_file
+from test_processes import LOOPBACK, free_port
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import trainer
@@ -135,6 +138,7 @@ def test_single_layers_are_sharded_too():
         (["model.fault=order"], "One rank is about to gather blocks.1, and another to gather blocks.2"),
         (["model.fault=penalty"], "takes a gradient through blocks.2"),
         (["model.fault=decay"], "whole only inside that block's own forward"),
+        (["hooks.w={_target_:deep.Weigher,whole:false}"], "one rank's rows alone"),
         (["optimizer=rmsprop", "optimizer._target_=torch.optim.Adafactor"], "Adafactor is not known to be right"),
         (["hardware.shard_size=3"], "does not divide the 2 rank"),
         (["hardware.shard_modules=blocs.*"], "Did you mean blocks.*"),
@@ -150,6 +154,25 @@ def test_what_the_refusals_advise_gives_the_same_run():
     fit("one", *common)
     fit("two", *common, "hardware=fsdp_cpu", "hardware.shard_modules=[blocks.2]", "hardware.trust_optimizer=true")
     assert_close_runs("one", "two")
+
+
+def test_a_hook_takes_the_norm_of_a_whole_weight():
+    result = fit("run", "model=deep", "train.max_steps=1", "hooks.w={_target_:deep.Weigher,whole:true}", *THREE)
+    assert result["val/norm"] == pytest.approx(checkpoint("run")["model"]["blocks.1.up.weight"].norm().item())
+
+
+def test_a_given_model_is_whole_and_trained_after_a_launchers_ranks_have_sharded_it():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    script = [
+        f"--master-port={free_port()}",
+        "--no-python",
+        sys.executable,
+        "-c",
+        "import deep; deep.fit_given_model()",
+    ]
+    subprocess.run([*launcher, *script], env=ENV | LOOPBACK, check=True, timeout=200)
+    with pytest.raises(trainer.UsageError, match=r"trainer-export run/checkpoints/step_00000002 weights\.safetensors"):
+        trainer.load("run")
 
 
 @pytest.mark.parametrize(

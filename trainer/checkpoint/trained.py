@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import random
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -50,6 +51,9 @@ def trained_model(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
     """Builds the model of the checkpoint `state`, which was read from `path`, and gives it its weights."""
     node, weights = restored(state["config"])["model"], model_weights(state, path, ema)
     by_hand = f"model.load_state_dict(torch.load({str(path)!r})[{'ema' if ema else 'model'!r}])"
+    if path.is_dir():  # torch.load reads no folder
+        export = f"trainer-export {shlex.quote(str(path))} weights.safetensors{' --ema' if ema else ''}"
+        by_hand = f"model.load_state_dict(safetensors.torch.load_file('weights.safetensors')), after `{export}`"
     if "_target_" not in node:
         raise UsageError(
             f"This run's model, a {node.get('given')}, was given to trainer.fit as an object, so only its weights "

@@ -25,7 +25,7 @@ def _without_buffers(forward: Any, buffers: Buffers, /, *args: Any, **kwargs: An
     """torch puts the random generators back itself, so dropout draws the same masks."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    return _checkpoint(forward, args, kwargs)
 
 
 def _with_buffers(forward: Any, buffers: Buffers, /, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +35,13 @@ def _with_buffers(forward: Any, buffers: Buffers, /, *args: Any, **kwargs: Any) 
     if torch.compiler.is_compiling():  # the compiler cannot follow the exchange of buffers
         return torch.compiler.disable(_with_buffers)(forward, buffers, *args, **kwargs)
     contexts = contextlib.nullcontext(), _Rewound(buffers)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
+    return _checkpoint(forward, args, kwargs, context_fn=lambda: contexts)
+
+
+def _checkpoint(forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:
+    """torch puts back the generators of those devices only on which it finds a positional argument."""
+    named, count = [value for value in kwargs.values() if isinstance(value, Tensor)], len(args)
+    return checkpoint(lambda *given: forward(*given[:count], **kwargs), *args, *named, use_reentrant=False, **options)
 
 
 class _Rewound:

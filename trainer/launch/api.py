@@ -9,7 +9,6 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from trainer.checkpoint.store import has_checkpoint
 from trainer.config.adopt import adopt
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import plain_list
@@ -38,11 +37,10 @@ def fit(overrides: Sequence[str] | DictConfig, model: Any, train_data: Any, val_
     if outcome.status == "failed":
         show_error(outcome)
         raise RunError(outcome.error)
-    if model is not None and outcome.folder is not None and not outcome.trained_here and has_checkpoint(outcome.folder):
-        from trainer.checkpoint.weights import load_weights, read_weights
+    if model is not None and outcome.folder is not None and not outcome.trained_here:
+        from trainer.launch.given_model import take_trained_weights
 
-        path, state = read_weights(outcome.folder)
-        load_weights(getattr(model, "_orig_mod", model), state["model"], str(path))
+        take_trained_weights(model, outcome.folder)
     if outcome.status != "finished" and outcome.stop > QUIET:
         # The run is saved; a script's loop over runs must not carry on as if nothing had been asked.
         raise KeyboardInterrupt if outcome.stop == 130 else SystemExit(outcome.stop)

@@ -10,6 +10,7 @@ from typing import Any
 from trainer.checkpoint import store
 from trainer.checkpoint.resume import Start, reopen
 from trainer.config.instantiate import instantiate
+from trainer.config.plan import shard_size
 from trainer.data.workers import explain_worker_death
 from trainer.engine.auto_batch import advice, is_out_of_memory
 from trainer.engine.build import build
@@ -22,6 +23,7 @@ from trainer.errors import RunError, UsageError
 from trainer.hardware.device import use_device
 from trainer.hardware.launcher import Place, submitit_job
 from trainer.hardware.ranks import Ranks
+from trainer.launch.given_model import keeping_forwards, stand_in_for, take_trained_weights
 from trainer.launch.job import Job, Outcome
 from trainer.secrets import redact
 from trainer.stop import Stop, catch_signals
@@ -49,7 +51,11 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
                 folder = cleanup.enter_context(contextlib.closing(RunFolder(job.start.folder)))
             start, resumption = reopen(job.start, ranks)
             trackers = _chosen_trackers(job) if is_first else []
-            run = build(start.config, job.given, ranks, device, resumption)
+            model = job.given.get("model") if place.store_file is None else None  # else it is a copy already
+            has_stand_in = model is not None and shard_size(config, ranks.size) > 1
+            given = {**job.given, "model": stand_in_for(model)} if has_stand_in else job.given
+            cleanup.enter_context(keeping_forwards(model))
+            run = build(start.config, given, ranks, device, resumption)
             cleanup.callback(lambda: run.batches.close())
             ranks.maximum([0])  # no folder until every rank has been built
             if is_first:
@@ -91,6 +97,8 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
             record.say(_closing_words(job, run, summary, info.folder))
             # A sweep's next job must not start on one rank while another has been told to stop.
             stopping = ranks.maximum([stopping or stop.code])[0]
+            if has_stand_in:
+                take_trained_weights(model, info.folder)
             failed = False
             summary = strict(record.completed(summary))
             return Outcome(
