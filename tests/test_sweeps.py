@@ -3,6 +3,7 @@ import os
 import shlex
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -131,6 +132,15 @@ def test_parallel_jobs_stop_on_a_signal_and_give_what_they_give_alone(hardware):
     assert command(*[word for word in words if "launcher" not in word], "resume=auto") == 0
     fit("alone", *common)
     assert_same_run("alone", "sweep/0")
+
+
+def test_a_signal_to_the_group_lets_a_job_save_beside_an_idle_worker():
+    words = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "task=scripted", "train.max_steps=8,1000"]
+    process = launch(*SWEEP, *words, env={"TOY_PAUSE": "0.2"})
+    wait_for(lambda: "Run folder" in process.shown() and Path("sweep/1/metrics.jsonl").exists())
+    time.sleep(1)  # for the first worker to leave its job
+    os.killpg(process.pid, signal.SIGTERM)
+    assert process.wait(timeout=60) == 143 and statuses() == ["finished", "stopped"], process.shown()
 
 
 @pytest.mark.parametrize(

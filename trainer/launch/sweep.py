@@ -136,6 +136,8 @@ class Sweep:
         try:
             results = launch(jobs, first)
         except Exception as error:  # as when there is no sbatch, or a job is killed
+            if read_marker(task.marker) > QUIET:  # by the signal that stops the sweep
+                raise _Stopped from error
             raise RunError(f"The launcher failed: {str(error).strip() or repr(error)}") from error
         for number, (lines, config, result) in enumerate(zip(jobs, configs, results, strict=True), first):
             outcome: Outcome = result.return_value

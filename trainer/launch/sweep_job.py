@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from trainer.hardware.share import claim_gpus
 from trainer.launch.job import Caller, InSweep, Outcome, is_first_rank, prepare
 from trainer.launch.ranks import record_failure, run_ranks, show_error
 from trainer.secrets import redact
-from trainer.stop import QUIET, catch_signals, read_marker
+from trainer.stop import QUIET, SIGNALS, catch_signals, read_marker
 from trainer.tracking.console import say
 from trainer.tracking.folder import holds_run
 
@@ -37,12 +37,15 @@ class SweepTask:
     swept: list[str]  # the keys in which the jobs differ
     marker: Path  # in the sweep's folder
     fail_fast: bool = False
+    sweep_pid: int = field(default_factory=os.getpid)
 
     def name(self, lines: list[str]) -> str:
         """The overrides by which a job differs from the others."""
         return " ".join(line for line in redact(lines) if line.lstrip("+~").partition("=")[0] in self.swept)
 
     def __call__(self, config: DictConfig) -> Outcome:
+        if os.getpid() != self.sweep_pid and submitit_job() is None:
+            _outlast_one_signal()
         hydra = HydraConfig.get()
         lines, folder = plain_list(hydra.overrides.task), Path(hydra.runtime.output_dir)
         if hydra.output_subdir is not None and is_first_rank():
@@ -100,6 +103,14 @@ def leave_marker(marker: Path, code: int) -> None:
     if code > read_marker(marker):
         with contextlib.suppress(OSError):
             marker.write_text(str(code))
+
+
+def _outlast_one_signal() -> None:
+    """For a worker between its jobs. If it died of a signal to the group, joblib would kill the others as they save."""
+    if threading.current_thread() is threading.main_thread():
+        for number in SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda number, _: signal.signal(number, signal.SIG_DFL))
 
 
 @contextlib.contextmanager
