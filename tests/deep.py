@@ -49,6 +49,8 @@ class Deep(nn.Module):
             x = x + torch.autograd.grad(x.sum(), self.embedding.weight, create_graph=True)[0].mean()
         if self.fault == "decay" and self.training:
             x = x + self.blocks[1].up.weight.square().sum()
+        if self.fault == "number" and self.training:
+            x = x / self.blocks[1].up.weight.detach().norm().item()
         return self.head(x)
 
 

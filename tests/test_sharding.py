@@ -117,9 +117,11 @@ def test_a_resume_passes_over_damage_and_the_remains_of_a_kill(runs, harm, capfd
     content[content.index(b"FB", content.index(b"data/0", piece["start"])) + 100] ^= 1
     (newest / piece["file"]).write_bytes(content) if harm == "flipped" else (newest / piece["file"]).unlink()
     shutil.copytree(saved / "best", saved / ".best.9.partial")
-    (saved / "best").rename(saved / ".best.replaced")
+    for name in ("best", "step_00000004"):
+        (saved / name).rename(saved / f".{name}.replaced")
     trainer.fit(["resume=run", "checkpoint.keep=1"])
     assert_same_run("run", runs / "three")
+    assert "step_00000004" in capfd.readouterr().out
     assert sorted(path.name for path in saved.iterdir()) == ["best", "step_00000008", "step_00000008.damaged"]
 
 
@@ -138,6 +140,7 @@ def test_single_layers_are_sharded_too():
         (["model.fault=order"], "One rank is about to gather blocks.1, and another to gather blocks.2"),
         (["model.fault=penalty"], "takes a gradient through blocks.2"),
         (["model.fault=decay"], "whole only inside that block's own forward"),
+        (["model.fault=number"], "one rank's rows alone"),
         (["hooks.w={_target_:deep.Weigher,whole:false}"], "one rank's rows alone"),
         (["optimizer=rmsprop", "optimizer._target_=torch.optim.Adafactor"], "Adafactor is not known to be right"),
         (["hardware.shard_size=3"], "does not divide the 2 rank"),

@@ -60,8 +60,9 @@ def tidy(folder: Path, damaged: list[Path]) -> None:
         elif path in damaged:
             _erase(path.with_suffix(".damaged"))
             path.replace(path.with_suffix(".damaged"))
-    if (best := best_checkpoint(folder)) and best.name == _BEST[-1]:
-        best.replace(best.with_name(_BEST[1]))
+    for aside in [path for path in _files(folder) if path.match(".*.replaced")]:
+        path = aside.with_name(aside.stem[1:])
+        _remove(aside) if path.exists() or path.with_suffix(".pt").exists() else aside.replace(path)
 
 
 def load(path: Path, verify: bool = True) -> dict[str, Any]:
@@ -166,8 +167,9 @@ def _files(folder: Path) -> list[Path]:
 
 def _step_files(folder: Path) -> list[Path]:
     """Oldest first."""
-    files = [path for path in _files(folder) if re.fullmatch(r"step_\d+(\.pt)?", path.name)]
-    return sorted(files, key=lambda path: int(path.stem[5:]))
+    found = (re.fullmatch(r"step_(\d+)(\.pt)?|\.step_(\d+)\.replaced", path.name) for path in _files(folder))
+    ordered = sorted((int(match[1] or match[3]), not match[3], match[0]) for match in found if match)
+    return [folder / _FOLDER / name for *_, name in ordered]
 
 
 def _erase(path: Path) -> None:

@@ -1,7 +1,6 @@
 """Users' hooks: their two events, and the small view of the run that they are given."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -126,7 +125,7 @@ class Hooks:
         failures, results = Failures(self._ranks), {}
         seed_all(derive("hook", self._seed, name, event, run.step), run.device)
         run._sharded_twin = self._twin
-        with failures.catching(f"hooks.{name}.{event}"), _reading(run._learner), torch.no_grad():
+        with failures.catching(f"hooks.{name}.{event}"), run._learner.layout.reading(), torch.no_grad():
             returned = getattr(self._hooks[name], event)(run)
             if event == "after_evaluation" and returned is not None:
                 if not isinstance(returned, Mapping):
@@ -158,16 +157,6 @@ class Hooks:
         states = state["ranks"][self._ranks.rank if len(state["ranks"]) == self._ranks.size else 0]
         for name in states.keys() & self._hooks.keys():
             self._hooks[name].load_state_dict(states[name])
-
-
-@contextlib.contextmanager
-def _reading(learner: Learner) -> Iterator[None]:
-    with learner.layout.reading(), contextlib.ExitStack() as guards:
-        if learner.layout.shards > 1:
-            from trainer.hardware.sharding.partial_numbers import refusing_partial_numbers
-
-            guards.enter_context(refusing_partial_numbers())
-        yield
 
 
 def _pixels(images: Tensor) -> np.ndarray:

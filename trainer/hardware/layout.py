@@ -34,6 +34,10 @@ class Layout:
         """Returns the L2 norm over the whole of tensors that are laid out like parameters."""
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors))))
 
+    def guarding(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, code that would take a part of a parameter for the whole gets an error."""
+        return contextlib.nullcontext()
+
     def reading(self) -> contextlib.AbstractContextManager[None]:
         """Inside, each rank may call the model as often as it likes, or not at all, but not train it."""
         return contextlib.nullcontext()

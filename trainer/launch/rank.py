@@ -80,6 +80,7 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
             savers = ranks.new_host_group() if run.learner.layout.shards > 1 else None
             writer = store.Writer(info.folder, config.checkpoint.keep, savers)
             cleanup.callback(writer.close)
+            cleanup.enter_context(run.learner.layout.guarding())
 
             loop = Loop(run, record, writer, redact(start.overrides), stop)
             stopping = (

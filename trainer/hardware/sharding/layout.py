@@ -18,6 +18,7 @@ from trainer.hardware.parallel import Parallel
 from trainer.hardware.ranks import Ranks
 from trainer.hardware.sharding.lockstep import Gather, Lockstep, Reduce
 from trainer.hardware.sharding.parallel import Sharded
+from trainer.hardware.sharding.partial_numbers import refusing_partial_numbers
 from trainer.optim.dtypes import DTYPES
 from trainer.optim.shards import is_sharded, local, row_bounds
 
@@ -157,6 +158,9 @@ class ShardedLayout(Layout):
         spread, whole = (Layout.norm(self, self.local(part)).square() if part else zero.clone() for part in parts)
         dist.all_reduce(spread, group=self._mesh.get_group("shards"))
         return (spread + whole).sqrt()
+
+    def guarding(self) -> contextlib.AbstractContextManager[None]:
+        return refusing_partial_numbers()
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

@@ -23,7 +23,7 @@ def _if_whole(name: str) -> Callable[[DTensor], Any]:
     def read(tensor: DTensor) -> Any:
         if not all(placement.is_replicate() for placement in tensor.placements):
             raise UsageError(
-                "it reads a number from a sharded weight, and would get that of one rank's rows alone. "
+                "A number is read from a sharded weight, and would be that of one rank's rows alone. "
                 "Take the weight's full_tensor() first, on every rank."
             )
         return getattr(tensor.to_local(), name)()
