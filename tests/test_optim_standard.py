@@ -64,9 +64,13 @@ def test_the_fused_kernel_is_used_on_a_cpu(monkeypatch, target, kernel):
 @pytest.mark.parametrize(("ours", "torchs"), [(AdamW, torch.optim.AdamW), (SGD, torch.optim.SGD)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_weights_follow_torch(ours, torchs, dtype):
-    a, b = ([nn.Parameter(torch.ones(100, dtype=dtype))] for _ in range(2))
-    step_together((ours(a, lr=0.1), torchs(b, lr=0.1)), [5, 6])
-    torch.testing.assert_close(a, b, atol=0.02, rtol=0)
+    a, b = nn.Parameter(torch.ones(100, dtype=dtype)), nn.Parameter(torch.ones(100))  # torch's can overflow in fp16
+    pair = ours([a], lr=0.1), torchs([b], lr=0.1)
+    for gradient in torch.randn(2, 100, generator=torch.Generator().manual_seed(5)).to(dtype):
+        a.grad, b.grad = gradient, gradient.float()
+        for optimizer in pair:
+            optimizer.step()
+    torch.testing.assert_close(a.float(), b, atol=0.02, rtol=0)
 
 
 def test_hooks_see_what_is_loaded():

@@ -82,13 +82,19 @@ def write(state: dict[str, Any], folder: Path, group: Any) -> dict[str, Any] | N
     keys: dict[int, str] = {}  # a tied tensor is written once
     tensors: dict[str, Tensor] = {}
     _mapped(state, is_sharded, lambda key, tensor: tensors.setdefault(keys.setdefault(id(tensor), key), tensor))
+    files = {}  # where each piece lies, which torch 2.11 leaves out of the metadata that it returns
+
+    class Writer(dcp.FileSystemWriter):
+        def finish(self, metadata: Any, results: Any) -> None:
+            files.update({(one.index.fqn, one.index.offset): one.storage_data for rank in results for one in rank})
+            super().finish(metadata, results)
+
     try:
-        metadata = dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), process_group=group)
+        metadata = dcp.save(tensors, storage_writer=Writer(folder), process_group=group)
     except dcp.CheckpointException as error:
         raise _cause(error) from None
     if group.rank():
         return None
-    files = {(index.fqn, index.offset): where for index, where in metadata.storage_data.items()}
     for name in {where.relative_path for where in files.values()}:
         (folder / name).stat()  # it fails if the machines share no file system
 

@@ -99,7 +99,8 @@ class Context:
     def _signed_24_bits(self, sizes: tuple[int, ...]) -> Tensor:
         """Whole numbers in [−2²³, 2²³) as float32, which holds them exactly."""
         count = math.prod(sizes)
-        halves = self._bits((count + 1) // 2).view(torch.int32)[:, :count]  # (B, count)
+        words = self._bits((count + 1) // 2)  # flattened, or torch 2.11 cannot compile the view
+        halves = words.flatten().view(torch.int32).view(len(words), 2 * words.shape[1])[:, :count]  # (B, count)
         return (halves >> 8).float().reshape(len(halves), *sizes)
 
 

@@ -85,13 +85,16 @@ class SGD(_Fused, torch.optim.SGD):
                 for p, row in zip(subset, rows, strict=True):
                     row.append(self._momentum(p, "momentum_buffer", group))
             for _, (grads, weights, *buffers) in uniform_batches(rows):
+                options = _kernel_options(self, group, params)
+                if weights[0].is_cpu and weights[0].itemsize == 2 and torch.__version__ < "2.14":
+                    options["fused"] = None  # in torch 2.11, that kernel gets most 16-bit weights wrong
                 sgd(
                     weights,
                     grads,
                     [*buffers[0]] if buffers else [],
                     dampening=dampening,
                     **{key: group[key] for key in ("lr", "weight_decay", "momentum", "nesterov", "maximize")},
-                    **_kernel_options(self, group, params),
+                    **options,
                 )
 
 
