@@ -100,7 +100,7 @@ def write(state: dict[str, Any], folder: Path, group: Any) -> dict[str, Any] | N
 
     def note(_: str, tensor: Tensor) -> dict[str, Any]:
         key, pieces = keys[id(tensor)], []
-        for chunk in metadata.state_dict_metadata[key].chunks:  # type: ignore[union-attr]
+        for chunk in metadata.state_dict_metadata[key].chunks:
             if chunk.sizes.numel():
                 where = files[key, chunk.offsets]
                 place = {"file": where.relative_path, "start": where.offset, "length": where.length}

@@ -129,8 +129,9 @@ def _starts(config: Config, tune: list[str], name: str) -> dict[str, float]:
     """Returns the value of each tuned key that this candidate has. A rate that comes from `blr` is worked out."""
     values = dict(flatten(config.model_dump()))
     batch = config.train.effective_batch_size or plan_batch(config, ranks=1).effective
-    for prefix, owner in {"": config, **{f"phases.{key}.": phase for key, phase in config.phases.items()}}.items():
-        values[f"{prefix}optimizer.lr"] = float(f"{peak_lr(config, owner.optimizer, batch)[0]:.12g}")
+    optimizers = {f"phases.{key}.": phase.optimizer for key, phase in config.phases.items()}
+    for prefix, optimizer in {"": config.optimizer, **optimizers}.items():
+        values[f"{prefix}optimizer.lr"] = float(f"{peak_lr(config, optimizer, batch)[0]:.12g}")
     starts = {key: values[key] for key in tune if key in values}
     for key, value in starts.items():
         if type(value) not in (int, float) or not value > 0:

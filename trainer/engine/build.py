@@ -52,8 +52,8 @@ def build(config: Config, given: Mapping[str, Any], ranks: Ranks, device: Device
         for module, part in ((learner.model, "model"), (learner.task_module, "task")):
             load_weights(module, revived(resumed.state[part]), str(resumed.path))
     has_all_weights = initial is not None and _start_from(learner, *initial, notes)
-    module = None if is_outline else _compiled(config, learner, data)
-    phases = build_phases(config, plan, learner, module, data, seen, resumed, notes)
+    runnable = None if is_outline else _compiled(config, learner, data)
+    phases = build_phases(config, plan, learner, runnable, data, seen, resumed, notes)
     ranks.copy_from_first(learner.buffers())  # DDP and FSDP have shared the parameters out
 
     moving = {p for phase in phases for p in phase.moving_parameters()}

@@ -61,7 +61,7 @@ class Ranks:
         if shards == self.size:
             return DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("shards",))  # type: ignore[arg-type]
         grid, timeout = torch.arange(self.size, device="cpu").view(-1, shards), timedelta(seconds=self._timeout_seconds)
-        groups = [dist.new_subgroups_by_enumeration(lines.tolist(), timeout)[0] for lines in (grid.T, grid)]
+        groups: Any = [dist.new_subgroups_by_enumeration(lines.tolist(), timeout)[0] for lines in (grid.T, grid)]
         return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("replicas", "shards"))
 
     def _meet(self, introduction: dict[str, str]) -> list[dict[str, str]]:

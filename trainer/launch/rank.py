@@ -102,9 +102,8 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
                 take_trained_weights(model, info.folder)
             failed = False
             summary = strict(record.completed(summary))
-            return Outcome(
-                summary["status"], folder and folder.path, summary, stopping, signals=frozenset(stop.signals)
-            )
+            path = folder.path if folder else None
+            return Outcome(summary["status"], path, summary, stopping, signals=frozenset(stop.signals))
         except Exception as error:
             batch, step = (None, None) if record is None else (run.plan.batch, run.progress.step)
             told = advice(error, batch, config.train.batch_size == "auto") if is_out_of_memory(error) else error
@@ -115,7 +114,7 @@ def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, 
                 with contextlib.suppress(RunError):  # the disk may be what failed
                     record.update_summary(summary)
                 record.finish(summary, store.best_checkpoint(record.folder), stop.is_urgent)
-                outcome.status, outcome.folder = "failed", folder and folder.path
+                outcome.status, outcome.folder = "failed", folder.path if folder else None
                 outcome.summary = strict(record.completed(summary))
             outcome.exception = error
             return outcome

@@ -1,5 +1,6 @@
 """A small decoder-only transformer. Shapes: B batch, T time, C channels, H heads, D = C / H, V vocabulary."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def _squared_relu(x: Tensor) -> Tensor:
     return x.relu().square() if torch.compiler.is_compiling() else _SquaredReLU.apply(x)
 
 
-_ACTIVATIONS = {"gelu": F.gelu, "relu2": _squared_relu}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": _squared_relu}
 
 
 class _Attention(nn.Module):

@@ -63,11 +63,11 @@ def mkl_sgemm_batch() -> Callable[..., None] | None:
     return getattr(ctypes.CDLL(torch._C.__file__), "cblas_sgemm_batch", None)
 
 
-def quick_adamw(*columns: list[torch.Tensor], fused: bool | None, **settings: Any) -> None:
+def quick_adamw(*columns: Any, fused: bool | None, **settings: Any) -> None:
     """torch's functional `adamw`. For fused steps on a CPU it calls the kernel, at half the cost for small tensors."""
     is_plain = fused and settings["grad_scale"] is settings["found_inf"] is None and not torch.compiler.is_compiling()
     if is_plain and isinstance(settings["lr"], float) and all(weight.is_cpu for weight in columns[0]):
         torch._foreach_add_(columns[-1], _ONE, alpha=1.0)  # the steps; a number would be wrapped anew for each
         torch._fused_adamw_(*columns, **settings)
     else:
-        adamw(*columns, fused=fused, **settings)
+        adamw(*columns, **settings | {"fused": fused})

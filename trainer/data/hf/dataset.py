@@ -54,7 +54,7 @@ def hf_dataset(
     fraction = check.fraction("val_fraction", _VAL_FRACTION if val_fraction is None else val_fraction)
 
     arguments = {"name": name, "data_files": data_files, "streaming": streaming, **(options or {})}
-    train, val = load_tables(str(path), val_path and str(val_path), str(split), val_split, arguments)
+    train, val = load_tables(str(path), str(val_path) if val_path else None, str(split), val_split, arguments)
     if val_fraction and (val or streaming):
         cause = (
             f"validation is on {val.name}" if val else "a stream has no known length. Use data.val_split or val_path"
