@@ -70,4 +70,4 @@ def quick_adamw(*columns: Any, fused: bool | None, **settings: Any) -> None:
         torch._foreach_add_(columns[-1], _ONE, alpha=1.0)  # the steps; a number would be wrapped anew for each
         torch._fused_adamw_(*columns, **settings)
     else:
-        adamw(*columns, **settings | {"fused": fused})
+        adamw(*columns, fused=fused, **settings)  # type: ignore[misc]
