@@ -1,5 +1,6 @@
 """Takes a language model with a large vocabulary apart into its body and its head, where that changes no logit."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,7 +46,9 @@ class LargeHead:
         if hidden.shape[:-1] != targets.shape:
             raise misfit(hidden, targets, "one target for each token")
         # Compiled, the loop over chunks would be unrolled, and made anew for every number of targets.
-        loss = torch.compiler.disable(chunked_cross_entropy) if torch.compiler.is_compiling() else chunked_cross_entropy
+        # torch 2.11 also gives it zero gradients, and may compile it although this very function is not compiled.
+        may_compile = "torch._dynamo" in sys.modules
+        loss = torch.compiler.disable(chunked_cross_entropy) if may_compile else chunked_cross_entropy
         return loss(hidden, head, targets, self._squash, smoothing, model.training)
 
 
