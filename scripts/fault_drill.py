@@ -25,7 +25,7 @@ TESTS = Path(__file__).resolve().parents[1] / "tests"
 COMMON = [
     *("optimizer=gmuon", "train.effective_batch_size=8", "train.batch_size=2", "train.ema_decay=0.9"),
     *("log.every=3", "eval.every=7", "eval.max_samples=8", "checkpoint.every=2", "wandb.mode=disabled"),
-    "hardware.threads=1",
+    *("hardware.threads=1", "log.sample_tokens=0"),
 ]
 GPT = ["model.n_layer=2", "model.n_embd=32", "model.dropout=0.1", "data.block_size=16"]
 GAN = [f"--config-dir={TESTS / 'conf'}", "data=points", "model=small", "task=gan", "phases.critic.start_step=9"]
@@ -36,7 +36,6 @@ DRILLS = {
     "shards": [*GPT, "hardware=fsdp_cpu"],
     "gan": [*GAN, "hardware=cpu"],
 }
-STEPS_PER_KILL = 40
 TIMINGS = ("samples_per_s", "tokens_per_s", "train_seconds")
 
 
@@ -58,8 +57,8 @@ def result(folder: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     return [{key: value for key, value in line.items() if key not in TIMINGS} for line in lines], tensors
 
 
-def drill(root: Path, name: str, kills: int, chance: random.Random) -> None:
-    steps = STEPS_PER_KILL * (kills + 2)
+def drill(root: Path, name: str, kills: int, steps_per_kill: int, chance: random.Random) -> None:
+    steps = steps_per_kill * (kills + 2)
     overrides = [*DRILLS[name], f"train.max_steps={steps}"]
     unbroken, broken = root / f"unbroken_{name}", root / f"broken_{name}"
     if launch(unbroken, overrides).wait():
@@ -93,12 +92,13 @@ def drill(root: Path, name: str, kills: int, chance: random.Random) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--steps-per-kill", type=int, default=40)
     parser.add_argument("--drills", nargs="+", choices=DRILLS, default=list(DRILLS))
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
         for name in arguments.drills:
-            drill(Path(root), name, arguments.kills, random.Random(arguments.seed))
+            drill(Path(root), name, arguments.kills, arguments.steps_per_kill, random.Random(arguments.seed))
 
 
 if __name__ == "__main__":

@@ -259,5 +259,7 @@ def test_compile_works_with_ranks_accumulation_and_resume():
 
 
 def test_the_fault_drill():
-    shown = ended(Forked([ROOT / "scripts" / "fault_drill.py", "--kills", "2", "--seed", "0"]))
+    shown = ended(
+        Forked([ROOT / "scripts" / "fault_drill.py", "--kills", "2", "--steps-per-kill", "10", "--seed", "0"])
+    )
     assert shown.count("2 kills") == 4, shown
