@@ -1,7 +1,6 @@
 """A small decoder-only transformer. Shapes: B batch, T time, C channels, H heads, D = C / H, V vocabulary."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,21 +49,9 @@ def _delay(x: Tensor, distance: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.ndim - 2) + (distance, -distance))
 
 
-class _SquaredReLU(torch.autograd.Function):
-    """From So et al., arXiv 2109.08668. It makes one new tensor each way, where autograd would make six in all."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return x.relu().mul_(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return ctx.saved_tensors[0].relu().mul_(grad).mul_(2)
-
-
 def _squared_relu(x: Tensor) -> Tensor:
-    return x.relu().square() if torch.compiler.is_compiling() else _SquaredReLU.apply(x)
+    """From So et al., arXiv 2109.08668."""
+    return x.relu().square()
 
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": _squared_relu}
