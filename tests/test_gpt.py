@@ -28,24 +28,32 @@ def plain_logits(model, tokens, shift):
     x = model.embedding(tokens) + model.lookback[0](torch.tensor([0, *tokens[:-1]]))
     distances = [0] * 8 + {1: [1] * 8, 3: [1, 1, 1, 2, 2, 2, 3, 3]}[shift]
     for block in model.blocks:
-        q, k, v = block.attention.qkv(block.attention_norm(x)).view(-1, 3, 2, 8).unbind(1)
-        q, k = turned(q), turned(k)
-        weights = [((k[: t + 1] * q[t]).sum(-1, keepdim=True) / 8**0.5).softmax(0) for t in range(len(x))]
-        x = x + block.attention.out(torch.stack([(w * v[: len(w)]).sum(0).flatten() for w in weights]))
+        if block.attention is not None:
+            q, k, v = block.attention.qkv(block.attention_norm(x)).view(-1, 3, 2, 8).unbind(1)
+            q, k = turned(q), turned(k)
+            weights = [((k[: t + 1] * q[t]).sum(-1, keepdim=True) / 8**0.5).softmax(0) for t in range(len(x))]
+            x = x + block.attention.out(torch.stack([(w * v[: len(w)]).sum(0).flatten() for w in weights]))
         padded = F.pad(block.mlp_norm(x), (0, 0, 3, 0))
         shifted = torch.stack([padded[3 + t - torch.tensor(distances), range(16)] for t in range(len(x))])
         x = x + block.down(block.up(shifted).clamp(min=0) ** 2)
     return model.head(model.norm(x))
 
 
-@pytest.mark.parametrize(("shift", "length"), [(1, 7), (3, 7), (3, 2), (3, 1)])
-def test_token_shift_and_squared_relu_give_the_plain_logits_and_gradients(shift, length):
-    model, tokens = awake(lookback=1, token_shift=shift, activation="relu2"), torch.randint(11, (3, length))
+@pytest.mark.parametrize(("shift", "length", "every"), [(1, 7, 1), (3, 7, 2), (3, 2, 1), (3, 1, 1)])
+def test_the_options_give_the_plain_logits_and_gradients(shift, length, every):
+    model = awake(lookback=1, token_shift=shift, activation="relu2", attention_every=every)
+    tokens = torch.randint(11, (3, length))
     found, expected = model(tokens), torch.stack([plain_logits(model, row, shift) for row in tokens])
     torch.testing.assert_close(found, expected)
     weights = torch.randn_like(found)
     gradients = [torch.autograd.grad(logits, list(model.parameters()), weights) for logits in (found, expected)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+def test_blocks_without_attention_have_as_many_weights_in_their_matrices():
+    blocks = GPT(11, n_layer=6, attention_every=3).blocks
+    assert [block.attention is not None for block in blocks] == [False, False, True] * 2
+    assert {sum(p.numel() for p in block.parameters() if p.ndim == 2) for block in blocks} == {12 * 128**2}
 
 
 def test_attention_in_bf16_stays_causal_and_close_to_fp32():
@@ -56,7 +64,9 @@ def test_attention_in_bf16_stays_causal_and_close_to_fp32():
     torch.testing.assert_close(logits.float(), model(tokens), rtol=0, atol=0.03)
 
 
-@pytest.mark.parametrize("bad", [{"activation": "relu"}, {"token_shift": -1}, {"token_shift": 9}])
+@pytest.mark.parametrize(
+    "bad", [{"activation": "relu"}, {"token_shift": -1}, {"token_shift": 9}, {"attention_every": 3}]
+)
 def test_a_bad_option_is_named(bad):
     with pytest.raises(UsageError, match=f"model.{next(iter(bad))}="):
         awake(**bad)

@@ -9,6 +9,8 @@ from helpers import command, fit, launch, lines, summary
 from wandb_standin import KEY, forked_clients, read_offline, server  # noqa: F401
 
 import trainer
+from trainer.tracking import wandb_head_start
+from trainer.tracking.wandb import head_start
 
 pytestmark = pytest.mark.usefixtures("server", "forked_clients")
 
@@ -70,3 +72,23 @@ def test_disabled_imports_no_wandb():
     imported = {line.split("|")[-1].strip() for line in process.communicate()[0].splitlines()}
     assert process.returncode == 0 and "torch" in imported and "wandb" not in imported
     assert not Path("run/wandb").exists()
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_the_process_that_imports_wandb_early_records_the_run_or_is_replaced(dies):
+    with head_start("offline"):
+        [(early, _)] = wandb_head_start._waiting
+        if dies:
+            early.kill()
+            early.wait()
+        fit("run", "wandb.mode=offline", *SHORT)
+    assert early.returncode == (-9 if dies else 0)
+    [saved] = read_offline(Path("run"))
+    assert saved.summary["step"] == 8 and not Path("run/wandb/replay.log").exists()
+
+
+def test_a_refused_run_ends_the_process_that_imports_wandb_early():
+    with head_start("offline"):
+        [(early, _)] = wandb_head_start._waiting
+        assert command("hydra.run.dir=run", "wandb.mode=offline", "+model.no_such_key=1") == 2
+    assert early.returncode == -9 and not Path("run").exists()

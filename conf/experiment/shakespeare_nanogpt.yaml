@@ -15,6 +15,7 @@ model:
   n_embd: 128
   lookback: 1
   token_shift: 2
+  attention_every: 2
   activation: relu2
 optimizer:
   blr: 0.224
@@ -25,8 +26,9 @@ param_groups:
     - {name: head, match: "head.*", lr_scale: 0.4}
 scheduler:
   stage_ratio: [0.025, 0.275, 0.7]
+  final_lr_ratio: 0.15
 train:
-  max_steps: 90
+  max_steps: 80
   effective_batch_size: 16
   clip_grad_norm: null
 eval:

@@ -36,7 +36,7 @@ class Parallel:
     def backward(self, loss: Tensor, weight: float) -> None:
         """Adds the gradient of `weight × loss`. A loss of weight zero may be NaN."""
         if weight and loss.requires_grad:
-            loss.backward(torch.full_like(loss, weight))
+            (loss * weight).backward()  # given a gradient, `backward` would import sympy: half a second
 
     def finish(self) -> None:
         """Completes the exchange of the gradients."""
@@ -87,7 +87,7 @@ class Replicated(Parallel):
         if weight or self._syncs_batchnorm:  # BatchNorm's exchange needs every rank
             if self._overlaps is None:
                 self._in_graph |= leaves(loss)
-            loss.backward(torch.full_like(loss, weight))
+            (loss * weight).backward()
             self._is_exchanged = self._is_armed
 
     def finish(self) -> None:

@@ -1,6 +1,7 @@
 """The ranks of a run: this process alone, one of a launcher's ranks, or the parent of ranks of its own."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 from trainer.config.plan import plan_batch
@@ -12,6 +13,7 @@ from trainer.launch.job import Job, Outcome
 from trainer.launch.requeue import requeue_if_preempted
 from trainer.tracking.console import say
 from trainer.tracking.folder import RunFolder
+from trainer.tracking.wandb import head_start
 
 
 def run_ranks(job: Job) -> Outcome:
@@ -37,15 +39,23 @@ def run_ranks(job: Job) -> Outcome:
 
         outcome = run_local_ranks(job, processes)
     else:
-        with resting_collector():
-            from trainer.launch.rank import run_rank
-
-        outcome = run_rank(job, place, job.new_stop())
-        outcome.trained_here = True
+        outcome = _run_here(job, place)
     if place.rank == 0:
         if outcome.status == "failed" and outcome.folder is not None:
             record_failure(outcome.folder, outcome)
         requeue_if_preempted(job, outcome)
+    return outcome
+
+
+def _run_here(job: Job, place: Place) -> Outcome:
+    has_idle_cores = "torch" not in sys.modules  # its import takes seconds, on one core
+    is_recorded = place.rank == 0 and not job.config.dry_run
+    with head_start(job.config.wandb.mode) if has_idle_cores and is_recorded else contextlib.nullcontext():
+        with resting_collector():
+            from trainer.launch.rank import run_rank
+
+        outcome = run_rank(job, place, job.new_stop())
+    outcome.trained_here = True
     return outcome
 
 

@@ -38,9 +38,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _shift(x: Tensor, tokens: int) -> Tensor:
     """Keeps the first half of the channels of x (B, T, C), and shares the rest out among the `tokens` before."""
-    own, rest = x.chunk(2, -1)
-    earlier = [_delay(part, distance) for distance, part in enumerate(rest.tensor_split(tokens, -1), 1)]
-    return torch.cat([own, *earlier], -1)
+    half = x.shape[-1] // 2
+    own, *rest = x.split([half, *(len(range(first, half, tokens)) for first in range(tokens))], -1)
+    return torch.cat([own, *(_delay(part, distance) for distance, part in enumerate(rest, 1))], -1)
 
 
 def _delay(x: Tensor, distance: int) -> Tensor:
@@ -73,22 +73,24 @@ class _Attention(nn.Module):
 
 class _Block(nn.Module):
     def __init__(
-        self, n_embd: int, n_head: int, mlp_ratio: int, dropout: float, activation: str, token_shift: int
+        self, n_embd: int, n_head: int, mlp_ratio: int, dropout: float, activation: str, token_shift: int, attends: bool
     ) -> None:
         super().__init__()
         self.token_shift = token_shift
         # LayerNorm, because RMSNorm has no fused kernel on the CPU.
-        self.attention_norm = nn.LayerNorm(n_embd, bias=False)
-        self.attention = _Attention(n_embd, n_head)
+        self.attention_norm = nn.LayerNorm(n_embd, bias=False) if attends else nn.Identity()
+        self.attention = _Attention(n_embd, n_head) if attends else None
+        hidden = (mlp_ratio if attends else mlp_ratio + 2) * n_embd  # with attention's 4 C² weights, if it has none
         self.mlp_norm = nn.LayerNorm(n_embd, bias=False)
-        self.up = nn.Linear(n_embd, mlp_ratio * n_embd, bias=False)
+        self.up = nn.Linear(n_embd, hidden, bias=False)
         self.activation = _ACTIVATIONS[activation]
-        self.down = nn.Linear(mlp_ratio * n_embd, n_embd, bias=False)
+        self.down = nn.Linear(hidden, n_embd, bias=False)
         self.dropout = nn.Dropout(dropout)
         nn.init.zeros_(self.down.weight)
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), turns))
+        if self.attention is not None:
+            x = x + self.dropout(self.attention(self.attention_norm(x), turns))
         normed = self.mlp_norm(x)
         if self.token_shift:
             normed = _shift(normed, self.token_shift)
@@ -101,6 +103,7 @@ class GPT(nn.Module):
     `lookback` adds to each token's embedding one for each of that many tokens before it. With `token_shift`, half of
     the channels that enter each MLP come from that many tokens before, much as in RWKV (arXiv 2305.13048).
     With characters or bytes, either spares attention from first having to learn where the neighbours are.
+    With `attention_every`, only the last of so many blocks attends, and the others spend those weights on their MLP.
     """
 
     def __init__(
@@ -115,11 +118,13 @@ class GPT(nn.Module):
         lookback: int = 0,
         activation: str = "gelu",
         token_shift: int = 0,
+        attention_every: int = 1,
     ) -> None:
         super().__init__()
         check.counts(vocab_size=vocab_size, n_layer=n_layer, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio)
         check.whole("lookback", lookback, low=0)
         check.whole("token_shift", token_shift, low=0, high=n_embd // 2)
+        check.whole("attention_every", attention_every, high=n_layer)
         check.choice("activation", activation, _ACTIVATIONS)
         if n_embd % (2 * n_head):
             raise UsageError(f"model.n_embd={n_embd} must be a multiple of 2 × model.n_head={n_head}.")
@@ -127,7 +132,8 @@ class GPT(nn.Module):
         self.embedding = nn.Embedding(vocab_size, n_embd)
         self.lookback = nn.ModuleList(nn.Embedding(vocab_size, n_embd) for _ in range(lookback))
         self.blocks = nn.ModuleList(
-            _Block(n_embd, n_head, mlp_ratio, dropout, activation, token_shift) for _ in range(n_layer)
+            _Block(n_embd, n_head, mlp_ratio, dropout, activation, token_shift, number % attention_every == 0)
+            for number in range(1, n_layer + 1)
         )
         self.norm = nn.LayerNorm(n_embd, bias=False)
         self.head = nn.Linear(n_embd, vocab_size, bias=False)

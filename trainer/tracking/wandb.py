@@ -24,6 +24,7 @@ from typing import IO, Any
 from trainer.errors import UsageError
 from trainer.secrets import redact
 from trainer.stop import SIGNALS
+from trainer.tracking import wandb_head_start
 from trainer.tracking.tracker import EVALUATION_PREFIXES, RunInfo, Tracker
 
 _LOCAL_SECONDS = 60.0  # to import the client and write its files, on a busy machine
@@ -44,7 +45,7 @@ class WandbTracker(Tracker):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
-        self._mode = os.environ.get("WANDB_MODE", "") if settings["mode"] == "auto" else settings["mode"]
+        self._mode = _mode(settings["mode"])
         self._queue: IO[bytes] | None = None  # None while W&B is off
         self._client: _Client | None = None
         self._said: set[str] = set()
@@ -70,7 +71,7 @@ class WandbTracker(Tracker):
             self._send("open", job | {"pid": os.getpid(), "signals": SIGNALS, "new_id": os.urandom(6).hex()})
 
     def advance(self, step: int) -> None:
-        if self._queue and not self._client:  # only now, so that its imports do not delay the first update
+        if self._queue and not self._client:  # only now, so that it does not delay the first update
             with self._warn_on_error():
                 self._client = self._launch("client.log", self._mode)
 
@@ -121,9 +122,7 @@ class WandbTracker(Tracker):
         return kept.folder
 
     def _launch(self, log_name: str, mode: str) -> "_Client":
-        env = {name: value for name, value in os.environ.items() if value or not name.startswith("WANDB_")}
-        env.setdefault("WANDB_ERROR_REPORTING", "false")
-        env.pop("WANDB_SERVICE", None)  # a client in the user's own code is none of ours
+        env = _environment()
         env["WANDB_INIT_TIMEOUT"], env["WANDB_FINISH_TIMEOUT"] = map(str, self._timeouts)
         env |= {"WANDB_MODE": mode} if mode else {}
         client = _Client(self._readers.pop(), self._home / log_name, env, self._say_once)
@@ -169,9 +168,14 @@ class _Client:
             self._output = log.open("rb", buffering=0)
             self._output.seek(0, os.SEEK_END)
             # With -P, the script's neighbours (this file!) hide no module. Its own session is safe from Ctrl-C.
-            command = [sys.executable, "-P", str(Path(__file__).with_name("wandb_client.py"))]
-            self._process = subprocess.Popen(
-                command, stdin=queue, stdout=output, stderr=output, env=env, start_new_session=True
+            script = str(Path(__file__).with_name("wandb_client.py"))
+            self._process = wandb_head_start.take(script, queue, output, env) or subprocess.Popen(
+                [sys.executable, "-P", script],
+                stdin=queue,
+                stdout=output,
+                stderr=output,
+                env=env,
+                start_new_session=True,
             )
 
     def read_output(self) -> None:
@@ -203,6 +207,22 @@ class _Client:
     def close(self) -> None:
         with self._output:
             self.stop_after(0)
+
+
+def head_start(mode: str) -> contextlib.AbstractContextManager[None]:
+    """Lets the client of a run within this block import W&B beforehand. `mode` is the config's `wandb.mode`."""
+    return contextlib.nullcontext() if _mode(mode) == "disabled" else wandb_head_start.waiting_process(_environment())
+
+
+def _mode(configured: str) -> str:
+    return os.environ.get("WANDB_MODE", "") if configured == "auto" else configured
+
+
+def _environment() -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if value or not name.startswith("WANDB_")}
+    env.setdefault("WANDB_ERROR_REPORTING", "false")
+    env.pop("WANDB_SERVICE", None)  # a client in the user's own code is none of ours
+    return env
 
 
 def _check_names(settings: Mapping[str, Any]) -> None:
