@@ -26,9 +26,9 @@ param_groups:
     - {name: head, match: "head.*", lr_scale: 0.4}
 scheduler:
   stage_ratio: [0.025, 0.275, 0.7]
-  final_lr_ratio: 0.15
+  final_lr_ratio: 0.08
 train:
-  max_steps: 80
+  max_steps: 82
   effective_batch_size: 16
   clip_grad_norm: null
 eval:

@@ -4,6 +4,7 @@ It runs as a script and imports nothing of the package. It exits with 0 only if 
 """
 
 import contextlib
+import gc
 import html
 import json
 import os
@@ -186,3 +187,4 @@ if __name__ == "__main__":
     except Exception as failure:
         _reply("say", f"W&B failed: {_one_line(failure)}")
         raise
+    gc.freeze()  # the trainer waits for our exit, of which the collector would take most
