@@ -2,8 +2,8 @@
 
     python scripts/benchmark_throughput.py input.txt [--compile] [OVERRIDE ...]
 
-Both are in fp32 and on all cores. A token counts as 6 operations for each weight of a linear layer, and 12 × layers ×
-width × context for attention (as in arXiv 2204.02311). The optimizer's time counts, and its operations do not.
+Both are in fp32 and on all cores. A token counts as 6 operations for each weight of a linear layer, and 12 × width ×
+context for each layer of attention (as in arXiv 2204.02311). The optimizer's time counts, and its operations do not.
 """
 
 import argparse
@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 from _bench import TRAIN, in_turn, report, seconds_per_update, train_quietly
 
-BATCH, CONTEXT, LAYERS, WIDTH, VOCABULARY = 32, 64, 4, 128, 65
-OPERATIONS_PER_TOKEN = 6 * (12 * LAYERS * WIDTH**2 + WIDTH * VOCABULARY) + 12 * LAYERS * WIDTH * CONTEXT
+BATCH, CONTEXT, LAYERS, ATTENDING, WIDTH, VOCABULARY = 32, 64, 4, 2, 128, 65
+OPERATIONS_PER_TOKEN = 6 * (12 * LAYERS * WIDTH**2 + WIDTH * VOCABULARY) + 12 * ATTENDING * WIDTH * CONTEXT
 SIDE = 2048
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from trainer.errors import RunError, UsageError
 from trainer.hardware.device import Device
 from trainer.hardware.launcher import Place, meeting_point
+from trainer.hardware.scheduling import patient_threads
 
 _MEETING_SECONDS = 1800  # at most; ranks that start at all do so within minutes of each other
 # torch raises plain RuntimeErrors for these, in gloo's words, the store's or NCCL's.
@@ -47,12 +48,14 @@ class Ranks:
         self._timeout_seconds = timeout_seconds
         _check_agreement(self._meet(_introduce(device)))
         backend, timeout = "nccl" if device.torch.type == "cuda" else "gloo", timedelta(seconds=timeout_seconds)
-        dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout)
+        with patient_threads() if backend == "gloo" else contextlib.nullcontext():
+            dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout)
         self._host_group = self.new_host_group()
 
     def new_host_group(self) -> Any:
         """Returns a further group between the hosts, for exchanges that are in no fixed order with the others."""
-        return dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout_seconds))
+        with patient_threads():
+            return dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout_seconds))
 
     def mesh(self, device: torch.device, shards: int) -> Any:
         """Returns the DeviceMesh in which each `shards` neighbouring ranks share one copy of a model."""
