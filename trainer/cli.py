@@ -68,7 +68,7 @@ def train(words: list[str]) -> int:
         return 0
     config, request = composer.load(flags.overrides)
     if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
-        from trainer.launch.sweep import Sweep
+        from trainer.launch.sweep import sweep_for
 
         places = {
             "--config-path": flags.config_path,
@@ -76,7 +76,7 @@ def train(words: list[str]) -> int:
             "--config-name": flags.config_name,
         }
         start = [program(), *(f"{flag} {shlex.quote(value)}" for flag, value in places.items() if value)]
-        return Sweep(composer, config, flags.overrides, " ".join(start)).run()
+        return sweep_for(composer, config, flags.overrides, " ".join(start)).run()
 
     from trainer.launch.ranks import show_error
     from trainer.launch.single import run_one

@@ -7,6 +7,7 @@ from typing import Any
 from trainer.errors import UsageError
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
+CAUSAL_LM = "trainer.models.hf.hf_causal_lm"  # its `_target_`, for code that must not import torch
 
 
 def from_pretrained(auto_class: str, key: str, name: str, hint: str = "", **options: Any) -> Any:

@@ -19,7 +19,7 @@ from trainer.config.plan import peak_lr, plan_batch
 from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
 from trainer.launch.job import preview
-from trainer.launch.sweep import MAX_JOBS, count_grid
+from trainer.launch.sweep_size import MAX_JOBS, count_grid
 from trainer.report.text import counted, listed
 from trainer.secrets import redact
 

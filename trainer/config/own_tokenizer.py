@@ -4,9 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from trainer.hugging_face import DEFAULT_MODEL, lacks_tokenizer
+from trainer.hugging_face import CAUSAL_LM, DEFAULT_MODEL, lacks_tokenizer
 
-_MODEL = "trainer.models.hf.hf_causal_lm"
 _CHAT = "trainer.data.text.chat.chat"
 _HF_DATASET = "trainer.data.hf.dataset.hf_dataset"
 _TEXT = "trainer.data.text.text"
@@ -16,7 +15,7 @@ _TOKENISING = (_CHAT, _HF_DATASET, _TEXT)
 def use_own_tokenizer(values: dict[str, Any], typed: Collection[str]) -> None:
     """Sets `tokenizer` in `data`, its sources and its further sets. `typed` has the keys of the command line."""
     model = values["model"]
-    if not isinstance(model, dict) or model.get("_target_") != _MODEL:
+    if not isinstance(model, dict) or model.get("_target_") != CAUSAL_LM:
         return
     name = str(model.get("name", DEFAULT_MODEL))
     if model.get("lora_rank") and (folder := Path(name).expanduser()).is_dir():

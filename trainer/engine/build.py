@@ -61,19 +61,15 @@ def build(config: Config, given: Mapping[str, Any], ranks: Ranks, device: Device
         notes.append(f"{len(frozen)} frozen norm layer(s) keep their statistics, the first being {frozen[0]}")
     trained, decay = [p for p in learner.parameters() if p.requires_grad], config.train.ema_decay
     ema = None if decay is None else Ema(trained, learner.saved_buffers, decay, learner.layout)
-    if ema and placed.twin:
-        placed.twin.attach(learner.layout, ema)  # type: ignore[arg-type]
-    evaluator, hooks = (
-        Evaluator(config, plan, learner, ranks, seen),
-        Hooks(config.hooks, config.seed, ranks, placed.twin),
-    )
+    twin = placed.twin(learner.model, ema) if ema and config.hooks else None
+    evaluator, hooks = Evaluator(config, plan, learner, ranks, seen), Hooks(config.hooks, config.seed, ranks)
     if not is_outline:
         checks.check_objective(config, data, evaluator, hooks, phases)
     notes += checks.cautions(config, plan, data, seen)
 
     progress = _progress(resumed) if resumed else Progress()
     batches = data.training_batches(plan, progress.position)
-    run = Run(config, plan, ranks, data, learner, seen, phases, ema, evaluator, hooks, batches, progress, notes)
+    run = Run(config, plan, ranks, data, learner, seen, phases, ema, twin, evaluator, hooks, batches, progress, notes)
     if resumed:
         run.restore(resumed)
     elif initial is not None and config.eval.only and has_all_weights:

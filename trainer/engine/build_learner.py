@@ -1,9 +1,10 @@
 """Builds the model and the task, and puts them on this rank's device: whole, sharded, or in outline for a dry run."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,9 +15,11 @@ from trainer.config.plan import shard_size
 from trainer.config.schema import Config
 from trainer.data.seeding import seed_all
 from trainer.engine.data import DATA_SIZES, Data
+from trainer.engine.ema import Ema
 from trainer.engine.learner import Learner
 from trainer.engine.probe import Probe, is_lazy, misfit, probe
 from trainer.engine.recompute import recompute
+from trainer.engine.twin import Twin
 from trainer.errors import UsageError
 from trainer.hardware.allocator import save_memory
 from trainer.hardware.blocks import Blocks, find_blocks
@@ -24,9 +27,6 @@ from trainer.hardware.device import Device
 from trainer.hardware.ranks import Ranks
 from trainer.models.hf import check_tokenizer
 from trainer.models.untrained import outline_of
-
-if TYPE_CHECKING:
-    from trainer.engine.twin import ShardedTwin
 
 _DRY_RUN_BYTES = 2**30  # of weights; a dry run allocates no more
 _LARGE_BYTES = 2**26  # of weights, from which a sharded run values host memory over speed
@@ -37,7 +37,7 @@ _BUILT_BY_ROWS = ("GPT", "hf_causal_lm")
 class Placed:
     learner: Learner
     probe: Probe | None  # None for an outline, which has shapes but no weights
-    twin: "ShardedTwin | None" = None
+    twin: Callable[[nn.Module, Ema], Twin] = Twin  # makes `run.ema_model`
 
 
 def build_learner(
@@ -68,7 +68,7 @@ def build_learner(
     if shards == 1 or any(map(is_lazy, learner.modules())):  # a lazy layer has no shape to shard yet
         learner.move_to_device()
         seen = probe(config, learner, data)
-    twin = _shard(config, learner, blocks, shards, has_own_rows, notes) if shards > 1 else None
+    twin = _shard(config, learner, blocks, shards, has_own_rows, notes) if shards > 1 else Twin
     return Placed(learner, seen or probe(config, learner, data), twin)
 
 
@@ -141,11 +141,11 @@ def _blocks(config: Config, learner: Learner) -> Blocks:
 
 def _shard(
     config: Config, learner: Learner, blocks: Blocks, shards: int, has_own_rows: bool, notes: list[str]
-) -> "ShardedTwin | None":
-    from trainer.engine.twin import ShardedTwin
+) -> Callable[[nn.Module, Ema], Twin]:
+    from trainer.engine.sharded_twin import ShardedTwin, outline
     from trainer.hardware.sharding.layout import ShardedLayout
 
-    twin = ShardedTwin(learner.model) if config.hooks and config.train.ema_decay is not None else None
+    twin_of = outline(learner.model) if config.hooks and config.train.ema_decay is not None else {}
     # A task that is no module has these as plain attributes, which FSDP could not exchange.
     kept_whole = [] if learner.task is learner.task_module else learner.task_module.parameters(recurse=False)
     ranks, device = learner.layout.ranks, learner.device.torch
@@ -160,7 +160,7 @@ def _shard(
         notes.append(f"sharded over {shards} ranks, and gathered one at a time: {_listed(layout.blocks)}")
     else:
         notes.append("the model is sharded, but gathered whole for each pass. Name its parts in hardware.shard_modules")
-    return twin
+    return functools.partial(ShardedTwin, twin_of=twin_of, layout=layout)
 
 
 def _listed(blocks: Blocks) -> str:

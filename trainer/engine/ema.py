@@ -1,9 +1,7 @@
 """An exponential moving average of the weights."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -60,11 +58,6 @@ class Ema:
         averaged = self._averaged()
         return [averaged.get(id(buffer), buffer) for buffer in buffers]
 
-    def twin_of(self, module: nn.Module) -> nn.Module:
-        """A second module with the averaged weights, in eval mode. It shares their memory, and the frozen weights'."""
-        averaged = self._averaged()
-        return copy_with(module, lambda p: self.average_of(p).to(p.dtype), lambda b: averaged.get(id(b), b))
-
     def state_of(self, module: nn.Module) -> dict[str, Tensor]:
         """The module's whole state_dict, with the averages in it."""
         averaged, state = self._averaged(), module.state_dict(keep_vars=True)
@@ -96,17 +89,6 @@ class Ema:
             # Infinities, as in an attention mask, have no average.
             averaged[id(buffer)] = torch.where(average.isfinite(), average, buffer).to(buffer.dtype)
         return averaged
-
-
-def copy_with(
-    module: nn.Module, parameter: Callable[[Tensor], Tensor], buffer: Callable[[Tensor], Tensor]
-) -> nn.Module:
-    """A copy in eval mode, with what the two functions give for each parameter and each buffer."""
-    memo: dict[int, Any] = {id(b): buffer(b) for b in module.buffers()}
-    memo |= {id(p): nn.Parameter(parameter(p), False) for p in module.parameters()}
-    for part in module.modules():  # a tensor with a graph, as weight_norm keeps one, cannot be copied
-        memo |= {id(value): value.detach() for value in vars(part).values() if isinstance(value, Tensor)}
-    return copy.deepcopy(module, memo).eval()
 
 
 def _exchange(ones: Sequence[Tensor], others: Sequence[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """Users' hooks: their two events, and the small view of the run that they are given."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,17 +9,14 @@ from torch import Tensor, nn
 
 from trainer.config.instantiate import instantiate
 from trainer.data.seeding import derive, seed_all
-from trainer.engine.ema import Ema
 from trainer.engine.failure import Failures
 from trainer.engine.learner import Learner
 from trainer.engine.means import by_parts
+from trainer.engine.twin import Twin
 from trainer.errors import UsageError
 from trainer.hardware.ranks import Ranks
 from trainer.tracking.record import Record
 from trainer.tracking.tracker import EVALUATION_PREFIXES
-
-if TYPE_CHECKING:
-    from trainer.engine.twin import ShardedTwin
 
 _EVENTS = ("after_update", "after_evaluation")
 _ENGINE_NAMES = ("step", "train_seconds", "train/loss")
@@ -33,13 +30,11 @@ class RunView:
     """
 
     def __init__(
-        self, step: int, metrics: Mapping[str, float], learner: Learner, ema: Ema | None, rank: int, tracker: Record
+        self, step: int, metrics: Mapping[str, float], learner: Learner, twin: Twin | None, rank: int, tracker: Record
     ) -> None:
         self.step, self.metrics, self.folder = step, dict(metrics), tracker.folder
         self.device, self.is_first_rank = learner.device.torch, rank == 0
-        self._learner, self._ema, self._tracker = learner, ema, tracker
-        self._ema_model: nn.Module | None = None
-        self._sharded_twin: ShardedTwin | None = None
+        self._learner, self._twin, self._tracker = learner, twin, tracker
         self._is_in_eval = self._wants_stop = False
 
     @property
@@ -54,10 +49,7 @@ class RunView:
     @property
     def ema_model(self) -> nn.Module | None:
         """A second model with the averaged weights, or None without `train.ema_decay`."""
-        if self._ema is not None and self._ema_model is None:
-            twin = self._sharded_twin
-            self._ema_model = twin.get() if twin else self._ema.twin_of(self._learner.model)
-        return self._ema_model
+        return self._twin.get() if self._twin else None
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Logs numbers under the names given."""
@@ -88,12 +80,20 @@ class RunView:
             self._is_in_eval = True
         return self._learner
 
+    def _put_back(self) -> None:
+        """Undoes what a hook's requests have brought about."""
+        if self._twin:
+            self._twin.release()
+        if self._is_in_eval:
+            self._learner.train()
+            self._is_in_eval = False
+
 
 class Hooks:
     """Calls the hooks in order, on every rank, without gradients and with random generators seeded for each call."""
 
-    def __init__(self, nodes: Mapping[str, Any], seed: int, ranks: Ranks, twin: "ShardedTwin | None") -> None:
-        self._seed, self._ranks, self._twin = seed, ranks, twin
+    def __init__(self, nodes: Mapping[str, Any], seed: int, ranks: Ranks) -> None:
+        self._seed, self._ranks = seed, ranks
         self._hooks = {}
         for name, node in nodes.items():
             seed_all(derive("hook", seed, name))
@@ -124,19 +124,13 @@ class Hooks:
     def _call(self, event: str, name: str, run: RunView) -> dict[str, float]:
         failures, results = Failures(self._ranks), {}
         seed_all(derive("hook", self._seed, name, event, run.step), run.device)
-        run._sharded_twin = self._twin
         with failures.catching(f"hooks.{name}.{event}"), run._learner.layout.reading(), torch.no_grad():
             returned = getattr(self._hooks[name], event)(run)
             if event == "after_evaluation" and returned is not None:
                 if not isinstance(returned, Mapping):
                     raise UsageError(f"it returned a {type(returned).__name__}. Return a dict of numbers, or nothing.")
                 results = by_parts(returned, "val/")
-        if self._twin and run._ema_model is not None:
-            self._twin.release()
-            run._ema_model = None
-        if run._is_in_eval:
-            run._learner.train()
-            run._is_in_eval = False
+        run._put_back()
         has_failed, wants_stop = self._ranks.maximum([bool(failures), run._wants_stop])
         if has_failed:
             failures.raise_on_all_ranks()

@@ -286,7 +286,7 @@ class Loop:
 
     def _view(self) -> RunView:
         run, progress = self._run, self._progress
-        return RunView(progress.step, progress.last, run.learner, run.ema, run.ranks.rank, self._record)
+        return RunView(progress.step, progress.last, run.learner, run.twin, run.ranks.rank, self._record)
 
     def _write(self, metrics: dict[str, float]) -> None:
         self._progress.train_seconds = self._speed.seconds

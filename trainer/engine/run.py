@@ -21,6 +21,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.means import Means, merged
 from trainer.engine.phase import Phase
 from trainer.engine.probe import Probe
+from trainer.engine.twin import Twin
 from trainer.hardware.ranks import Ranks
 from trainer.secrets import redact
 
@@ -67,6 +68,7 @@ class Run:
     probe: Probe
     phases: list[Phase]  # `main` first
     ema: Ema | None
+    twin: Twin | None  # for hooks
     evaluator: Evaluator
     hooks: Hooks
     batches: Any

@@ -1,56 +1,42 @@
-"""`run.ema_model` of a sharded run."""
+"""`run.ema_model`: a second model, with the averaged weights."""
 
-import torch
+import copy
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor, nn
 
-from trainer.engine.buffers import Buffers
-from trainer.engine.ema import Ema, copy_with
-from trainer.hardware.sharding.layout import Place, ShardedLayout, parameter_places
-from trainer.optim.shards import is_sharded
+from trainer.engine.ema import Ema
 
 
-class ShardedTwin:
-    """A second model without weights. Each of its blocks gathers the averaged ones for as long as it runs.
+class Twin:
+    """Makes that model on request, in eval mode. It shares the memory of the averages and of the frozen weights."""
 
-    It is made before the model is sharded, as torch cannot copy a sharded module, and then `attach`ed.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._twin = copy_with(model, lambda p: torch.empty_like(p, device="meta"), lambda buffer: buffer)
-        self._twin_of = dict(zip(model.modules(), self._twin.modules(), strict=True))
-
-    def attach(self, layout: ShardedLayout, ema: Ema) -> None:
-        self._ema, rest = ema, dict(parameter_places(self._model))
-        for block in self._twin_of.keys() & layout.blocks.values():
-            for place, _ in parameter_places(block):
-                del rest[place]
-        for block in filter(self._twin_of.__contains__, layout.blocks.values()):
-            places = dict(parameter_places(block))
-            ask = layout.lockstep.service(lambda is_wanted, places=places: self._gather(places, is_wanted))  # type: ignore[misc]
-            self._twin_of[block].register_forward_pre_hook(lambda *_, ask=ask: ask())
-            self._twin_of[block].register_forward_hook(lambda *_, places=places: self._release(places))
-        self._rest = rest
-        self._ask_for_rest = layout.lockstep.service(lambda is_wanted: self._gather(rest, is_wanted))
+    def __init__(self, model: nn.Module, ema: Ema) -> None:
+        self._model, self._ema = model, ema
+        self._lent: nn.Module | None = None
 
     def get(self) -> nn.Module:
-        """Returns the twin with the present averages. It can be called until `release`."""
-        self._ask_for_rest()
-        Buffers(self._twin).write(self._ema.averaged_buffers(Buffers(self._model).read()))
-        return self._twin
+        """Returns the model with the present averages. It can be called until `release`."""
+        if self._lent is None:
+            self._lent = self._lend()
+        return self._lent
 
     def release(self) -> None:
-        self._release(self._rest)
+        self._lent = None
 
-    def _gather(self, places: dict[Place, Tensor], is_wanted: bool) -> None:
-        whole = {}
-        for p in dict.fromkeys(places.values()):
-            average = self._ema.average_of(p).detach()
-            whole[p] = nn.Parameter((average.full_tensor() if is_sharded(p) else average).to(p.dtype), False)  # type: ignore[attr-defined]
-        if is_wanted:
-            for (module, name), p in places.items():
-                setattr(self._twin_of[module], name, whole[p])
+    def _lend(self) -> nn.Module:
+        buffers = list(self._model.buffers())
+        averaged = dict(zip(buffers, self._ema.averaged_buffers(buffers), strict=True))
+        return copy_with(self._model, lambda p: self._ema.average_of(p).to(p.dtype), averaged.__getitem__)
 
-    def _release(self, places: dict[Place, Tensor]) -> None:
-        for (module, name), p in places.items():
-            setattr(self._twin_of[module], name, nn.Parameter(torch.empty(p.shape, device="meta"), False))
+
+def copy_with(
+    module: nn.Module, parameter: Callable[[Tensor], Tensor], buffer: Callable[[Tensor], Tensor | None]
+) -> nn.Module:
+    """A copy in eval mode, with what the two functions give for each parameter and each buffer."""
+    memo: dict[int, Any] = {id(b): buffer(b) for b in module.buffers()}
+    memo |= {id(p): nn.Parameter(parameter(p), False) for p in module.parameters()}
+    for part in module.modules():  # a tensor with a graph, as weight_norm keeps one, cannot be copied
+        memo |= {id(value): value.detach() for value in vars(part).values() if isinstance(value, Tensor)}
+    return copy.deepcopy(module, memo).eval()

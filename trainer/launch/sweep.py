@@ -25,17 +25,24 @@ from trainer.errors import RunError, UsageError
 from trainer.launch.job import Caller, Outcome, is_first_rank, preview
 from trainer.launch.output_folder import claimed, configured_folder
 from trainer.launch.sweep_job import SweepTask, leave_marker
+from trainer.launch.sweep_size import count_grid, refuse_too_many
 from trainer.launch.sweep_table import Row, closing_table
 from trainer.secrets import redact
 from trainer.stop import QUIET, Stop, catch_signals, read_marker
 from trainer.tracking.console import say
 from trainer.tracking.folder import holds_run
 
-MAX_JOBS = 10_000
 
-
-class Sweep:
+def sweep_for(composer: Composer, config: DictConfig, lines: Sequence[str], command: str) -> "_Grid":
     """The sweep that `lines` ask for. Making it finds the mistakes in any job, and writes nothing."""
+    kinds = {"BasicSweeper": _Grid, "CompareSweeper": _Comparison}
+    return kinds.get(config.hydra.sweeper._target_.rpartition(".")[2], _Search)(composer, config, lines, command)
+
+
+class _Grid:
+    """A sweep whose jobs are all known at its start."""
+
+    _always_resumes = False
 
     def __init__(self, composer: Composer, config: DictConfig, lines: Sequence[str], command: str) -> None:
         self._composer, self._config, self._lines, self._command = composer, config, lines, command
@@ -44,28 +51,16 @@ class Sweep:
         self._rows: list[Row] = []
         hydra = config.hydra
         hydra.mode = RunMode.MULTIRUN
-        self._is_search = not hydra.sweeper._target_.endswith("BasicSweeper")
-        # A comparison checks its own jobs and folder, judges their outcomes, and ends with its own report.
-        self._is_comparison = hydra.sweeper._target_.endswith(".CompareSweeper")
         self._is_submitted = "submitit" in hydra.launcher._target_  # its jobs run elsewhere, and write to logs
         configured = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
         overrides = composer.parse([*configured, *plain_list(hydra.overrides.task)])
         self._swept = [o.get_key_element().lstrip("+~") for o in overrides if o.is_sweep_override()]
         resume = asked_resume(composer.request(lines))
-        self._resumes = resume is not None or "resume" in self._swept or self._is_comparison
+        self._resumes = resume is not None or "resume" in self._swept or self._always_resumes
 
         with as_hydra_config(config, stand_in=True):
             self._folder, self._is_named = configured_folder(config, "hydra.sweep.dir")
-            if self._is_comparison:
-                self._refuse_sharing([resume, resume])
-            elif self._is_search:
-                _refuse_too_many(hydra.sweeper.get("n_trials") or 0)
-                self._refuse_sharing([resume, resume])
-                self._aim_search()
-            else:
-                count_grid(overrides)
-                for job in grid(overrides):
-                    self._check(job)
+            self._prepare(overrides, resume)
         if "${" in str(self._folder):
             raise UsageError(f"{self._folder} has ${{ in its path, which Hydra cannot write to. Set hydra.sweep.dir.")
         if resume == "auto" and not self._is_named:
@@ -89,8 +84,7 @@ class Sweep:
                     shutil.rmtree(folder, ignore_errors=True)
         statuses = [row.outcome.status for row in self._rows]
         if is_first_rank() and statuses and folder.exists():
-            if not self._is_comparison:
-                say(closing_table(self._rows, folder))
+            self._show_results(folder)
             if code or {"stopped", "not started"} & {*statuses}:
                 again = [line for line in self._lines if not line.startswith("hydra.sweep.dir=")]
                 again += [f"hydra.sweep.dir={folder}", *([] if self._resumes else ["resume=auto"])]
@@ -100,9 +94,27 @@ class Sweep:
             return code
         if failed and {*statuses} <= {"refused", "not started"}:
             return 2
-        if self._is_comparison:
-            return int(code == QUIET)
-        return int(failed > 0 and (not self._is_search or failed == len(statuses) or code == QUIET))
+        return int(self._has_failed(failed, was_cut_short=code == QUIET))
+
+    def _prepare(self, overrides: list[Override], resume: str | None) -> None:
+        count_grid(overrides)
+        for job in grid(overrides):
+            self._check(job)
+
+    def _naming_keys(self) -> list[str]:
+        """The keys whose values tell the jobs apart."""
+        return self._swept
+
+    def _for_sweeper(self, row: Row) -> Any:
+        """The objective, or else the worst value there is, so that a search learns from a diverged trial."""
+        worst = math.inf if row.mode == "min" else -math.inf
+        return worst if row.objective is None else row.objective
+
+    def _show_results(self, folder: Path) -> None:
+        say(closing_table(self._rows, folder))
+
+    def _has_failed(self, failed_jobs: int, was_cut_short: bool) -> bool:
+        return failed_jobs > 0
 
     def _run_jobs(self, marker: Path) -> int:
         """Returns the code that stopped the sweep, or 0."""
@@ -128,9 +140,7 @@ class Sweep:
         redact_file(folder / "multirun.yaml")
         configs = [self._checked.get(tuple(lines)) or self._check(lines) for lines in jobs]
         task.fail_fast = any(config.sweep.fail_fast for config in configs)
-        if self._is_comparison:
-            task.swept = [*self._swept, *self._config.hydra.sweeper.tune, "seed"]
-            task.swept += ["train.max_steps", "train.max_epochs"] if len(self._config.hydra.sweeper.lengths) > 1 else []
+        task.swept = self._naming_keys()
         if self._is_submitted:
             say(f"Submitting {len(jobs)} job(s). Their logs are in {self._config.hydra.launcher.submitit_folder}")
         try:
@@ -145,10 +155,7 @@ class Sweep:
             self._rows.append(row)
             if self._is_submitted and outcome.error:
                 say(f"Error in job {number}: {outcome.error}", error=True)
-            if not self._is_comparison:
-                # The worst value there is, so that a search learns from a diverged trial and goes on.
-                worst = math.inf if row.mode == "min" else -math.inf
-                result.return_value = worst if row.objective is None else row.objective
+            result.return_value = self._for_sweeper(row)
         if read_marker(task.marker):
             raise _Stopped
         return results
@@ -169,8 +176,14 @@ class Sweep:
                     )
                 self._sources.append(source)
 
-    def _aim_search(self) -> None:
+
+class _Search(_Grid):
+    """A sweep that chooses each job from the results so far. Some of them may fail."""
+
+    def _prepare(self, overrides: list[Override], resume: str | None) -> None:
         sweeper = self._config.hydra.sweeper
+        refuse_too_many(sweeper.get("n_trials") or 0)
+        self._refuse_sharing([resume, resume])
         if "direction" not in sweeper:
             return
         goal = resolve(self._composer.request([x for x in self._lines if not x.startswith("lr_scaling.")]))[0].eval
@@ -182,34 +195,32 @@ class Sweep:
             )
         sweeper.direction = direction
 
+    def _has_failed(self, failed_jobs: int, was_cut_short: bool) -> bool:
+        return failed_jobs > 0 and (was_cut_short or failed_jobs == len(self._rows))
+
+
+class _Comparison(_Grid):
+    """Its sweeper checks its own jobs and folder, judges their outcomes, and ends with its own report."""
+
+    _always_resumes = True
+
+    def _prepare(self, overrides: list[Override], resume: str | None) -> None:
+        self._refuse_sharing([resume, resume])
+
+    def _naming_keys(self) -> list[str]:
+        sweeper = self._config.hydra.sweeper
+        lengths = ["train.max_steps", "train.max_epochs"] if len(sweeper.lengths) > 1 else []
+        return [*self._swept, *sweeper.tune, "seed", *lengths]
+
+    def _for_sweeper(self, row: Row) -> Any:
+        return row.outcome
+
+    def _show_results(self, folder: Path) -> None:
+        pass
+
+    def _has_failed(self, failed_jobs: int, was_cut_short: bool) -> bool:
+        return was_cut_short
+
 
 class _Stopped(Exception):
     """Ends the sweeper's loop."""
-
-
-def count_grid(overrides: list[Override]) -> int:
-    """Returns how many combinations the overrides make, without listing them. Too many are refused."""
-    count = math.prod({override.get_key_element(): _count_values(override) for override in overrides}.values())
-    _refuse_too_many(count)
-    return int(count)
-
-
-def _count_values(override: Override) -> float:
-    """How many values an override sweeps over, without listing a range."""
-    if not override.is_sweep_override():
-        return 1
-    if override.is_interval_sweep():
-        raise UsageError(f"{override.input_line} needs a search. Add hydra/sweeper=optuna, or list the values.")
-    values: Any = override.value()
-    if override.is_range_sweep():
-        count = (values.stop - values.start) / values.step if values.step else math.inf
-    else:
-        count = len(list(override.sweep_string_iterator()))
-    if not count > 0:
-        raise UsageError(f"{override.input_line} gives no value, so the sweep would have no job.")
-    return math.ceil(count) if math.isfinite(count) else count
-
-
-def _refuse_too_many(jobs: float) -> None:
-    if jobs > MAX_JOBS:
-        raise UsageError(f"The sweep has {jobs:,} jobs, and the limit is {MAX_JOBS:,}. Sweep over fewer values.")

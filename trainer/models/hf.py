@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from trainer.errors import UsageError
-from trainer.hugging_face import DEFAULT_MODEL, from_pretrained, lacks_tokenizer, weight_files
+from trainer.hugging_face import CAUSAL_LM, DEFAULT_MODEL, from_pretrained, lacks_tokenizer, weight_files
 from trainer.models._checks import check_pretrained
 from trainer.models.lora import add_lora, lora_config
 
@@ -83,7 +83,7 @@ def check_tokenizer(node: Mapping[str, Any], tokenizer: str | None) -> None:
 
     Added tokens may differ, as they do between a base model and the one that was tuned from it to chat.
     """
-    if node.get("_target_") != f"{__name__}.hf_causal_lm" or not node.get("pretrained", True):
+    if node.get("_target_") != CAUSAL_LM or not node.get("pretrained", True):
         return
     name = str(node.get("name", DEFAULT_MODEL))
     if tokenizer in (None, "bytes", "chars", name) or lacks_tokenizer(name):  # for ours, the sizes tell

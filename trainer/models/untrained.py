@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trainer.hugging_face import CAUSAL_LM
+
 # What `variant: auto` stands for with pretrained weights.
 _PRETRAINED_VARIANTS = {"vit": "b_16", "swin": "t"}
 
 
 def outline_of(node: Mapping[str, Any]) -> dict[str, Any]:
     """The config of a model of the same shape that reads no weights, for a dry run."""
-    if node.get("_target_") == "trainer.models.hf.hf_causal_lm" and node.get("pretrained", True) is True:
+    if node.get("_target_") == CAUSAL_LM and node.get("pretrained", True) is True:
         return {**node, "_reads_weights": False}
     return without_pretrained_weights(node)
 
@@ -23,7 +25,7 @@ def without_pretrained_weights(node: Mapping[str, Any]) -> dict[str, Any]:
         return dict(node)
     changes: dict[str, Any] = {"pretrained": False}
     name = target.rpartition(".")[2]
-    if name == "hf_causal_lm":  # the model's own vocabulary, which may be larger than the data's
+    if target == CAUSAL_LM:  # the model's own vocabulary, which may be larger than the data's
         changes["vocab_size"] = None
     if name in _PRETRAINED_VARIANTS and node.get("variant", "auto") == "auto":
         changes["variant"] = _PRETRAINED_VARIANTS[name]
