@@ -50,6 +50,12 @@ def test_the_options_give_the_plain_logits_and_gradients(shift, length, every):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
+def test_squared_relu_has_a_second_derivative_and_gradients_per_sample():
+    activation, x = awake(activation="relu2").blocks[0].activation, torch.tensor([-2.0, 0.5, 3.0])
+    assert torch.func.vmap(torch.func.grad(activation))(x).tolist() == [0, 1, 6]
+    assert torch.func.vmap(torch.func.grad(torch.func.grad(activation)))(x).tolist() == [0, 2, 2]
+
+
 def test_blocks_without_attention_have_as_many_weights_in_their_matrices():
     blocks = GPT(11, n_layer=6, attention_every=3).blocks
     assert [block.attention is not None for block in blocks] == [False, False, True] * 2

@@ -1,7 +1,10 @@
 """Real ranks, forked from one server."""
 
 import ast
+import os
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -13,6 +16,7 @@ from helpers import assert_close_runs, assert_same_run, checkpoint, column, comm
 
 import trainer
 from trainer.hardware.launcher import first_host, given_place, meeting_point
+from trainer.hardware.scheduling import patient_threads
 from trainer.hardware.share import share_of
 
 TWO = "hardware=ddp_cpu"
@@ -253,6 +257,13 @@ def test_a_mistake_that_the_ranks_find_is_shown_once(capfd):
     assert command(TWO, "train.effective_batch_size=99") == 2
     assert capfd.readouterr().err.count("fewer than one batch") == 1
     assert not list(Path().iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux's scheduler")
+def test_only_the_threads_of_an_exchange_are_patient():
+    with patient_threads(), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
 def test_slurms_variables(monkeypatch):

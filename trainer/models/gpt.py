@@ -1,6 +1,7 @@
 """A small decoder-only transformer. Shapes: B batch, T time, C channels, H heads, D = C / H, V vocabulary."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -49,9 +50,26 @@ def _delay(x: Tensor, distance: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.ndim - 2) + (distance, -distance))
 
 
+class _SquaredReLU(torch.autograd.Function):
+    """From So et al., arXiv 2109.08668. Its backward pass goes over memory twice, and autograd's four times."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.relu().pow_(2)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.addcmul(grad.new_zeros(()), grad, ctx.saved_tensors[0].relu(), value=2)
+
+
 def _squared_relu(x: Tensor) -> Tensor:
-    """From So et al., arXiv 2109.08668."""
-    return x.relu().square()
+    return x.relu().square() if torch.compiler.is_compiling() else _SquaredReLU.apply(x)
 
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": _squared_relu}
