@@ -227,6 +227,14 @@ def test_a_killed_loader_worker_gives_one_line(more):
     assert "A loader worker" in summary("run")["error"]
 
 
+@pytest.mark.parametrize(
+    "data", ["data.collate._target_=toys.dying_collate", "data=stream data.train._target_=toys.DyingStream"]
+)
+def test_so_does_one_that_dies_while_it_hands_over_a_batch(data):
+    shown = ended(launch(*data.split(), "hardware.workers=1"), 1)
+    assert shown.count("A loader worker") == 1 and "Traceback" not in shown, shown
+
+
 def test_a_worker_copies_expanded_tensors_so_that_they_can_be_pinned_and_ends_when_told():
     batch = [({"mask": torch.arange(3).expand(4, 3)}, torch.ones(2, 3).T)]
     options = worker_options(1, pin=True) | {"pin_memory": False}  # pinning itself needs a GPU

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import time
 from collections import deque
 from pathlib import Path
@@ -156,6 +157,27 @@ class Scripted(Classification):
 
 def stack_pairs(samples, scale=1):
     return torch.stack([x for x, _ in samples]) * scale, torch.stack([y for _, y in samples])
+
+
+class LastWords:
+    """Reading it from a worker fails, and the worker is dead a moment later."""
+
+    def __reduce__(self):
+        return _hang_up, (os.getpid(),)
+
+
+def _hang_up(worker):
+    threading.Timer(0.1, os.kill, (worker, signal.SIGKILL)).start()
+    raise ConnectionResetError
+
+
+def dying_collate(samples):
+    return (*stack_pairs(samples), LastWords()) if get_worker_info() else stack_pairs(samples)
+
+
+class DyingStream(Stream):
+    def __iter__(self):
+        return ((*sample, LastWords()) if get_worker_info() else sample for sample in super().__iter__())
 
 
 def plain_task(model, batch):

@@ -3,6 +3,7 @@
 One from the environment is replaced by its reference, `${oc.env:NAME}`, which a resume reads again. Others are hidden.
 """
 
+import functools
 import netrc
 import os
 import re
@@ -157,6 +158,7 @@ def _is_path(text: str) -> bool:
     return "/" in text and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111  (these never raise)
 
 
+@functools.lru_cache(maxsize=4096)
 def _snake_case(key: str) -> str:
     return re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", key).lower()
 

@@ -14,7 +14,7 @@ from trainer.data.base import BatchedDataset, RaggedDataset
 from trainer.data.mixture_order import MixtureOrder
 from trainer.data.order import MicroBatch, Order, passes_of, share
 from trainer.data.seeding import GENERATORS, derive, mix
-from trainer.data.workers import stop_workers, worker_options
+from trainer.data.workers import awaiting_worker_death, stop_workers, worker_options
 
 Collate = Callable[[list[Any]], Any]
 # Makes a micro-batch from: a reader of any rows of the effective batch, its own rows, the batch's size and position.
@@ -126,6 +126,7 @@ def _load(dataset: Dataset[Any], keys: Iterable[Any], workers: int, pin: bool) -
         warnings.filterwarnings("ignore", "This DataLoader will create")
         batches = iter(DataLoader(dataset, sampler=keys, **worker_options(workers, pin)))
     try:
-        yield from batches
+        with awaiting_worker_death(workers):
+            yield from batches
     finally:
         stop_workers(batches)

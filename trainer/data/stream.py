@@ -14,7 +14,7 @@ from trainer.data.inspect import digest
 from trainer.data.loader import Collate, Take, take_own_rows
 from trainer.data.order import MicroBatch, passes_of, share
 from trainer.data.seeding import derive, seed_all
-from trainer.data.workers import stop_workers, worker_options
+from trainer.data.workers import awaiting_worker_death, stop_workers, worker_options
 from trainer.errors import RunError, UsageError
 from trainer.hardware.ranks import Ranks
 
@@ -94,7 +94,8 @@ class Stream:
         if workers < 2:
             return
         chunks = iter(DataLoader(_Chunks(self.dataset, _PEEK, 0), **worker_options(workers)))
-        firsts = [digest(chunk) for chunk in itertools.islice(chunks, 2)]
+        with awaiting_worker_death(workers):
+            firsts = [digest(chunk) for chunk in itertools.islice(chunks, 2)]
         stop_workers(chunks)
         if len(firsts) == 2 and firsts[0] == firsts[1]:
             raise UsageError(
@@ -185,7 +186,8 @@ class StreamBatches:
 
     def _next_chunk(self) -> list[Any]:
         while not self._dry:
-            chunk: list[Any] = next(self._open() if self._chunks is None else self._chunks, [])
+            with awaiting_worker_death(self._workers):
+                chunk: list[Any] = next(self._open() if self._chunks is None else self._chunks, [])
             self._dry = not chunk
             if self._stream.sharded or not self._drop_last or len(chunk) == self._batch.effective:
                 return list(chunk)

@@ -1,9 +1,11 @@
 """The processes in which torch's loaders read data: how they start, how they end, and what to say if one dies."""
 
+import contextlib
 import copy
 import re
 import sys
-from collections.abc import MutableMapping
+import time
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -21,6 +23,17 @@ def worker_options(workers: int, pin: bool = False) -> dict[str, Any]:
         options["worker_init_fn"] = _ignore_signals
         options["multiprocessing_context"] = "fork" if sys.platform == "linux" else "spawn"
     return options
+
+
+@contextlib.contextmanager
+def awaiting_worker_death(workers: int) -> Iterator[None]:
+    """A worker that dies while it hands over a batch breaks its connection just before torch reports the death."""
+    try:
+        yield
+    except (OSError, EOFError):
+        if workers:
+            time.sleep(1)  # torch's signal handler would raise in here
+        raise
 
 
 def stop_workers(batches: Any) -> None:
