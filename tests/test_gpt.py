@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
+from helpers import ROOT
 
 from trainer.errors import UsageError
 from trainer.models.gpt import GPT
@@ -17,7 +19,7 @@ def awake(**options):
     return model
 
 
-def plain_logits(model, tokens, shift):
+def plain_logits(model, tokens, shift, activation):
     """One sequence, a position at a time."""
 
     def turned(rows):  # (T, H, D)
@@ -35,25 +37,21 @@ def plain_logits(model, tokens, shift):
             x = x + block.attention.out(torch.stack([(w * v[: len(w)]).sum(0).flatten() for w in weights]))
         padded = F.pad(block.mlp_norm(x), (0, 0, 3, 0))
         shifted = torch.stack([padded[3 + t - torch.tensor(distances), range(16)] for t in range(len(x))])
-        x = x + block.down(block.up(shifted).clamp(min=0) ** 2)
+        up, width = block.up(shifted), block.down.in_features
+        x = x + block.down(up.clamp(min=0) ** 2 if activation == "relu2" else up[:, :width] * up[:, width:])
     return model.head(model.norm(x))
 
 
 @pytest.mark.parametrize(("shift", "length", "every"), [(1, 7, 1), (3, 7, 2), (3, 2, 1), (3, 1, 1)])
-def test_the_options_give_the_plain_logits_and_gradients(shift, length, every):
-    model = awake(lookback=1, token_shift=shift, activation="relu2", attention_every=every)
+@pytest.mark.parametrize("activation", ["relu2", "bilinear"])
+def test_the_options_give_the_plain_logits_and_gradients(shift, length, every, activation):
+    model = awake(lookback=1, token_shift=shift, activation=activation, attention_every=every)
     tokens = torch.randint(11, (3, length))
-    found, expected = model(tokens), torch.stack([plain_logits(model, row, shift) for row in tokens])
+    found, expected = model(tokens), torch.stack([plain_logits(model, row, shift, activation) for row in tokens])
     torch.testing.assert_close(found, expected)
     weights = torch.randn_like(found)
     gradients = [torch.autograd.grad(logits, list(model.parameters()), weights) for logits in (found, expected)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
-
-
-def test_squared_relu_has_a_second_derivative_and_gradients_per_sample():
-    activation, x = awake(activation="relu2").blocks[0].activation, torch.tensor([-2.0, 0.5, 3.0])
-    assert torch.func.vmap(torch.func.grad(activation))(x).tolist() == [0, 1, 6]
-    assert torch.func.vmap(torch.func.grad(torch.func.grad(activation)))(x).tolist() == [0, 2, 2]
 
 
 def test_blocks_without_attention_have_as_many_weights_in_their_matrices():
@@ -76,3 +74,9 @@ def test_attention_in_bf16_stays_causal_and_close_to_fp32():
 def test_a_bad_option_is_named(bad):
     with pytest.raises(UsageError, match=f"model.{next(iter(bad))}="):
         awake(**bad)
+
+
+def test_the_recipe_has_nanogpts_size():
+    recipe = yaml.safe_load((ROOT / "conf/experiment/shakespeare_nanogpt.yaml").read_text())["model"]
+    assert (recipe["n_layer"], recipe["n_embd"]) == (4, 128)
+    assert 750_000 <= sum(p.numel() for p in GPT(65, **recipe).parameters()) <= 850_000

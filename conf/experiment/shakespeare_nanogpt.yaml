@@ -16,24 +16,24 @@ model:
   lookback: 1
   token_shift: 2
   attention_every: 2
-  activation: relu2
+  activation: bilinear
 optimizer:
   blr: 0.224
-  momentum: 0.7
+  momentum: 0.64
   betas: [0.6, 0.9]
 param_groups:
   rules:
-    - {name: head, match: "head.*", lr_scale: 0.4}
+    - {name: head, match: "head.*", lr_scale: 0.6}
 scheduler:
-  stage_ratio: [0.025, 0.275, 0.7]
+  stage_ratio: [0.04, 0.26, 0.7]
   final_lr_ratio: 0.08
 train:
-  max_steps: 82
-  effective_batch_size: 16
+  max_steps: 56
+  effective_batch_size: 20
   clip_grad_norm: null
 eval:
   every: null
-  batch_size: 64
+  batch_size: 32
 log:
   sample_tokens: 0
 

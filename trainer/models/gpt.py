@@ -1,7 +1,6 @@
 """A small decoder-only transformer. Shapes: B batch, T time, C channels, H heads, D = C / H, V vocabulary."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,29 +49,17 @@ def _delay(x: Tensor, distance: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.ndim - 2) + (distance, -distance))
 
 
-class _SquaredReLU(torch.autograd.Function):
-    """From So et al., arXiv 2109.08668. Its backward pass goes over memory twice, and autograd's four times."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor) -> Tensor:
-        return x.relu().pow_(2)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return torch.addcmul(grad.new_zeros(()), grad, ctx.saved_tensors[0].relu(), value=2)
-
-
 def _squared_relu(x: Tensor) -> Tensor:
-    return x.relu().square() if torch.compiler.is_compiling() else _SquaredReLU.apply(x)
+    """From So et al., arXiv 2109.08668."""
+    return x.relu().square()
 
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": _squared_relu}
+def _bilinear(x: Tensor) -> Tensor:
+    """One half of the channels times the other, from Shazeer, arXiv 2002.05202."""
+    return torch.mul(*x.chunk(2, -1))
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": _squared_relu, "bilinear": _bilinear}
 
 
 class _Attention(nn.Module):
@@ -99,8 +86,11 @@ class _Block(nn.Module):
         self.attention_norm = nn.LayerNorm(n_embd, bias=False) if attends else nn.Identity()
         self.attention = _Attention(n_embd, n_head) if attends else None
         hidden = (mlp_ratio if attends else mlp_ratio + 2) * n_embd  # with attention's 4 C² weights, if it has none
+        factors = 2 if activation == "bilinear" else 1
+        if factors == 2:  # no more weights than otherwise, in rows that fill the vector registers
+            hidden = hidden // 12 * 8 or 1
         self.mlp_norm = nn.LayerNorm(n_embd, bias=False)
-        self.up = nn.Linear(n_embd, hidden, bias=False)
+        self.up = nn.Linear(n_embd, factors * hidden, bias=False)
         self.activation = _ACTIVATIONS[activation]
         self.down = nn.Linear(hidden, n_embd, bias=False)
         self.dropout = nn.Dropout(dropout)
