@@ -9,15 +9,26 @@ context for each layer of attention (as in arXiv 2204.02311). The optimizer's ti
 import argparse
 import statistics
 import timeit
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
+import yaml
 from _bench import TRAIN, in_turn, report, seconds_per_update, train_quietly
 
-BATCH, CONTEXT, LAYERS, ATTENDING, WIDTH, VOCABULARY = 32, 64, 4, 2, 128, 65
-OPERATIONS_PER_TOKEN = 6 * (12 * LAYERS * WIDTH**2 + WIDTH * VOCABULARY) + 12 * ATTENDING * WIDTH * CONTEXT
+from trainer.models.gpt import GPT
+
+BATCH, CONTEXT, VOCABULARY = 32, 64, 65
+RECIPE = Path(__file__).parents[1] / "conf" / "experiment" / "shakespeare_nanogpt.yaml"
 SIDE = 2048
+
+
+@cache
+def operations_per_token() -> int:
+    model = GPT(VOCABULARY, **yaml.safe_load(RECIPE.read_text())["model"])
+    weights = sum(part.weight.numel() for part in model.modules() if isinstance(part, torch.nn.Linear))
+    attending = sum(block.attention is not None for block in model.blocks)
+    return 6 * weights + 12 * attending * model.head.in_features * CONTEXT
 
 
 def matmul_rate() -> float:
@@ -27,7 +38,7 @@ def matmul_rate() -> float:
 
 
 def training_rate(command: list[str]) -> float:
-    return BATCH * CONTEXT * OPERATIONS_PER_TOKEN / seconds_per_update(train_quietly(command), after=10) / 1e9
+    return BATCH * CONTEXT * operations_per_token() / seconds_per_update(train_quietly(command), after=10) / 1e9
 
 
 def main() -> None:
@@ -45,7 +56,7 @@ def main() -> None:
     results = in_turn({"matmul": matmul_rate, **contenders}, options.rounds)
     report(f"Batch {BATCH} × {CONTEXT}, against products of two matrices of side {SIDE}", "GFLOP/s", results, "matmul")
     for name in ours:
-        print(f"{name}: {1e9 * statistics.median(results[name]) / OPERATIONS_PER_TOKEN:,.0f} tokens/s")
+        print(f"{name}: {1e9 * statistics.median(results[name]) / operations_per_token():,.0f} tokens/s")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112  # from cblas.h
 _FLOAT_BYTES = 4
 _PIECE = 16  # the floats in a vector register. A strip's height is a multiple of it
 _STRIPS = 12
+_LEAST_HEIGHT = 32  # lower strips make a step a tenth slower with AVX2
 _SMALLEST_SIDE = 192  # below it, mirroring costs more than the strips save
 # MKL copies a transposed right factor anew for each strip, so such a product needs fewer and higher ones.
 _TRANSPOSED_HEIGHT = 96
@@ -69,7 +70,7 @@ def _calls(shape: torch.Size, left: Strides, right: Strides, alpha: float, beta:
     """Returns the calls that compute and mirror the triangle, or None if the ordinary product is the better one."""
     count, side, inner = shape
     is_dense = left[1:] in ((inner, 1), (1, side)) and right[1:] in ((side, 1), (1, inner))
-    height = _PIECE * max(round(side / _STRIPS / _PIECE), 1 if right[2] == 1 else _TRANSPOSED_HEIGHT // _PIECE)
+    height = max(_PIECE * round(side / _STRIPS / _PIECE), _LEAST_HEIGHT if right[2] == 1 else _TRANSPOSED_HEIGHT)
     if not (is_dense and count and side >= 4 * height):
         return None
     strips, mirrors = [], []
