@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,9 +10,10 @@ import pytest
 import torch
 import torchvision
 from deep import Deep, Planted
-from helpers import ENV, assert_close_runs, assert_same_run, checkpoint, column, command, fit, lines
+from forked import Forked
+from helpers import assert_close_runs, assert_same_run, checkpoint, column, command, fit, lines
 from safetensors.torch import load_file
-from test_processes import LOOPBACK, free_port
+from test_processes import LOOPBACK, TORCHRUN, ended, free_port
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import trainer
@@ -165,15 +165,8 @@ def test_a_hook_takes_the_norm_of_a_whole_weight():
 
 
 def test_a_given_model_is_whole_and_trained_after_a_launchers_ranks_have_sharded_it():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    script = [
-        f"--master-port={free_port()}",
-        "--no-python",
-        sys.executable,
-        "-c",
-        "import deep; deep.fit_given_model()",
-    ]
-    subprocess.run([*launcher, *script], env=ENV | LOOPBACK, check=True, timeout=200)
+    launcher = [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    ended(Forked([*launcher, "--no-python", sys.executable, "-c", "import deep; deep.fit_given_model()"], LOOPBACK))
     with pytest.raises(trainer.UsageError, match=r"trainer-export run/checkpoints/step_00000002 weights\.safetensors"):
         trainer.load("run")
 

@@ -254,7 +254,7 @@ class ForkedHere:
     impatient_with = None  # the id of a process whose time runs out at once
 
     def __init__(self, command, **options):
-        import wandb  # noqa: F401
+        import wandb.apis.public  # noqa: F401
 
         words = [str(word) for word in command[1:] if word != "-P"]
         self._process = multiprocessing.get_context("fork").Process(target=self._run, args=(words,), kwargs=options)
