@@ -35,6 +35,7 @@ class RunView:
         self.step, self.metrics, self.folder = step, dict(metrics), tracker.folder
         self.device, self.is_first_rank = learner.device.torch, rank == 0
         self._learner, self._twin, self._tracker = learner, twin, tracker
+        self._ema_model: nn.Module | None = None
         self._is_in_eval = self._wants_stop = False
 
     @property
@@ -49,7 +50,9 @@ class RunView:
     @property
     def ema_model(self) -> nn.Module | None:
         """A second model with the averaged weights, or None without `train.ema_decay`."""
-        return self._twin.get() if self._twin else None
+        if self._twin and self._ema_model is None:
+            self._ema_model = self._twin.lend()
+        return self._ema_model
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Logs numbers under the names given."""
@@ -82,8 +85,8 @@ class RunView:
 
     def _put_back(self) -> None:
         """Undoes what a hook's requests have brought about."""
-        if self._twin:
-            self._twin.release()
+        if self._twin and self._ema_model is not None and self._twin.take_back():
+            self._ema_model = None
         if self._is_in_eval:
             self._learner.train()
             self._is_in_eval = False

@@ -35,16 +35,15 @@ class ShardedTwin(Twin):
         self._rest = rest
         self._ask_for_rest = layout.lockstep.service(lambda is_wanted: self._gather(rest, is_wanted))
 
-    def release(self) -> None:
-        if self._lent is not None:
-            self._release(self._rest)
-        super().release()
-
-    def _lend(self) -> nn.Module:
+    def lend(self) -> nn.Module:
         self._ask_for_rest()
         twin = self._twin_of[self._model]
         Buffers(twin).write(self._ema.averaged_buffers(Buffers(self._model).read()))
         return twin
+
+    def take_back(self) -> bool:
+        self._release(self._rest)
+        return True
 
     def _gather(self, places: dict[Place, Tensor], is_wanted: bool) -> None:
         whole = {}

@@ -14,21 +14,16 @@ class Twin:
 
     def __init__(self, model: nn.Module, ema: Ema) -> None:
         self._model, self._ema = model, ema
-        self._lent: nn.Module | None = None
 
-    def get(self) -> nn.Module:
-        """Returns the model with the present averages. It can be called until `release`."""
-        if self._lent is None:
-            self._lent = self._lend()
-        return self._lent
-
-    def release(self) -> None:
-        self._lent = None
-
-    def _lend(self) -> nn.Module:
+    def lend(self) -> nn.Module:
+        """Returns the model with the present averages."""
         buffers = list(self._model.buffers())
         averaged = dict(zip(buffers, self._ema.averaged_buffers(buffers), strict=True))
         return copy_with(self._model, lambda p: self._ema.average_of(p).to(p.dtype), averaged.__getitem__)
+
+    def take_back(self) -> bool:
+        """Called after each hook while the model is lent. Returns whether the next hook must borrow it anew."""
+        return False
 
 
 def copy_with(
