@@ -14,12 +14,12 @@ from pathlib import Path
 
 import torch
 import yaml
-from _bench import TRAIN, in_turn, report, seconds_per_update, train_quietly
+from _bench import ROOT, TRAIN, in_turn, report, seconds_per_update, train_quietly
 
 from trainer.models.gpt import GPT
 
 BATCH, CONTEXT, VOCABULARY = 32, 64, 65
-RECIPE = Path(__file__).parents[1] / "conf" / "experiment" / "shakespeare_nanogpt.yaml"
+RECIPE = ROOT / "conf" / "experiment" / "shakespeare_nanogpt.yaml"
 SIDE = 2048
 
 

@@ -14,8 +14,6 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ.setdefault("HF_DATASETS_CACHE", str(Path(os.environ["TRAINER_CACHE"], "datasets")))
 # Two test processes run side by side; spinning OpenMP threads would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Inductor would otherwise build and run a program for each instruction set that the processor already lists.
-os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 fork_server._PRELOAD.append("tests.preload")
 
 

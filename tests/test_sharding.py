@@ -13,7 +13,7 @@ from deep import Deep, Planted
 from forked import Forked
 from helpers import assert_close_runs, assert_same_run, checkpoint, column, command, fit, lines
 from safetensors.torch import load_file
-from test_processes import LOOPBACK, TORCHRUN, ended, free_port
+from test_processes import LOOPBACK, TORCHRUN, free_port
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import trainer
@@ -166,7 +166,8 @@ def test_a_hook_takes_the_norm_of_a_whole_weight():
 
 def test_a_given_model_is_whole_and_trained_after_a_launchers_ranks_have_sharded_it():
     launcher = [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    ended(Forked([*launcher, "--no-python", sys.executable, "-c", "import deep; deep.fit_given_model()"], LOOPBACK))
+    process = Forked([*launcher, "--no-python", sys.executable, "-c", "import deep; deep.fit_given_model()"], LOOPBACK)
+    assert process.wait(timeout=200) == 0, process.shown()
     with pytest.raises(trainer.UsageError, match=r"trainer-export run/checkpoints/step_00000002 weights\.safetensors"):
         trainer.load("run")
 
