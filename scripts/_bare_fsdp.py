@@ -21,8 +21,8 @@ def train(width: int, steps: int, warmup: int) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    from trainer.hardware.allocator import keep_freed_memory
     from trainer.models.gpt import GPT
+    from trainer.parallel.allocator import keep_freed_memory
 
     keep_freed_memory()  # as our own ranks do
     dist.init_process_group("gloo")

@@ -98,10 +98,10 @@ def run_stage(name: str, words: list[str], seconds: float, folder: Path, read: C
 
 def run_tests(device: str, jobs: int, seconds: float, folder: Path) -> list[Row]:
     patterns, expression = GPU_TESTS if device == "cuda" else CPU_TESTS
-    files = [str(path) for pattern in patterns for path in sorted(Path("tests").glob(pattern))]
+    files = [str(path) for pattern in patterns for path in sorted(Path("tests").rglob(pattern))]
     results = folder / "tests.xml"
     words = ["-m", "pytest", *files, "-k", expression, "-n", str(jobs), f"--junit-xml={results}"]
-    words += ["-p", "no:cacheprovider", "--continue-on-collection-errors", "--durations=10"]
+    words += ["-p", "no:cacheprovider", "--continue-on-collection-errors", "--durations=10", "-m", ""]
     return run_stage("tests", words, seconds, folder, lambda: list(read_tests(results)))
 
 

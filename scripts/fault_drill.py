@@ -19,7 +19,8 @@ from typing import Any
 import torch
 from _bench import TRAIN
 
-from trainer.checkpoint import shards, store
+from trainer.storage import checkpoint as store
+from trainer.storage import shards
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 COMMON = [
@@ -51,7 +52,7 @@ def written(folder: Path) -> int:
 
 def result(folder: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    state = shards.placed_within(store.load(max(folder.glob("checkpoints/step_*"))))
+    state = shards.materialize_all(store.load(max(folder.glob("checkpoints/step_*"))))
     tensors = {part: state[part] for part in ("model", "task", "ema", "task_ema")}
     tensors |= {name: phase["optimizer"]["state"] for name, phase in {"main": state, **state["phases"]}.items()}
     return [{key: value for key, value in line.items() if key not in TIMINGS} for line in lines], tensors

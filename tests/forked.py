@@ -1,30 +1,82 @@
-"""Python commands in processes of their own that need not import torch, because they are forks of one that has.
+"""Processes that need not import torch, because they are forks of a server that has and has never used it.
 
-`Forked([...])` takes the words after `python`. It is a fork of the server from which the tests' ranks come too.
-The Python processes that it starts in its turn (its own fork server, torchrun's workers, submitit's tasks) are
-forks of it, so the family tree is the real one. They forget all modules of ours and of Hydra's, as a new process would.
+`start_process` calls a function in one, and `Forked([...])` takes the words after `python`. The Python processes that
+such a command starts in its turn (ranks, torchrun's workers, submitit's tasks) are forks of it, so the family tree is
+the real one.
 """
 
 import atexit
 import gc
-import multiprocessing.util
+import multiprocessing
 import os
 import runpy
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
+import types
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from helpers import ENV, ROOT, TOY
+import pytest
+from helpers import ENV, ROOT, TOY, wait_for
 
-from trainer.launch.fork_server import start_process
+from trainer.launch import rank_main
 from trainer.stop import SIGNALS
 
 FORGOTTEN = {"trainer", "hydra", "hydra_plugins", "omegaconf", "submitit", "toys"}
+RANK_MAIN = "trainer.launch.rank_main"
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["tests.preload"])
+
+
+def start_process(function, *arguments):
+    """Calls `function` in a new process that has our environment and our output, and returns that process."""
+    with (
+        Connection(os.dup(1)) as stdout,
+        Connection(os.dup(2)) as stderr,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        process = SERVER.Process(target=_call, args=(function, arguments, dict(os.environ), [stdout, stderr]))
+        patch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))  # or it would be run again
+        patch.setenv("PYTHONPATH", ENV["PYTHONPATH"])
+        process.start()
+    return process
+
+
+def _call(function, arguments, env, outputs):
+    os.close(forkserver._forkserver._forkserver_alive_fd)  # so that the server ends with the tests
+    for standard, output in enumerate(outputs, 1):
+        os.dup2(output.fileno(), standard)
+    os.environ.clear()
+    os.environ.update(env)
+    function(*arguments)
+
+
+class ForkedRank:
+    """What `local_ranks.start_rank` returns, for the ranks of a run that is made in the tests' own process."""
+
+    def __init__(self, pipe, env):
+        self._process = start_process(_be_rank, pipe, env)
+        self.pid = self._process.pid
+        wait_for(lambda: self.poll() is not None or os.getpgid(self.pid) == self.pid)
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self):
+        self._process.join()
+
+
+def _be_rank(pipe, env):
+    os.setpgid(0, 0)
+    os.dup2(pipe.fileno(), 0)
+    pipe.close()
+    os.environ.update(env)
+    rank_main.main()
 
 
 def launch(*overrides, before=(), env=None, **options):
@@ -97,8 +149,6 @@ def _begin(words, env, outputs, new_session):
     for number in SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     subprocess.Popen = _ForkingPopen
-    multiprocessing.util.spawnv_passfds = _fork_for_multiprocessing
-    del sys.modules["trainer.launch._preload"]  # its own fork server shall run this again
     _become_python(words, env, forget=False)
 
 
@@ -107,12 +157,8 @@ class _ForkingPopen(subprocess.Popen):
         words = [args] if isinstance(args, str | Path) else list(map(str, args))
         if words[0] == sys.executable:
             env, keep = options.get("env") or dict(os.environ), options.get("pass_fds", ())
-            options["preexec_fn"] = lambda: _become_python(words[1:], env, keep)
+            options["preexec_fn"] = lambda: _become_python(words[1:], env, keep, forget=RANK_MAIN not in words)
         super().__init__(args, **options)
-
-
-def _fork_for_multiprocessing(path, args, passfds):
-    return os.fork() or _become_python(list(map(os.fsdecode, args[1:])), dict(os.environ), passfds, forget=False)
 
 
 def _become_python(words, env, keep=(), forget=True):
@@ -126,6 +172,8 @@ def _become_python(words, env, keep=(), forget=True):
         if words[0] == "-c":
             sys.argv = ["-c", *words[2:]]
             exec(words[1], {"__name__": "__main__"})
+        elif words == ["-m", RANK_MAIN]:
+            rank_main.main()
         elif words[0] == "-m":
             sys.argv = words[1:]
             runpy.run_module(words[1], run_name="__main__", alter_sys=True)
@@ -143,6 +191,7 @@ def _become_python(words, env, keep=(), forget=True):
         traceback.print_exc()
     finally:
         try:
+            threading._shutdown()  # with the hooks that end a pool's workers
             atexit._run_exitfuncs()
             sys.stdout.flush()
         finally:
@@ -166,5 +215,3 @@ def _reset_process(env, keep, forget):
     os.environ.update(env)
     for name in [name for name in sys.modules if forget and name.partition(".")[0] in FORGOTTEN]:
         del sys.modules[name]
-    if fork_server := sys.modules.get("trainer.launch.fork_server"):
-        atexit.register(fork_server._end_server)

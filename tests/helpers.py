@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -9,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 import trainer
-from trainer.checkpoint import store
-from trainer.checkpoint.shards import placed_within
 from trainer.cli import train
+from trainer.storage import checkpoint as store
+from trainer.storage.shards import materialize_all
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -20,6 +21,8 @@ TOY = ["--config-dir", str(TESTS / "conf"), "experiment=toy"]
 POINTS = ["data=points", "model=small"]
 GAN = [*POINTS, "task=gan", "optimizer@phases.critic.optimizer=adamw", "phases.critic.match='task.critic.*'"]
 GAN += ["phases.critic.optimizer.eps=1e-3"]
+TORCHRUN = ("-m", "torch.distributed.run")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 TIMINGS = ("samples_per_s", "tokens_per_s", "train_seconds")
 ENV = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(TESTS)])}
 
@@ -63,7 +66,7 @@ def summary(folder):
 
 def checkpoint(folder, pattern="step_*"):
     path = max(path for path in Path(folder).glob(f"checkpoints/{pattern}") if path.suffix in ("", ".pt"))
-    return placed_within(store.load(path)) if path.is_dir() else torch.load(path, weights_only=True)
+    return materialize_all(store.load(path)) if path.is_dir() else torch.load(path, weights_only=True)
 
 
 def outputs(folder):
@@ -101,3 +104,9 @@ def hook(name, target, **keys):
 
 def options(group):
     return sorted(path.stem for path in (ROOT / "conf" / group).glob("*.yaml"))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -3,6 +3,7 @@
 import ast
 import collections
 import graphlib
+import re
 
 import pytest
 import torch
@@ -12,16 +13,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer.engine.loop import Loop
 
-# Each may import only those in earlier rows.
+# Each may import only itself and those in earlier rows.
 LAYERS = [
-    {"errors", "secrets", "stop", "files", "hugging_face", "optim", "schedules"},
-    {"config"},
-    {"hardware"},
-    {"data", "tasks", "tracking"},
-    {"models"},
-    {"checkpoint"},
+    {"errors", "secrets", "stop", "torch_internals"},
+    {"files", "hugging_face", "optim"},
+    {"config", "schedules"},
+    {"plan", "parallel"},
+    {"loading", "storage"},
+    {"tracking"},
     {"engine", "report"},
+    {"build"},
     {"launch"},
+    {"data", "tasks"},  # what we ship for users to pick comes after the core, which so cannot import it
+    {"models", "trained"},
+    {"hf_export", "compare"},
+    {"cli", ""},  # the commands, and `trainer` itself
+    {"generate"},
 ]
 
 
@@ -44,10 +51,36 @@ def imports():
 def test_no_import_points_back_and_none_goes_round():
     graph = imports()
     graphlib.TopologicalSorter(graph).prepare()
-    level = collections.defaultdict(lambda: len(LAYERS), {part: i for i, row in enumerate(LAYERS) for part in row})
-    arrows = {(*f"{a}.".split(".")[1:2], *f"{b}.".split(".")[1:2]) for a, targets in graph.items() for b in targets}
-    assert {(a, b) for a, b in arrows if level[a] < level[b]} == set()
-    assert {b for a, b in arrows if a in ("optim", "schedules")} <= {"optim", "schedules"}
+    level = {part: number for number, row in enumerate(LAYERS) for part in row}
+    arrows = {(part_of(a), part_of(b)) for a, targets in graph.items() for b in targets}
+    assert {(a, b) for a, b in arrows if a != b and level[a] <= level[b]} == set()
+    assert {b for a, b in arrows if a in ("optim", "schedules")} <= {"optim", "schedules", "torch_internals"}
+
+
+def part_of(module):
+    return f"{module}.".split(".")[1]
+
+
+def sources(*folders):
+    return {path: path.read_text() for folder in folders for path in (ROOT / "trainer" / folder).rglob("*.py")}
+
+
+def test_only_three_folders_ask_whether_a_run_is_sharded():
+    others = sources(".").keys() - sources("parallel", "optim", "storage").keys()
+    assert [
+        path.name for path in others if re.search(r"is_sharded|DTensor|shards >|isinstance\(.*FSDP", path.read_text())
+    ] == []
+
+
+def test_no_file_patches_a_library():
+    assert [path.name for path, text in sources(".").items() if re.search(r"unittest|\bmock\b", text)] == []
+
+
+def test_no_two_public_classes_have_one_name():
+    names = collections.Counter(
+        name for text in sources(".").values() for name in re.findall(r"^class ([A-Z]\w+)", text, re.M)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 class Reads(TorchFunctionMode):

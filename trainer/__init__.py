@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from omegaconf import DictConfig
     from torch import nn
 
-    from trainer.checkpoint.trained import Info
+    from trainer.trained import Info
 
 __all__ = ["UsageError", "fit", "load", "load_info"]
 
@@ -37,15 +37,15 @@ def load(path: str | Path, ema: bool = False) -> "nn.Module":
 
     With `ema` it has the averaged weights. The data is not needed, and the random state is left as it was.
     """
-    from trainer.checkpoint.trained import trained_model
-    from trainer.checkpoint.weights import read_checkpoint
+    from trainer.storage.weights import read_checkpoint
+    from trainer.trained import trained_model
 
     return trained_model(*read_checkpoint(Path(path).expanduser()), ema)
 
 
 def load_info(path: str | Path) -> "Info":
     """Returns what using that model takes, as a dict: its tokenizer, or class names, image size and normalisation."""
-    from trainer.checkpoint.trained import Info
-    from trainer.checkpoint.weights import read_checkpoint
+    from trainer.storage.weights import read_checkpoint
+    from trainer.trained import Info
 
     return Info(*read_checkpoint(Path(path).expanduser()))

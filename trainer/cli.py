@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer.errors import RunError, UsageError
-from trainer.hardware.allocator import keep_freed_memory
-from trainer.hardware.launcher import given_place
+from trainer.parallel.allocator import keep_freed_memory
+from trainer.parallel.launcher import launcher_rank
 from trainer.secrets import redact
 from trainer.tracking.console import say
 
@@ -28,8 +28,8 @@ def command(function: Callable[[list[str]], int]) -> Callable[..., int]:
         try:
             return function(list(sys.argv[1:] if argv is None else argv))
         except (UsageError, RunError) as error:
-            place = given_place()
-            if place is None or place.local_rank == 0:  # every rank finds the same mistake
+            rank_info = launcher_rank()
+            if rank_info is None or rank_info.local_rank == 0:  # every rank finds the same mistake
                 say(f"Error: {redact(str(error))}", error=True)
             return 2 if isinstance(error, UsageError) else 1
         except KeyboardInterrupt:
@@ -70,12 +70,12 @@ def train(words: list[str]) -> int:
     if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
         from trainer.launch.sweep import sweep_for
 
-        places = {
+        locations = {
             "--config-path": flags.config_path,
             "--config-dir": flags.config_dir,
             "--config-name": flags.config_name,
         }
-        start = [program(), *(f"{flag} {shlex.quote(value)}" for flag, value in places.items() if value)]
+        start = [program(), *(f"{flag} {shlex.quote(value)}" for flag, value in locations.items() if value)]
         return sweep_for(composer, config, flags.overrides, " ".join(start)).run()
 
     from trainer.launch.ranks import show_error
@@ -118,7 +118,8 @@ def export(words: list[str]) -> int:
     parser.add_argument("--hf", action="store_true", help="a folder for transformers, with the tokenizer; merges LoRA")
     parser.add_argument("--adapter", action="store_true", help="as --hf, but the LoRA adapter alone, as peft saves it")
     arguments = parser.parse_args(words)
-    from trainer.checkpoint import hf_export, weights
+    from trainer import hf_export
+    from trainer.storage import weights
 
     source, out = arguments.source.expanduser(), arguments.out.expanduser()
     if arguments.hf or arguments.adapter:

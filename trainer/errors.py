@@ -2,8 +2,12 @@
 
 import difflib
 import importlib
+import sys
 from collections.abc import Iterable
+from traceback import walk_tb
 from typing import Any
+
+_LIBRARIES = ("trainer", "hydra", "torch", "torchvision", "timm", "transformers", "peft")
 
 
 class UsageError(Exception):
@@ -30,3 +34,9 @@ def import_extra(module: str, extra: str, user: str) -> Any:
             f'{user} needs the {package} package: run `pip install {package}`, or `pip install ".[{extra}]"` '
             "in the checkout."
         ) from None
+
+
+def passed_through_users_code(error: BaseException) -> bool:
+    """Whether the traceback has a line of the user's to show. If not, the mistake is in the settings."""
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_tb(error.__traceback__)}
+    return not packages <= {*_LIBRARIES, *sys.stdlib_module_names}

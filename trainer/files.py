@@ -76,3 +76,11 @@ def write_error(path: Path, error: OSError) -> RunError:
     """For a run's file that could not be written, with the fix that suits the cause."""
     fix = _WRITE_FIXES.get(error.errno or 0, "Check the folder and its disk")
     return RunError(f"Cannot write {path}: {error.strerror or error}. {fix}, and resume.")
+
+
+@contextlib.contextmanager
+def disk_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise write_error(path, error) from None

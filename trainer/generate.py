@@ -32,9 +32,9 @@ def main(words: list[str]) -> int:
 
 
 def _continued(arguments: argparse.Namespace) -> str:
-    from trainer.checkpoint.trained import Info, trained_model
-    from trainer.checkpoint.weights import read_checkpoint
-    from trainer.models.generate import generate
+    from trainer.storage.weights import read_checkpoint
+    from trainer.tasks.generate import generate
+    from trainer.trained import Info, trained_model
 
     path, state = read_checkpoint(arguments.source.expanduser())
     info = Info(path, state)

@@ -11,15 +11,15 @@ import msgspec
 
 from trainer import secrets
 from trainer.compare.candidate import Candidate, Trial, key_of
+from trainer.config.roles import role_of
 from trainer.config.schema import Config
 from trainer.errors import UsageError
-from trainer.files import read_file, write_atomically, write_error
-from trainer.launch.job import is_first_rank
+from trainer.files import write_atomically, write_error
+from trainer.launch.job import is_rank_zero
 from trainer.report.files import number
-from trainer.report.identity import BOOKKEEPING, under
 from trainer.report.runs import DIVERGED
 from trainer.report.trials import FILE, Purpose, Trials, read_trials
-from trainer.tracking.folder import holds_run
+from trainer.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Ledger:
     def __init__(self, folder: Path, candidates: list[Candidate], seeds: range) -> None:
         self.folder = folder
         before = read_trials(folder)
-        if before is None and any(map(holds_run, folder.glob("*/"))):
+        if before is None and any(RunFolder(path).holds_run() for path in folder.glob("*/")):
             raise UsageError(f"{folder} holds runs that are no comparison's. Choose another hydra.sweep.dir.")
         before = before or Trials()
         unused = {name: Purpose(run.candidate, "unused", run.length) for name, run in before.runs.items()}
@@ -64,10 +64,10 @@ class Ledger:
         return None if result is None or result.error else result
 
     def summary(self, trial: Trial) -> dict[str, Any]:
-        return read_file(self.folder / trial.folder / "summary.json") or {}
+        return RunFolder(self.folder / trial.folder).summary()
 
     def save(self) -> None:
-        if not is_first_rank():
+        if not is_rank_zero():
             return
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -78,13 +78,12 @@ class Ledger:
 
     def _refuse_change(self, candidate: Candidate) -> None:
         """Only what decides a result is held fixed, and only once the candidate has one."""
-        free = {*BOOKKEEPING, "choices.tracker"} - {"seed"}
-        now = {key: str(value) for key, value in candidate.written.items() if not under(key, *free)}
-        lines = [line for line in secrets.redact(candidate.lines) if not under(key_of(line), *free)]
+        now = {key: str(value) for key, value in candidate.written.items() if _decides_result(key)}
+        lines = [line for line in secrets.redact(candidate.lines) if _decides_result(key_of(line))]
         now |= {"resume": str(candidate.branches_from), "the command": " ".join(sorted(lines))}
         then = self.trials.configs.get(candidate.name, now)
         folders = [name for name, run in self.trials.runs.items() if run.candidate == candidate.name]
-        if any((self.folder / name / "config.yaml").exists() for name in folders):
+        if any((self.folder / name / RunFolder.CONFIG).exists() for name in folders):
             for key in filter(then.__contains__, now):  # a newer release may have more keys
                 if secrets.differ(old := then[key], new := now[key]):
                     raise UsageError(
@@ -92,3 +91,7 @@ class Ledger:
                         "Leave it as it was, or choose another hydra.sweep.dir."
                     )
         self.trials.configs[candidate.name] = now
+
+
+def _decides_result(key: str) -> bool:
+    return key.partition(".")[0] != "hydra" and not role_of(key).is_bookkeeping

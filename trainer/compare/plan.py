@@ -15,11 +15,11 @@ from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import as_hydra_config, grid
 from trainer.config.layers import Request, flatten, merge
 from trainer.config.overrides import parse_lines
-from trainer.config.plan import peak_lr, plan_batch
 from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
 from trainer.launch.job import preview
 from trainer.launch.sweep_size import MAX_JOBS, count_grid
+from trainer.plan.run import peak_lr, plan_batch
 from trainer.report.text import counted, listed
 from trainer.secrets import redact
 
@@ -34,7 +34,7 @@ class _Settings(pydantic.BaseModel, extra="forbid", strict=True):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ComparisonPlan:
     """What a comparison will run, as far as that is known before the tuning."""
 
     candidates: list[Candidate]
@@ -61,7 +61,7 @@ class Plan:
         )
 
 
-def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: list[str]) -> Plan:
+def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: list[str]) -> ComparisonPlan:
     settings = _read_settings(hydra_config.hydra.sweeper)
     overrides = parse_lines(arguments, loader)
     swept = [override.get_key_element() for override in overrides if override.is_sweep_override()]
@@ -90,7 +90,7 @@ def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: l
             _check_lengths(candidate, lengths, compose)
     seed = first.config.seed
     fresh = range(seed + 1, seed + 1 + settings.seeds)
-    return Plan(chosen, seed, fresh, lengths, settings.max_runs // count - confirming, compose)
+    return ComparisonPlan(chosen, seed, fresh, lengths, settings.max_runs // count - confirming, compose)
 
 
 def _read_settings(node: DictConfig) -> _Settings:

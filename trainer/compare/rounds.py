@@ -9,22 +9,22 @@ from omegaconf import DictConfig
 
 from trainer.compare.candidate import Candidate, Trial
 from trainer.compare.ledger import Ledger, Result
-from trainer.compare.plan import Plan
+from trainer.compare.plan import ComparisonPlan
 from trainer.compare.tuning import Point, Tuning
 from trainer.config.overrides import quote
 from trainer.errors import RunError, UsageError
-from trainer.launch.job import Outcome, is_first_rank
+from trainer.launch.job import Outcome, is_rank_zero
 from trainer.report.command import report_comparison
 from trainer.report.text import assignments, counted, measured
 from trainer.report.trials import Purpose, Tuned, short_name
+from trainer.storage.run_folder import RunFolder
 from trainer.tracking.console import say, table
-from trainer.tracking.folder import holds_run
 
 
 class Rounds:
     """Every decision follows from the results so far. So a repeated command retraces them, and runs what is missing."""
 
-    def __init__(self, plan: Plan, hydra_config: DictConfig, launcher: Launcher) -> None:
+    def __init__(self, plan: ComparisonPlan, hydra_config: DictConfig, launcher: Launcher) -> None:
         self._plan, self._launcher = plan, launcher
         folder = Path(hydra_config.hydra.sweep.dir).expanduser().absolute()
         self._ledger = Ledger(folder, plan.candidates, plan.fresh_seeds)
@@ -46,7 +46,7 @@ class Rounds:
             return
         self._ledger.trials.is_complete = True
         self._save()
-        if is_first_rank():
+        if is_rank_zero():
             say("")
             report_comparison(self._ledger.folder)
         for candidate in self._plan.candidates:
@@ -136,7 +136,7 @@ class Rounds:
         return True
 
     def _job(self, trial: Trial) -> list[str]:
-        continues = holds_run(self._ledger.folder / trial.folder) and self._config.resume is None
+        continues = RunFolder(self._ledger.folder / trial.folder).holds_run() and self._config.resume is None
         return [*trial.lines, *(["resume=auto"] if continues else []), f"hydra.sweep.subdir={quote(trial.folder)}"]
 
     def _result(self, trial: Trial, job: JobReturn) -> Result | None:
@@ -179,5 +179,5 @@ class _Unfinished(Exception):
 
 
 def _show(text: str) -> None:
-    if is_first_rank():
+    if is_rank_zero():
         say(text)

@@ -44,7 +44,7 @@ _COMPOSED: dict[tuple[str, ...], _Options] = {}
 class Composer(Loader):
     """Hydra's config loader with our rules for layers. Launchers and sweepers compose through it.
 
-    `folders` are further places to look, as provider and path. They all come before the shipped configs.
+    `folders` are further folders to look in, as provider and path. They all come before the shipped configs.
     `cwd` is where the user started, if Hydra has left it since.
     """
 
@@ -70,8 +70,11 @@ class Composer(Loader):
         """The composer for --config-path, --config-dir and --config-name."""
         path = flags.config_path
         if path is not None and not path.startswith("pkg://"):
-            places = Path(path), Path(sys.argv[0]).parent / path  # the second is Hydra's rule, but the script is ours
-            path = str(_plain_folder(next(filter(Path.is_dir, places), places[0]), "--config-path"))
+            candidates = (
+                Path(path),
+                Path(sys.argv[0]).parent / path,
+            )  # the second is Hydra's rule, but the script is ours
+            path = str(_plain_folder(next(filter(Path.is_dir, candidates), candidates[0]), "--config-path"))
         return cls(flags.config_dir, flags.config_name, [] if path is None else [("main", path)])
 
     def _primary_in(self, folder: Path) -> str | None:

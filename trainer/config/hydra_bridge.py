@@ -1,4 +1,4 @@
-"""The only file that touches Hydra's insides. tests/test_hydra.py fails when one of them moves.
+"""The only file that touches Hydra's insides. tests/config/test_hydra.py fails when one of them moves.
 
 | private use                          | why                                                                    |
 |--------------------------------------|------------------------------------------------------------------------|
@@ -14,10 +14,10 @@
 
 import argparse
 import contextlib
+import copy
 import io
 import logging
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -91,14 +91,13 @@ class File:
 class Composition:
     """What Hydra composed, and from which files."""
 
-    pickled: bytes  # the quickest form to copy from
+    merged: DictConfig
     files: list[File]
     read: dict[Path, bytes | None] | None  # all that it depends on, or None if that is more than files
 
     def config(self) -> DictConfig:
         """A new copy of the merged config."""
-        config: DictConfig = pickle.loads(self.pickled)
-        return config
+        return copy.deepcopy(self.merged)
 
     def is_current(self) -> bool:
         """Whether composing again is sure to give the same."""
@@ -171,7 +170,7 @@ class Loader(ConfigLoaderImpl):
             del self._arrange
         read = {file: text for folder in self._folders for file, text in folder.read.items()}
         is_static = self._is_static and not config.hydra.searchpath and not config.hydra.job.env_copy
-        return Composition(pickle.dumps(config), self._files, read if is_static else None)
+        return Composition(config, self._files, read if is_static else None)
 
     def options(self, group: str, lines: Sequence[str]) -> list[str] | None:
         """A group's options, also those that `hydra.searchpath` adds, or None if there is no such group."""
@@ -258,7 +257,7 @@ def as_hydra_config(config: DictConfig | None, stand_in: bool = False) -> Iterat
     A `stand_in` is for checks that come before any job has a number or a folder.
     """
     if config is not None and stand_in:
-        config = pickle.loads(pickle.dumps(config))
+        config = copy.deepcopy(config)
         config.hydra.job.id, config.hydra.job.num, config.hydra.runtime.output_dir = "0", 0, config.hydra.runtime.cwd
     holder = HydraConfig.instance()
     before = holder.cfg
@@ -369,7 +368,6 @@ def run_sweeper(loader: Loader, config: DictConfig, task: Any, around: Callable[
         inner.launcher = SimpleNamespace(
             launch=lambda jobs, initial_job_idx: around(launcher.launch, jobs, initial_job_idx)
         )
-        inner.validate_batch_is_legal = lambda batch: None  # `around` has a stricter check
         # A launcher would list the overrides, credentials and all. Each job prints a heading of its own.
         logging.getLogger(type(launcher).__module__.rpartition(".")[0]).setLevel(logging.WARNING)
         sweeper.sweep(arguments=plain_list(config.hydra.overrides.task))

@@ -49,12 +49,12 @@ def required(target: Any) -> list[str]:
     return [p.name for p in parameters(target).values() if p.default is p.empty and p.kind in named]
 
 
-def is_ours(node: Mapping[str, Any]) -> bool:
-    return str(node.get("_target_")).startswith("trainer.")
+def takes_any_keyword(target: Any) -> bool:
+    return any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters(target).values())
 
 
 def is_curve(node: Mapping[str, Any]) -> bool:
-    """Ours, and a user's like them, are functions of the run's peak rate and length."""
+    """Whether the schedule is a function of the step, made from the run's peak learning rate and length."""
     return "peak_lr" in parameters(locate(node, "scheduler"))
 
 
@@ -66,30 +66,59 @@ def filled(node: Mapping[str, Any], key: str, fill: Fill) -> dict[str, Any]:
     return {**node, **{name: value for name in open_names if (value := fill(name)) is not None}}
 
 
-def instantiate(node: Mapping[str, Any], key: str, *args: Any, nested: Callable[[Any, str], Any] | None = None) -> Any:
-    """Calls the node's target with `args` and the node's keys. `nested` builds the nodes inside it."""
-    target = locate(node, key)
+def instantiate(node: Mapping[str, Any], key: str, *args: Any) -> Any:
+    """Calls the node's target with `args` and the node's keys, as plain Python values."""
+    import hydra.utils  # here, as the report uses this module and needs no Hydra
+    from hydra.errors import InstantiationException
 
-    def build(value: Any, place: str) -> Any:
-        if node.get("_recursive_") is False:
-            return value
-        if isinstance(value, Mapping):
-            if "_target_" in value:
-                return (nested or instantiate)(value, place)
-            return {name: build(item, f"{place}.{name}") for name, item in value.items()}
-        return [build(item, f"{place}.{i}") for i, item in enumerate(value)] if isinstance(value, list) else value
+    try:
+        return hydra.utils.instantiate(_checked(node, key, len(args)), *args, _convert_="all")
+    except InstantiationException as error:
+        if not isinstance(cause := error.__cause__, Exception):
+            raise UsageError(f"{key}: {' '.join(str(error).split())}") from None
+    raise cause  # out here, so that the traceback shows it alone
 
-    args = (*args, *build(node.get("_args_", []), key))
-    keys = {name: build(value, f"{key}.{name}") for name, value in node.items() if name not in _SPECIAL}
+
+def bind(node: Mapping[str, Any], key: str) -> functools.partial[Any]:
+    """Returns the node's target with the node's keys filled in."""
+    bound = instantiate({**node, "_partial_": True}, key)
+    return functools.partial(bound.func, *bound.args, **bound.keywords)  # Hydra's own kind checks every call
+
+
+def _checked(value: Any, key: str, positional: int = 0) -> Any:
+    """Refuses an unknown or a missing argument by its key. Returns `value` as Hydra is to be given it."""
+    if isinstance(value, str) and ("${" in value or value == "???"):  # resolved already: Hydra must not do so again
+        return {"_target_": "builtins.str", "_args_": [value.encode(), "utf-8"]}
+    if isinstance(value, list):
+        return [_checked(item, f"{key}.{index}") for index, item in enumerate(value)]
+    if not isinstance(value, Mapping):
+        return value
+    if "_target_" in value:
+        _check_arguments(value, key, positional + len(value.get("_args_", ())))
+    keys = {name: item for name, item in value.items() if name != "_convert_"}
+    return keys if keys.get("_recursive_") is False else {n: _checked(item, f"{key}.{n}") for n, item in keys.items()}
+
+
+def _check_arguments(node: Mapping[str, Any], key: str, positional: int) -> None:
+    target, name = locate(node, key), node["_target_"]
     known = parameters(target)
-    if not any(p.kind is Parameter.VAR_KEYWORD for p in known.values()):
-        for name in keys.keys() - known.keys():
-            raise UsageError(
-                f"Unknown key {key}.{name}: {node['_target_']} takes no such argument.{suggest(name, known)}"
-            )
-    if node.get("_partial_"):
-        return functools.partial(target, *args, **keys)
-    for name in required(target):
-        if name not in keys and name not in list(known)[: len(args)]:
-            raise UsageError(f"{key}.{name} is missing: {node['_target_']} needs it. Add it to the option's file.")
-    return target(*args, **keys)
+    if not takes_any_keyword(target):
+        for unknown in node.keys() - {*known, *_SPECIAL}:
+            raise UsageError(f"Unknown key {key}.{unknown}: {name} takes no such argument.{suggest(unknown, known)}")
+    for needed in () if node.get("_partial_") else required(target):
+        if needed not in node and needed not in list(known)[:positional]:
+            raise UsageError(f"{key}.{needed} is missing: {name} needs it. Add it to the option's file.")
+
+
+def own_method(owner: Any, name: str) -> Callable[..., Any] | None:
+    """An optional method of a task or a model, unless a subclass has replaced the computation that it speaks for."""
+    for kind in type(owner).__mro__:
+        if vars(kind).keys() & {name, "__call__", "forward"}:
+            return getattr(owner, name) if name in vars(kind) else None
+    return None
+
+
+def without_pretrained(node: Mapping[str, Any], for_checkpoint: bool) -> dict[str, Any]:
+    """A model's node for the same architecture, which reads no pretrained weights if its target knows how."""
+    change = getattr(locate(node, "model"), "without_pretrained", None)
+    return {**node, **(change(node, for_checkpoint) if change else {})}

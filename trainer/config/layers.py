@@ -211,28 +211,28 @@ def _set(values: dict[str, Any], typed: Typed, choices: Mapping[str, str | None]
     node: Any = values
     for depth, part in enumerate(path):
         if isinstance(node, list) and part.isdigit() and int(part) < len(node):
-            place: Any = int(part)
+            slot: Any = int(part)
         elif isinstance(node, dict) and (part in node or adds or not node or "rules" in parents):
-            place = part
+            slot = part
         else:
             raise UsageError(_unknown_key(typed, values, choices))
         if depth < len(parents):
-            if isinstance(node, dict) and node.get(place) is None and (adds or last == "_target_"):
-                node[place] = {}
-            node = node.get(place) if isinstance(node, dict) else node[place]
+            if isinstance(node, dict) and node.get(slot) is None and (adds or last == "_target_"):
+                node[slot] = {}
+            node = node.get(slot) if isinstance(node, dict) else node[slot]
     if not typed.deletes:
         if isinstance(node, list):
-            node[place] = typed.value
+            node[slot] = typed.value
         else:
-            _update(node, {place: typed.value})
+            _update(node, {slot: typed.value})
         return
-    old = node[place] if isinstance(node, list) else node.get(place)
+    old = node[slot] if isinstance(node, list) else node.get(slot)
     if typed.value is not None and typed.value != old:
         raise UsageError(f"{typed.line} removes that value only, and {typed.key} is {old}. Write ~{typed.key}.")
-    node[place] = None  # a key of the schema stays, and is unset
+    node[slot] = None  # a key of the schema stays, and is unset
     is_argument = is_open or path[0] in OPTION_GROUPS or path[0] not in Config.model_fields
     if isinstance(node, list) or (is_argument and last not in _ENGINE_KEYS.get(path[0], {})):
-        del node[place]
+        del node[slot]
 
 
 def _unknown_key(typed: Typed, values: Mapping[str, Any], choices: Mapping[str, str | None]) -> str:

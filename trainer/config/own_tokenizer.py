@@ -12,8 +12,8 @@ _TEXT = "trainer.data.text.text"
 _TOKENISING = (_CHAT, _HF_DATASET, _TEXT)
 
 
-def use_own_tokenizer(values: dict[str, Any], typed: Collection[str]) -> None:
-    """Sets `tokenizer` in `data`, its sources and its further sets. `typed` has the keys of the command line."""
+def use_own_tokenizer(values: dict[str, Any], is_chosen: bool) -> None:
+    """Sets `tokenizer` in `data`, its sources and its further sets. `is_chosen` says that `data.tokenizer` stands."""
     model = values["model"]
     if not isinstance(model, dict) or model.get("_target_") != CAUSAL_LM:
         return
@@ -21,18 +21,17 @@ def use_own_tokenizer(values: dict[str, Any], typed: Collection[str]) -> None:
     if model.get("lora_rank") and (folder := Path(name).expanduser()).is_dir():
         name = model["name"] = str(folder.absolute())  # the checkpoints need their base, from any directory
     if not lacks_tokenizer(name):
-        # Text keeps its default of bytes for random weights, and in a stored run that was trained on bytes.
-        keeps_bytes = not model.get("pretrained", True) or model.get("vocab_size") == 256
-        _set(values["data"], "data", name, [_CHAT, _HF_DATASET] if keeps_bytes else _TOKENISING, typed)
+        keeps_bytes = not model.get("pretrained", True)  # random weights leave text its default
+        _set(values["data"], "data", name, [_CHAT, _HF_DATASET] if keeps_bytes else _TOKENISING, is_chosen)
 
 
-def _set(node: Any, key: str, name: str, targets: Collection[str], typed: Collection[str]) -> None:
+def _set(node: Any, key: str, name: str, targets: Collection[str], is_chosen: bool) -> None:
     if not isinstance(node, dict):
         return
     for part, value in node.items():
-        _set(value, f"{key}.{part}", name, targets, typed)
+        _set(value, f"{key}.{part}", name, targets, is_chosen)
     if node.get("_target_") in targets:
         # The option's file says `bytes` where nobody has chosen, and a nested node says nothing.
         is_default = key == "data" and node.get("tokenizer") == "bytes" and node["_target_"] == _TEXT
-        if node.get("tokenizer") is None or (is_default and "data.tokenizer" not in typed):
+        if node.get("tokenizer") is None or (is_default and not is_chosen):
             node["tokenizer"] = name

@@ -11,8 +11,8 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.config.direction import direction
 from trainer.config.layers import Merged, Request, Typed, flatten, merge
-from trainer.config.objective import direction
 from trainer.config.own_tokenizer import use_own_tokenizer
 from trainer.config.schema import Config, switched_on, validate
 from trainer.errors import UsageError
@@ -25,7 +25,7 @@ def resolve(request: Request) -> tuple[Config, list[str]]:
     return finish(merged, request.typed)
 
 
-def finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
+def finish(merged: Merged, typed: list[Typed], is_stored: bool = False) -> tuple[Config, list[str]]:
     """Resolves the interpolations of the merged layers, and checks the result.
 
     Paths are relative to the working directory, and the user's code is imported from there.
@@ -33,7 +33,7 @@ def finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
     if os.fspath(Path.cwd()) not in sys.path:
         sys.path.append(os.fspath(Path.cwd()))
     values = _portable(_interpolated(merged), "")
-    use_own_tokenizer(values, {t.key for t in typed})
+    use_own_tokenizer(values, is_stored or any(entry.key == "data.tokenizer" for entry in typed))
     if isinstance(data := values["data"], dict):
         try:
             data["val_sets"] = switched_on(data.get("val_sets"))
@@ -133,7 +133,7 @@ def _check_together(config: Config, typed: set[str]) -> None:
     if optimizer.lr and (keys := sorted(key for key in typed if key.startswith("lr_scaling."))):
         raise UsageError(
             f"{keys[0]} has no effect: optimizer.lr={optimizer.lr:g} is used as given. "
-            "Set optimizer.blr in its place to have the rate scaled."
+            "Set optimizer.blr instead, to have the learning rate scaled."
         )
     if "hardware.loss_scale" in typed and config.hardware.precision != "fp16":
         raise UsageError(

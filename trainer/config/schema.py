@@ -1,5 +1,6 @@
-"""The typed schema. Defaults live in conf/trainer_defaults.yaml; an option's own keys are its target's business."""
+"""The typed schema: each key with its type and its role. The defaults are in conf/trainer_defaults.yaml."""
 
+import enum
 import functools
 import operator
 import re
@@ -9,6 +10,35 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from trainer.errors import UsageError, suggest
+
+
+class Role(enum.Enum):
+    """What a key is to a run. Resuming, the report and the sweeper all go by it. Untagged, a key has its section's."""
+
+    # Part of the run: two runs that differ in it are two settings.
+    FIXED = enum.auto()  # cannot change on resume
+    SCHEDULE = enum.auto()  # learning rate, length and schedule: can change under a schedule that keeps no state
+    TRAINING = enum.auto()  # can change, and takes effect in further updates or evaluations
+    TEST = enum.auto()  # can change, and needs no further update
+    START = enum.auto()  # says how a command starts, so a resume does not compare it
+    # Free to change on a resume, as it leaves the result alone. The report still tells such runs apart.
+    FREE = enum.auto()
+    OWN = enum.auto()  # a user's own key, which acts only through the keys that interpolate it
+    # Bookkeeping: it makes no other setting.
+    RECORDING = enum.auto()  # where and how often the run is recorded
+    OUTPUT = enum.auto()  # what further evaluations write
+    COMMAND = enum.auto()  # belongs to one command, and a resume does not inherit it
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        return self in (Role.RECORDING, Role.OUTPUT, Role.COMMAND)
+
+
+class Arguments:
+    """The roles of an option's arguments, by glob. The first match counts."""
+
+    def __init__(self, roles: Mapping[str, Role]) -> None:
+        self.roles = {**roles, "cache_dir": Role.FREE, "*.cache_dir": Role.FREE}
 
 
 def _not_bool(value: Any) -> Any:
@@ -40,6 +70,7 @@ Count = Annotated[int, Field(gt=0), _Number]
 Whole = Annotated[int, Field(ge=0), _Number]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), _Number]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+Decay = Annotated[float, Field(ge=0, lt=1), _Number]
 
 
 class _Section(BaseModel):
@@ -59,36 +90,43 @@ class _Option(BaseModel):
 
 
 class Optimizer(_Option):
-    lr: NonNegative | None
-    blr: Positive | None
-    weight_decay: NonNegative | None
+    lr: Annotated[NonNegative | None, Role.SCHEDULE]
+    blr: Annotated[Positive | None, Role.SCHEDULE]
+    weight_decay: Annotated[NonNegative | None, Role.TRAINING]
 
 
 class Scheduler(_Option):
     interval: Literal["step", "epoch"]
 
 
-class Phase(_Section):
+_OPTIMIZER = Arguments({"adamw_lr": Role.SCHEDULE} | dict.fromkeys(("betas", "eps", "momentum"), Role.TRAINING))
+# The fingerprint judges data that has moved.
+_DATA = Arguments(
+    {"test.*": Role.TEST, "val_sets.*": Role.TRAINING} | dict.fromkeys(("*path", "*root", "*dir", "*folder"), Role.FREE)
+)
+
+
+class PhaseSettings(_Section):
     """A further optimizer, for the parameters that `match` names."""
 
     match: str | list[str]
-    optimizer: Optimizer
-    scheduler: Scheduler | None = None
+    optimizer: Annotated[Optimizer, _OPTIMIZER]
+    scheduler: Annotated[Scheduler | None, Role.SCHEDULE] = None
     start_step: Whole = 0
     every: Count = 1
 
 
 class Train(_Section):
-    max_steps: Count | None
-    max_epochs: Positive | None
+    max_steps: Annotated[Count | None, Role.SCHEDULE]
+    max_epochs: Annotated[Positive | None, Role.SCHEDULE]
     effective_batch_size: Count | None
-    batch_size: Count | Literal["auto"] | None
-    grad_accum: Count | None
+    batch_size: Annotated[Count | Literal["auto"] | None, Role.FREE]
+    grad_accum: Annotated[Count | None, Role.FREE]
     drop_last: bool
-    clip_grad_norm: Positive | None
-    ema_decay: Annotated[float, Field(ge=0, lt=1), _Number] | None
-    time_limit: Positive | None
-    init_from: str | None
+    clip_grad_norm: Annotated[Positive | None, Role.TRAINING]
+    ema_decay: Annotated[Decay | None, Role.TRAINING]
+    time_limit: Annotated[Positive | None, Role.COMMAND]
+    init_from: Annotated[str | None, Role.START]
 
 
 class LrScaling(_Section):
@@ -125,23 +163,23 @@ class Hardware(_Section):
     sync_batchnorm: bool
     find_unused_parameters: bool
     grad_dtype: Literal["fp32", "bf16", "fp16"] | None
-    timeout: Positive = 7200.0
-    shard_size: Count | Literal["all"] | None = None
-    shard_modules: str | list[str] | None = None
-    recompute: bool = False
-    trust_optimizer: bool = False
+    timeout: Positive
+    shard_size: Count | Literal["all"] | None
+    shard_modules: str | list[str] | None
+    recompute: bool
+    trust_optimizer: bool
 
 
 class Eval(_Section):
-    every: Count | None
+    every: Annotated[Count | None, Role.FREE]
     metric: str
     mode: Literal["min", "max"]
-    batch_size: Count | None
+    batch_size: Annotated[Count | None, Role.FREE]
     max_samples: Count | None
-    only: bool
-    metrics: Annotated[dict[str, Node], _Named] = {}
-    patience: Count | None = None
-    predictions: bool = False
+    only: Annotated[bool, Role.START]
+    metrics: Annotated[dict[str, Node], _Named]
+    patience: Count | None
+    predictions: Annotated[bool, Role.OUTPUT]
 
 
 class Log(_Section):
@@ -174,28 +212,28 @@ class Config(_Section):
 
     model_config = ConfigDict(extra="allow")
 
-    choices: dict[str, str | None]
-    seed: Annotated[Whole, Field(lt=2**63)]
-    resume: str | None
-    dry_run: bool
-    optimizer: Optimizer
-    scheduler: Scheduler
-    model: dict[str, Any]
-    data: dict[str, Any]
-    task: dict[str, Any]
-    hardware: Hardware
-    train: Train
-    lr_scaling: LrScaling
-    param_groups: ParamGroups
-    eval: Eval
-    log: Log
-    checkpoint: Checkpoint
-    sweep: Sweep
-    wandb: Wandb
-    hooks: Annotated[dict[str, Node], _Named] = {}
-    phases: Annotated[dict[str, Phase], _Named] = {}
-    tracker: Node | None = None
-    profile: bool = False
+    choices: Annotated[dict[str, str | None], Role.FREE]
+    seed: Annotated[Whole, Field(lt=2**63), Role.FIXED]
+    resume: Annotated[str | None, Role.COMMAND]
+    dry_run: Annotated[bool, Role.COMMAND]
+    optimizer: Annotated[Optimizer, Role.FIXED, _OPTIMIZER]
+    scheduler: Annotated[Scheduler, Role.SCHEDULE]
+    model: Annotated[dict[str, Any], Role.FIXED, Arguments({})]
+    data: Annotated[dict[str, Any], Role.FIXED, _DATA]
+    task: Annotated[dict[str, Any], Role.FIXED, Arguments({"class_axis": Role.TRAINING})]
+    hardware: Annotated[Hardware, Role.FREE]
+    train: Annotated[Train, Role.FIXED]
+    lr_scaling: Annotated[LrScaling, Role.SCHEDULE]
+    param_groups: Annotated[ParamGroups, Role.FIXED]
+    eval: Annotated[Eval, Role.TRAINING]
+    log: Annotated[Log, Role.RECORDING]
+    checkpoint: Annotated[Checkpoint, Role.RECORDING]
+    sweep: Annotated[Sweep, Role.COMMAND]
+    wandb: Annotated[Wandb, Role.RECORDING]
+    hooks: Annotated[dict[str, Node], _Named, Role.TRAINING, Arguments({})]
+    phases: Annotated[dict[str, PhaseSettings], _Named, Role.FIXED]
+    tracker: Annotated[Node | None, Role.RECORDING] = None
+    profile: Annotated[bool, Role.COMMAND]
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         """A new config, with `values` at their dotted keys."""
@@ -204,20 +242,6 @@ class Config(_Section):
             *sections, last = key.split(".")
             functools.reduce(operator.getitem, sections, plain)[last] = value
         return validate(plain)
-
-
-def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A config that an earlier version stored, with the keys that have been added since."""
-    values = _defaults(Config) | dict(stored)
-    for name, field in Config.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, _Section) and name in values:
-            values[name] = _defaults(field.annotation) | values[name]
-    values["choices"] = {"tracker": None} | values.get("choices", {})
-    return values
-
-
-def _defaults(section: type[BaseModel]) -> dict[str, Any]:
-    return {name: field.get_default() for name, field in section.model_fields.items() if not field.is_required()}
 
 
 def validate(values: Mapping[str, Any]) -> Config:
@@ -233,7 +257,7 @@ def _explain(errors: list[Any]) -> str:
     path = [str(part) for part in first["loc"] if "[" not in str(part) and part != "str"]
     key = ".".join(path)
     if first["type"] == "extra_forbidden":
-        section: Any = {"param_groups": Rule if "rules" in path else ParamGroups, "phases": Phase}.get(path[0])
+        section: Any = {"param_groups": Rule if "rules" in path else ParamGroups, "phases": PhaseSettings}.get(path[0])
         section = section or Config.model_fields[path[0]].annotation
         return f"Unknown key {key}.{suggest(path[-1], section.model_fields)}"
     if first["type"] == "value_error" and isinstance(first["input"], Mapping):

@@ -1,8 +1,8 @@
 """Reads a config file as editors save it, and refuses one that would never finish loading."""
 
+import copy
 import functools
 import io
-import pickle
 import re
 from pathlib import Path
 from typing import Any
@@ -31,18 +31,18 @@ def read_yaml(path: Path, content: bytes) -> tuple[Any, str | None]:
         raise UsageError(f"{path}{line} is not valid YAML: {cause}.") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, OSError) as error:
         raise UsageError(f"Cannot read {path}: {str(error).splitlines()[0]}.") from None
-    return pickle.loads(config), package  # the quickest way to copy one
+    return copy.deepcopy(config), package
 
 
 @functools.lru_cache(maxsize=256)
-def _parse(content: bytes) -> tuple[bytes, str | None]:
+def _parse(content: bytes) -> tuple[Any, str | None]:
     text = re.sub("\r\n?", "\n", content.decode("utf-8-sig"))
     if "\0" in text:  # UTF-16 without a byte-order mark
         raise UnicodeError
     _check_size(text)
     preamble = _PREAMBLE.match(text + "\n")
     header = _PACKAGE.search(preamble[0] if preamble else "")
-    return pickle.dumps(OmegaConf.load(io.StringIO(text))), header[1] if header else None
+    return OmegaConf.load(io.StringIO(text)), header[1] if header else None
 
 
 def _check_size(text: str) -> None:

@@ -1,1 +1,1 @@
-"""Data sets and the order in which they are read."""
+"""The shipped data options. The engine treats them as it treats a user's own."""

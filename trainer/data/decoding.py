@@ -1,4 +1,4 @@
-"""Reads a text file, compressed or not, in pieces of bounded size, and names the place of what is not text."""
+"""Reads a text file, compressed or not, in pieces of bounded size, and names the line that is not text."""
 
 import bz2
 import codecs
@@ -38,7 +38,7 @@ def content_suffix(file: Path) -> str:
 
 def read_pieces(file: Path, advance: Advance, whole_lines: bool = False) -> Iterator[str]:
     """Yields the file's text without its byte-order mark, and with every line ending as \\n."""
-    line, column, position = 1, 1, 0
+    line, position = 1, 0
     decompress = _DECOMPRESSORS.get(file.suffix.lower())
     try:
         with file.open("rb") as raw:
@@ -48,9 +48,9 @@ def read_pieces(file: Path, advance: Advance, whole_lines: bool = False) -> Iter
             while text := stream.read(_READ_CHARACTERS):
                 if whole_lines and not text.endswith("\n"):
                     text += stream.readline()
-                _check_text(text, file, line, column)
+                _check_text(text, file, line)
                 advance(raw.tell() - position)
-                (line, column), position = _place_after(text, line, column), raw.tell()
+                line, position = line + text.count("\n"), raw.tell()
                 yield text
     except UnicodeDecodeError:
         raise UsageError(f"{file} starts like UTF-16, but is not valid UTF-16. {_SAVE_AS_UTF8}") from None
@@ -69,23 +69,19 @@ def read_lines(file: Path, advance: Advance) -> Iterator[str]:
         yield from piece.removesuffix("\n").split("\n")
 
 
-def _place_after(text: str, line: int, column: int) -> tuple[int, int]:
-    return (line + text.count("\n"), len(text) - text.rindex("\n")) if "\n" in text else (line, column + len(text))
+def _check_text(text: str, file: Path, first_line: int) -> None:
+    def where(index: int) -> str:
+        line = first_line + text.count("\n", 0, index)
+        return f"{file}, line {line}"
 
-
-def _check_text(text: str, file: Path, line: int, column: int) -> None:
-    if "\0" in text:
-        line += text.count("\n", 0, text.index("\0"))
+    if (nul := text.find("\0")) >= 0:
         raise UsageError(
-            f"{file}, line {line}: NUL bytes, as in binary data, an archive, a workbook, UTF-32, or UTF-16 without a "
+            f"{where(nul)}: NUL bytes, as in binary data, an archive, a workbook, UTF-32, or UTF-16 without a "
             "byte-order mark. Unpack the file or save it as UTF-8 text or CSV, leave it out with a glob such as "
             "FOLDER/*.txt, or use data=tokens for token ids."
         )
     try:
         text.encode()
     except UnicodeEncodeError as error:  # at a byte that the decoder escaped
-        line, column = _place_after(text[: error.start], line, column)
         byte = ord(text[error.start]) & 0xFF
-        raise UsageError(
-            f"{file}, line {line}: byte 0x{byte:02x} in column {column} is not valid UTF-8. {_SAVE_AS_UTF8}"
-        ) from None
+        raise UsageError(f"{where(error.start)}: byte 0x{byte:02x} is not valid UTF-8. {_SAVE_AS_UTF8}") from None

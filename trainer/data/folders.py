@@ -6,17 +6,15 @@ from pathlib import Path
 
 from trainer.data.cache import cache_root
 from trainer.errors import UsageError
+from trainer.storage.run_folder import RunFolder
 
 _CLUTTER = {
     *("__macosx", "__pycache__", "thumbs.db", "desktop.ini"),
     *("@eadir", "$recycle.bin", "system volume information", "lost+found"),
 }
-_RUN_MARKS = {".lock", "overrides.yaml", "summary.json", "metrics.jsonl"}
+_RUN_MARKS = {RunFolder.LOCK, RunFolder.OVERRIDES, RunFolder.SUMMARY, RunFolder.METRICS}
 _SWEEP_MARK = "multirun.yaml"
-_OUTPUTS = {
-    *(*_RUN_MARKS, _SWEEP_MARK, "optimization_results.yaml", "config.yaml", "error.txt"),
-    *("checkpoints", "media", "predictions", "tensorboard", "wandb"),
-}
+_OUTPUTS = {*RunFolder.RECORDS, *RunFolder.SUBFOLDERS, RunFolder.ERROR, _SWEEP_MARK, "optimization_results.yaml"}
 
 
 def entries(folder: Path, is_top: bool = True) -> list[os.DirEntry[str]]:

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from trainer.data import inspect
 from trainer.data._checks import check
-from trainer.data.base import BatchedDataset, Splits
-from trainer.data.loader import Reader
-from trainer.data.mixture_order import Share
 from trainer.errors import UsageError, suggest
+from trainer.loading import inspect
+from trainer.loading.datasets import BatchedDataset, Splits
+from trainer.loading.loader import Reader
+from trainer.loading.mixture_order import Share
 
 _KEYS = ("weight", "dataset", "val")
 _IGNORED_TARGET = -100

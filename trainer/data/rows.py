@@ -19,10 +19,10 @@ _PARQUET_BUFFER = 1 << 20
 
 
 class Row(NamedTuple):
-    """One record of a data set. `place` starts a message about it: "a.csv, line 7" or "a.parquet, row 7"."""
+    """One record of a data set. `location` starts a message about it: "a.csv, line 7" or "a.parquet, row 7"."""
 
     fields: dict[str, Any]
-    place: str
+    location: str
 
     def value(self, field: str, key: str | None = None) -> Any:
         """Returns a field that must be there. `key` is the config key that chose it, if any."""
@@ -30,7 +30,7 @@ class Row(NamedTuple):
             names = list(self.fields)
             choose = f"Set {key} to the one that holds it" if key else "Rename it"
             raise UsageError(
-                f"{self.place}: no field {field!r} among {names[:12]}.{suggest(field, names)} "
+                f"{self.location}: no field {field!r} among {names[:12]}.{suggest(field, names)} "
                 f"{choose}, or correct the file. In a table, the first line must name the columns."
             )
         return self.fields[field]
@@ -40,13 +40,15 @@ class Row(NamedTuple):
         if not isinstance(text := self.value(field, key), str):
             choose = f", or set {key} to another field" if key else ""
             raise UsageError(
-                f"{self.place}: the field {field!r} is {json.dumps(text, default=repr)[:40]}, not a string. "
+                f"{self.location}: the field {field!r} is {json.dumps(text, default=repr)[:40]}, not a string. "
                 f"Correct it{choose}."
             )
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise UsageError(f"{self.place}: {text[error.start]!a} is half of a surrogate pair. Remove it.") from None
+            raise UsageError(
+                f"{self.location}: {text[error.start]!a} is half of a surrogate pair. Remove it."
+            ) from None
         return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -70,39 +72,39 @@ def _json_rows(file: Path, advance: Advance, wanted: Collection[str]) -> Iterato
         line = line.lstrip("\ufeff")  # files joined with `cat` keep their byte-order marks
         if not line.strip():
             continue
-        place = f"{name}, line {number}"
+        location = f"{name}, line {number}"
         if line.lstrip().startswith("["):
-            raise UsageError(f"{place}: an array is not a JSON object. {_ONE_PER_LINE} `jq -c '.[]'` converts it.")
+            raise UsageError(f"{location}: an array is not a JSON object. {_ONE_PER_LINE} `jq -c '.[]'` converts it.")
         try:
             record = decode(line)
         except (ValueError, RecursionError) as error:
             detail = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise UsageError(f"{place}: not valid JSON ({detail}). {_ONE_PER_LINE}") from None
+            raise UsageError(f"{location}: not valid JSON ({detail}). {_ONE_PER_LINE}") from None
         if not isinstance(record, dict):
-            raise UsageError(f"{place}: {line[:40]!r} is not a JSON object. {_ONE_PER_LINE}")
-        yield Row(record, place)
+            raise UsageError(f"{location}: {line[:40]!r} is not a JSON object. {_ONE_PER_LINE}")
+        yield Row(record, location)
 
 
 def _table_rows(file: Path, advance: Advance, wanted: Collection[str]) -> Iterator[Row]:
     records = _table_records(file, advance)
-    header, place = next(records, ([], ""))
+    header, location = next(records, ([], ""))
     names = [name.strip() for name in header]
     for name, count in Counter(filter(None, names)).items():
         if count > 1 and (name in wanted or not wanted):
-            raise UsageError(f"{place}: {count} columns are named {name!r}. Rename all but one.")
-    for cells, place in records:
+            raise UsageError(f"{location}: {count} columns are named {name!r}. Rename all but one.")
+    for cells, location in records:
         if cells == header and header[1:]:  # files joined with `cat`; a lone cell may be a document
             continue
         if len(cells) < len(names) or any(cells[len(names) :]):
             raise UsageError(
-                f"{place}: {len(cells)} cells, but the first line names {len(names)} columns, {names[:12]}. "
+                f"{location}: {len(cells)} cells, but the first line names {len(names)} columns, {names[:12]}. "
                 f"Nothing may stand above that line. {_QUOTING}"
             )
-        yield Row(dict(zip(names, cells, strict=False)), place)
+        yield Row(dict(zip(names, cells, strict=False)), location)
 
 
 def _table_records(file: Path, advance: Advance) -> Iterator[tuple[list[str], str]]:
-    """Yields the cells and the place of each record that is not blank."""
+    """Yields the cells and the location of each record that is not blank."""
     lines = (f"{line}\n" for line in read_lines(file, advance))
     head = list(itertools.islice(lines, 100))
     header = next((line for line in head if line.strip()), "")

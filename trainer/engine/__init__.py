@@ -1,1 +1,1 @@
-"""Building a run from its config, and running it."""
+"""The training loop, and what it calls. Start with loop.py."""

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import torch
 
-from trainer.config.plan import Batch
-from trainer.engine.buffers import Buffers
 from trainer.errors import RunError
-from trainer.hardware.parallel import Parallel
+from trainer.parallel.buffers import Buffers
+from trainer.parallel.strategy import Strategy
+from trainer.plan.batch import BatchSplit
 
 _T = TypeVar("_T")
 
@@ -22,8 +22,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def advice(error: Exception, batch: Batch | None, is_auto: bool) -> RunError:
-    """What to do about an out-of-memory error, in a way that keeps the effective batch and so the learning rate."""
+def out_of_memory_error(error: Exception, batch: BatchSplit | None, is_auto: bool) -> RunError:
+    """Says what to do, in a way that keeps the effective batch and so the learning rate."""
     smaller = f"train.effective_batch_size={batch.effective} train.batch_size=auto, " if batch and not is_auto else ""
     evaluation = " If an evaluation ran out, lower eval.batch_size." if batch else ""
     return RunError(
@@ -32,35 +32,39 @@ def advice(error: Exception, batch: Batch | None, is_auto: bool) -> RunError:
     )
 
 
-def fitted(
-    passes: Callable[[], _T], batch: Batch, recut: Callable[[Batch], None], parallel: Parallel, buffers: Buffers
+def fit_into_memory(
+    passes: Callable[[], _T],
+    batch: BatchSplit,
+    resplit: Callable[[BatchSplit], None],
+    strategy: Strategy,
+    buffers: Buffers,
 ) -> _T:
     """Returns what the `passes` of an update return, once they fit on all ranks. All ranks call this.
 
-    If they do not, it looks for the largest size that does, by bisection, and has the batch `recut` for each try.
+    If they do not, it looks for the largest size that does, by bisection, and calls `resplit` for each try.
     """
     fits, too_large = 0, batch.micro + 1
     while True:
-        undo, result = buffers.remember(), None
+        restore_buffers, result = buffers.snapshot(), None
         try:
             result = passes()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-        if parallel.has_failed_anywhere(failed_here=result is None):
+        if strategy.any_rank_failed(failed_here=result is None):
             fits, too_large = fits if fits < batch.micro else 0, batch.micro
             if too_large == 1:
                 raise RunError(
-                    "Out of memory, even with one sample a pass. "
+                    "Out of memory, even with one sample a micro-batch. "
                     "Set hardware.recompute=true, or hardware=fsdp on more GPUs."
                 )
         else:
             fits = batch.micro
-        # Passes are of even size, so only some sizes come up.
-        between = sorted({batch.in_passes_of(size).micro for size in range(fits + 1, too_large)} - {fits})
+        # Micro-batches are of even size, so only some sizes come up.
+        between = sorted({batch.with_micro(size).micro for size in range(fits + 1, too_large)} - {fits})
         if result is not None and fits == batch.micro and not between:
             return result
-        undo()
+        restore_buffers()
         gc.collect()  # the error's frames held the activations
         torch.cuda.empty_cache()
-        recut(batch := batch.in_passes_of(between[len(between) // 2] if between else fits))
+        resplit(batch := batch.with_micro(between[len(between) // 2] if between else fits))

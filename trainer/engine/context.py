@@ -7,36 +7,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.seeding import derive, mix
 from trainer.errors import UsageError
-from trainer.hardware.device import Device
+from trainer.loading.seeding import derive, mix
+from trainer.parallel.device import Device
 
 # SplitMix64's constants (Steele et al., 2014), as the int64 numbers with the same bits.
 _STRIDE, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _COUNTERS_PER_DRAW = 2**40
 _STEP = r"L\[.*\.step$"  # as torch.compile names an attribute `step` of an argument
 
+GLOBAL_NOISE = (
+    "the task or the model draws from a global random generator, so the numbers depend on how the batch is split "
+    "over ranks and micro-batches. Give the task a third parameter, context, and draw with context.randn"
+)
+
 
 class Context:
     """The third argument of a task: `task(model, batch, context)`.
 
     `step` is the number of updates done, `max_steps` the run's length, `training` is false in evaluation, and `phase`
-    is `main` or the name of another phase.
+    is `main` or the name of another phase. `collecting` says whether anything reads what the task gives to `collect`.
 
     The draws return one row for each sample of the micro-batch. A row is a function of the seed, the phase, the number
-    of draws before it, and the sample's place: in the run when training, and in its data set when evaluating.
+    of draws before it, and the sample's number: in the run when training, and in its data set when evaluating.
     """
 
     def __init__(
-        self, step: int, max_steps: int, training: bool, phase: str, seed: int, places: np.ndarray, device: Device
+        self, step: int, max_steps: int, training: bool, phase: str, seed: int, sample_ids: np.ndarray, device: Device
     ) -> None:
         self.step, self.max_steps, self.training, self.phase = step, max_steps, training, phase
-        self._seed, self._places, self._device = seed, places, device
+        self._seed, self._sample_ids, self._device = seed, sample_ids, device
         self._keys: Tensor | None = None
         self._draws = 0
-        self._is_spent = False  # whether the task has returned
-        self._is_collecting = False  # whether anything will read the rows
-        self._collected: dict[str, Tensor] = {}
+        self.collecting = False
+        self.collected: dict[str, Tensor] = {}
+        self.is_closed = False  # whether the task has returned
 
     def rand(self, *shape: Any) -> Tensor:
         """Uniform in [0, 1), of shape (samples, *shape)."""
@@ -56,20 +61,20 @@ class Context:
 
     def collect(self, **tensors: Tensor) -> None:
         """Hands one row a sample to `eval.metrics`, `finalize` and `eval.predictions`. Ignored in training."""
-        if not self._is_collecting:
+        if not self.collecting:
             return
         for name, rows in tensors.items():
-            if not isinstance(rows, Tensor) or rows.shape[:1] != (len(self._places),):
+            if not isinstance(rows, Tensor) or rows.shape[:1] != (len(self._sample_ids),):
                 what = f"has shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else f"is a {type(rows).__name__}"
                 raise UsageError(
-                    f"context.collect needs a tensor with one row for each of the {len(self._places)} samples, "
+                    f"context.collect needs a tensor with one row for each of the {len(self._sample_ids)} samples, "
                     f"and {name} {what}. Keep the samples as its first dimension."
                 )
-            if name in self._collected:
+            if name in self.collected:
                 raise UsageError(f"context.collect was given {name} twice for one batch. Use two names.")
-            self._collected[name] = rows
+            self.collected[name] = rows
 
-    def _prepare_to_compile(self) -> None:
+    def prepare_to_compile(self) -> None:
         """A compiled task takes the keys as an input, and `step` as a variable, or it would be compiled anew."""
         self._sample_keys()
         if _STEP not in (sources := torch.compiler.config.dynamic_sources):
@@ -78,13 +83,13 @@ class Context:
     def _sample_keys(self) -> Tensor:
         """Made on first use, so that a task that draws nothing pays nothing."""
         if self._keys is None:
-            keys = mix(self._places, derive("context", self._seed, self.phase, self.training))
+            keys = mix(self._sample_ids, derive("context", self._seed, self.phase, self.training))
             self._keys = self._device.put(torch.from_numpy(keys.view(np.int64)))  # (B,)
         return self._keys
 
     def _bits(self, count: int) -> Tensor:
         """For each sample, `count` outputs of SplitMix64 from a state of that sample's own."""
-        if self._is_spent:
+        if self.is_closed:
             raise UsageError(
                 "The context was drawn from after the task had returned, as happens in a block whose activations are "
                 "recomputed. That would give other noise: draw it outside the block, and pass it in."

@@ -1,4 +1,4 @@
-"""Measurements that are not needed to train."""
+"""Throughput, and what `log.diagnostics` measures."""
 
 import contextlib
 import time
@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.engine.phase import Phase, group_names
-from trainer.hardware.layout import Layout
 from trainer.optim.muon import MuonBase
+from trainer.parallel.strategy import Strategy
 
 
 class Speedometer:
     """Measures the run's seconds, and the throughput between two log points without evaluation and saving."""
 
-    def __init__(self, seconds: float, tokens_per_sample: int | None, peak_share_per_sample: float) -> None:
-        self._tokens, self._peak_share = tokens_per_sample, peak_share_per_sample
+    def __init__(self, seconds: float, tokens_per_sample: int | None, mfu_per_sample: float) -> None:
+        self._tokens, self._mfu_per_sample = tokens_per_sample, mfu_per_sample
         self._read_at = time.perf_counter()
         self._started = self._read_at - seconds
         self.samples = 0  # of this rank, since the last reading
@@ -27,7 +27,7 @@ class Speedometer:
         """The speeds, given all ranks' samples since the last reading."""
         now = time.perf_counter()
         speed, self._read_at, self.samples = samples / (now - self._read_at), now, 0
-        factors = {"samples_per_s": 1, "tokens_per_s": self._tokens, "mfu": self._peak_share}
+        factors = {"samples_per_s": 1, "tokens_per_s": self._tokens, "mfu": self._mfu_per_sample}
         return {name: speed * factor for name, factor in factors.items() if factor}
 
     @contextlib.contextmanager
@@ -38,7 +38,7 @@ class Speedometer:
 
 
 @contextlib.contextmanager
-def measure_update(phase: Phase, line: dict[str, Any], layout: Layout) -> Iterator[None]:
+def measure_update(phase: Phase, line: dict[str, Any], strategy: Strategy) -> Iterator[None]:
     """Adds to `line`, per group, the update's RMS over the weights', and Muon's distance from orthogonal."""
     optimizer = phase.optimizer
     before = [[p.detach().clone() for p in group["params"]] for group in optimizer.param_groups]
@@ -47,7 +47,7 @@ def measure_update(phase: Phase, line: dict[str, Any], layout: Layout) -> Iterat
     yield
     for name, group, old in zip(group_names(optimizer), optimizer.param_groups, before, strict=True):
         change = [p.detach() - was for p, was in zip(group["params"], old, strict=True)]
-        line[phase.label("update_ratio", name)] = float(layout.norm(change) / layout.norm(old))
+        line[phase.label("update_ratio", name)] = float(strategy.norm(change) / strategy.norm(old))
     if isinstance(optimizer, MuonBase):
         optimizer.measure_orthogonality = False
         line |= {phase.label("orthogonality_error", name): float(v) for name, v in optimizer.orthogonality.items()}

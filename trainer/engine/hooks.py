@@ -1,24 +1,23 @@
 """Users' hooks: their two events, and the small view of the run that they are given."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.config.instantiate import instantiate
-from trainer.data.seeding import derive, seed_all
-from trainer.engine.failure import Failures
 from trainer.engine.learner import Learner
-from trainer.engine.means import by_parts
-from trainer.engine.twin import Twin
+from trainer.engine.metrics import flat_numbers
 from trainer.errors import UsageError
-from trainer.hardware.ranks import Ranks
-from trainer.tracking.record import Record
+from trainer.loading.seeding import derive, seed_all
+from trainer.parallel.ema_model import EmaModel
+from trainer.parallel.failures import Failures
+from trainer.parallel.strategy import Strategy
 from trainer.tracking.tracker import EVALUATION_PREFIXES
+from trainer.tracking.trackers import Trackers
 
-_EVENTS = ("after_update", "after_evaluation")
+EVENTS = ("after_update", "after_evaluation")
 _ENGINE_NAMES = ("step", "train_seconds", "train/loss")
 
 
@@ -30,11 +29,17 @@ class RunView:
     """
 
     def __init__(
-        self, step: int, metrics: Mapping[str, float], learner: Learner, twin: Twin | None, rank: int, tracker: Record
+        self,
+        step: int,
+        metrics: Mapping[str, float],
+        learner: Learner,
+        ema_source: EmaModel | None,
+        rank: int,
+        trackers: Trackers,
     ) -> None:
-        self.step, self.metrics, self.folder = step, dict(metrics), tracker.folder
+        self.step, self.metrics, self.folder = step, dict(metrics), trackers.folder.path
         self.device, self.is_first_rank = learner.device.torch, rank == 0
-        self._learner, self._twin, self._tracker = learner, twin, tracker
+        self._learner, self._ema_source, self._trackers = learner, ema_source, trackers
         self._ema_model: nn.Module | None = None
         self._is_in_eval = self._wants_stop = False
 
@@ -50,27 +55,31 @@ class RunView:
     @property
     def ema_model(self) -> nn.Module | None:
         """A second model with the averaged weights, or None without `train.ema_decay`."""
-        if self._twin and self._ema_model is None:
-            self._ema_model = self._twin.lend()
+        if self._ema_source and self._ema_model is None:
+            self._ema_model = self._ema_source.acquire()
         return self._ema_model
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Logs numbers under the names given."""
-        numbers = by_parts(values)
+        numbers = flat_numbers(values)
         for name in numbers:
             if name in _ENGINE_NAMES or name.startswith(EVALUATION_PREFIXES):
                 raise UsageError(
                     f"run.log cannot write {name}, which is the engine's. "
                     "Choose another name, or return the value from after_evaluation."
                 )
-        self._tracker.log(self.step, numbers)
+        self._trackers.log(self.step, numbers)
 
     def log_image(self, name: str, tensor: Tensor) -> None:
         """Logs an image (H, W) or (C, H, W), or a batch (N, C, H, W) as a grid. Floats are clamped to [0, 1]."""
-        self._tracker.log_image(self.step, name, _pixels(torch.as_tensor(tensor).detach().cpu()))
+        self._trackers.log_image(self.step, name, _pixels(torch.as_tensor(tensor).detach().cpu()))
 
     def log_text(self, name: str, text: str) -> None:
-        self._tracker.log_text(self.step, name, str(text))
+        self._trackers.log_text(self.step, name, str(text))
+
+    def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        """Logs a table, whose cells are numbers, texts, or uint8 arrays (H, W, C)."""
+        self._trackers.log_table(self.step, name, columns, rows)
 
     def stop(self) -> None:
         """Finishes the run early, on all ranks: it is evaluated, saved and tested as at its last update."""
@@ -83,9 +92,9 @@ class RunView:
             self._is_in_eval = True
         return self._learner
 
-    def _put_back(self) -> None:
+    def _restore(self) -> None:
         """Undoes what a hook's requests have brought about."""
-        if self._twin and self._ema_model is not None and self._twin.take_back():
+        if self._ema_source and self._ema_model is not None and self._ema_source.release():
             self._ema_model = None
         if self._is_in_eval:
             self._learner.train()
@@ -95,23 +104,14 @@ class RunView:
 class Hooks:
     """Calls the hooks in order, on every rank, without gradients and with random generators seeded for each call."""
 
-    def __init__(self, nodes: Mapping[str, Any], seed: int, ranks: Ranks) -> None:
-        self._seed, self._ranks = seed, ranks
-        self._hooks = {}
-        for name, node in nodes.items():
-            seed_all(derive("hook", seed, name))
-            hook = self._hooks[name] = instantiate(node, f"hooks.{name}")
-            if not any(hasattr(hook, event) for event in _EVENTS):
-                raise UsageError(
-                    f"hooks.{name} is a {type(hook).__name__}, which has neither after_update(run) nor "
-                    "after_evaluation(run). Give it one of the two."
-                )
-        self._listeners = {e: [name for name, hook in self._hooks.items() if hasattr(hook, e)] for e in _EVENTS}
+    def __init__(self, hooks: Mapping[str, Any], seed: int, strategy: Strategy) -> None:
+        self._hooks, self._seed, self._strategy, self._ranks = hooks, seed, strategy, strategy.ranks
+        self._listeners = {e: [name for name, hook in self._hooks.items() if hasattr(hook, e)] for e in EVENTS}
         # For each event and hook, the step of its last call and what it returned. A resumed run repeats no call.
         self._done: dict[str, tuple[int, dict[str, float]]] = {}
         self.stopped_by: str | None = None
 
-    def listen_to(self, event: str) -> bool:
+    def listens_to(self, event: str) -> bool:
         return bool(self._listeners[event])
 
     def call(self, event: str, run: RunView) -> dict[str, float]:
@@ -127,31 +127,31 @@ class Hooks:
     def _call(self, event: str, name: str, run: RunView) -> dict[str, float]:
         failures, results = Failures(self._ranks), {}
         seed_all(derive("hook", self._seed, name, event, run.step), run.device)
-        with failures.catching(f"hooks.{name}.{event}"), run._learner.layout.reading(), torch.no_grad():
+        with failures.catching(f"hooks.{name}.{event}"), self._strategy.inference(), torch.no_grad():
             returned = getattr(self._hooks[name], event)(run)
             if event == "after_evaluation" and returned is not None:
                 if not isinstance(returned, Mapping):
                     raise UsageError(f"it returned a {type(returned).__name__}. Return a dict of numbers, or nothing.")
-                results = by_parts(returned, "val/")
-        run._put_back()
-        has_failed, wants_stop = self._ranks.maximum([bool(failures), run._wants_stop])
+                results = flat_numbers(returned, "val/")
+        run._restore()
+        has_failed, wants_stop = self._ranks.all_reduce_max([bool(failures), run._wants_stop])
         if has_failed:
             failures.raise_on_all_ranks()
         if wants_stop:
             self.stopped_by = self.stopped_by or f"hooks.{name}"
-        return self._ranks.from_first(results) if event == "after_evaluation" else results
+        return self._ranks.broadcast(results) if event == "after_evaluation" else results
 
     def state_dict(self) -> dict[str, Any]:
         """All ranks call this, and rank 0's result has every rank's states."""
         states = {name: hook.state_dict() for name, hook in self._hooks.items() if hasattr(hook, "load_state_dict")}
-        return {"names": list(self._hooks), "done": self._done, "ranks": self._ranks.gather_on_first(states)}
+        return {"names": list(self._hooks), "done": self._done, "ranks": self._ranks.gather(states)}
 
     def load_state_dict(self, state: Mapping[str, Any], step: int, repeats_calls: bool) -> None:
         """On another number of ranks, each gets rank 0's states. A new hook is first called after the next update."""
         if not repeats_calls:
             self._done = {f"after_update/{name}": (step, {}) for name in self._hooks.keys() - state["names"]}
             self._done |= state["done"]
-        states = state["ranks"][self._ranks.rank if len(state["ranks"]) == self._ranks.size else 0]
+        states = state["ranks"][self._ranks.rank if len(state["ranks"]) == self._ranks.world_size else 0]
         for name in states.keys() & self._hooks.keys():
             self._hooks[name].load_state_dict(states[name])
 

@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.config.instantiate import parameters
-from trainer.engine.buffers import Buffers
+from trainer.config.instantiate import own_method, parameters
 from trainer.engine.context import Context
 from trainer.errors import UsageError
-from trainer.hardware.batchnorm import synchronise_batchnorm
-from trainer.hardware.device import Device
-from trainer.hardware.layout import Layout
-from trainer.hardware.ranks import Ranks
+from trainer.parallel.batchnorm import synchronise_batchnorm
+from trainer.parallel.buffers import Buffers
+from trainer.parallel.device import Device
 
 Scores = tuple[Tensor, Any, dict[str, Any]]  # the sum of the loss, what it counts, and the sums of other metrics
 
@@ -24,44 +22,42 @@ class Learner(nn.Module):
 
     DDP and `torch.compile` wrap this module, so the loss is compiled too, and a task may call the model any number of
     times or by any method. `task` is the user's object, and `task_module` holds its parameters.
-    `layout` says where the parameters lie.
     """
 
     task: Any
 
-    def __init__(self, model: nn.Module, task: Any, device: Device, ranks: Ranks, syncs_batchnorm: bool) -> None:
+    def __init__(self, model: nn.Module, task: Any, device: Device, sync_batchnorm: bool) -> None:
         super().__init__()
-        if not isinstance(model, nn.Module):
-            raise UsageError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
-        self.model, self.device, self.layout = model, device, Layout(ranks)
-        self.task_module = task if isinstance(task, nn.Module) else _owned_by(task)
+        self.model, self.device = model, device
+        self.task_module = task if isinstance(task, nn.Module) else _as_module(task)
         vars(self)["task"] = task  # not registered a second time
-        for name, module in self.named_parts():
-            if getattr(module, "sparse", False) is True:
-                raise UsageError(f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False.")
-        if syncs_batchnorm:
+        if sync_batchnorm:
             synchronise_batchnorm(self, device.torch)
         self.saved_buffers = Buffers(self)
-        self._context = _context_parameter(task)
-        self._ask_host = task.has_targets if _knows_its_targets(task) else None
+        self._context_keyword = _context_parameter(task)
+        self._has_targets = own_method(task, "has_targets")
         # A model that is in eval mode as a whole, as a pretrained one is, says nothing about its parts.
         roots = [root for root in (model, self.task_module) if root.training]
         self._given_in_eval = {module for root in roots for module in root.modules() if not module.training}
         self._kept_in_eval: list[nn.Module] = []
 
-    def move_to_device(self) -> None:
-        self.to(self.device.torch)
-        if self.task is not self.task_module:  # moving a module replaces its buffers
+    def unregistered_parameters(self) -> list[Tensor]:
+        """Those that a task that is no module holds as plain attributes."""
+        return [] if self.task is self.task_module else list(self.task_module.parameters(recurse=False))
+
+    def rebind_task_buffers(self) -> None:
+        """Moving a module replaces its buffers, of which a task that is no module would not learn."""
+        if self.task is not self.task_module:
             for name, buffer in self.task_module.named_buffers(recurse=False):
                 setattr(self.task, name, buffer)
 
     def forward(self, batch: Any, context: Context) -> Scores:
-        if self._context is None:
+        if self._context_keyword is None:
             result = self.task(self.model, batch)
-        elif self._context == "":
+        elif self._context_keyword == "":
             result = self.task(self.model, batch, context)
         else:
-            result = self.task(self.model, batch, **{self._context: context})
+            result = self.task(self.model, batch, **{self._context_keyword: context})
         if not (isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[2], Mapping)):
             raise UsageError("A task must return (loss_sum, count, {metric: sum}). Correct yours.")
         loss, count, metrics = result
@@ -75,12 +71,12 @@ class Learner(nn.Module):
         """Calls the task on a batch from the host, directly or `through` a wrapper of this module."""
         with self.device.autocast():
             scores = (through or self)(self.device.put(batch), context, **how)
-        context._is_spent = True
+        context.is_closed = True
         return scores
 
     def has_targets(self, batch: Any) -> bool | None:
-        """Whether the task will count anything in this batch on the host. None if only its count can tell."""
-        return None if self._ask_host is None else bool(self._ask_host(batch))
+        """Asks the task, of a batch on the host, whether it will count anything. None if only its count can tell."""
+        return None if self._has_targets is None else bool(self._has_targets(batch))
 
     def train(self, mode: bool = True) -> "Learner":
         super().train(mode)
@@ -150,15 +146,7 @@ def _context_parameter(task: Any) -> str | None:
     return None
 
 
-def _knows_its_targets(task: Any) -> bool:
-    """A subclass that computes its own loss may count other things than the `has_targets` that it inherits."""
-    for kind in type(task).__mro__:
-        if vars(kind).keys() & {"has_targets", "__call__", "forward"}:
-            return "has_targets" in vars(kind)
-    return False
-
-
-def _owned_by(task: Any) -> nn.Module:
+def _as_module(task: Any) -> nn.Module:
     """The parameters and modules of a task that is not itself a module."""
     owned = nn.Module()
     for name, value in getattr(task, "__dict__", {}).items():

@@ -8,18 +8,18 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.checkpoint.shards import placed_within
-from trainer.config.plan import Plan
 from trainer.engine.schedule import Schedule
 from trainer.engine.update import Update, Updater
 from trainer.errors import RunError
+from trainer.plan.run import Plan
+from trainer.storage.shards import materialize_all
 
 MAIN = "main"
 _MAX_SKIPPED_IN_A_ROW = 50
 
 
 @dataclass
-class Tally:
+class UpdateCounts:
     updates: int = 0
     skipped: int = 0
     skipped_in_a_row: int = 0
@@ -37,7 +37,7 @@ class Phase:
     updater: Updater
     start_step: int = 0
     every: int = 1
-    tally: Tally = field(default_factory=Tally)
+    counts: UpdateCounts = field(default_factory=UpdateCounts)
 
     def is_due(self, step: int) -> bool:
         """`step` is the number of updates that the run has done."""
@@ -50,24 +50,24 @@ class Phase:
     def learning_rates(self) -> dict[str, float]:
         """Returns the phase's learning rate for its next update, and each group's."""
         groups = zip(group_names(self.optimizer), self.optimizer.param_groups, strict=True)
-        return {self.label("lr"): self.schedule.rate(), **{self.label("lr", n): float(g["lr"]) for n, g in groups}}
+        return {self.label("lr"): self.schedule.lr(), **{self.label("lr", n): float(g["lr"]) for n, g in groups}}
 
     def moving_parameters(self) -> list[Tensor]:
         """Its parameters, less those of a group whose learning rate is zero throughout."""
         groups = self.optimizer.param_groups
         return [p for group in groups if group.get("initial_lr", group["lr"]) for p in group["params"]]
 
-    def count(self, update: Update) -> None:
-        """Keeps the tally, and fails a run that only skips."""
-        tally = self.tally
-        tally.updates += not update.skipped
-        tally.skipped += bool(update.skipped)
-        tally.skipped_in_a_row = tally.skipped_in_a_row + 1 if update.skipped else 0
-        if tally.skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
+    def count_update(self, update: Update) -> None:
+        """Counts an update, and fails a run that only skips."""
+        counts = self.counts
+        counts.updates += not update.skipped
+        counts.skipped += bool(update.skipped)
+        counts.skipped_in_a_row = counts.skipped_in_a_row + 1 if update.skipped else 0
+        if counts.skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
             whose = "" if self.name == MAIN else f" in phases.{self.name}"
             raise RunError(
                 f"{_MAX_SKIPPED_IN_A_ROW} updates in a row were skipped{whose}, the last because {update.skipped}. "
-                "Check the targets; in fp16, lower the rate or hardware.loss_scale, or use bf16."
+                "Check the targets; in fp16, lower the learning rate or hardware.loss_scale, or use bf16."
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -76,29 +76,29 @@ class Phase:
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self.schedule.state_dict(),
             "loss_scale": scale and dataclasses.asdict(scale),
-            "tally": dataclasses.asdict(self.tally),
+            "tally": dataclasses.asdict(self.counts),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], changed_settings: Callable[[str], list[str]]) -> None:
         # Loading brings back the saved settings, over those that were typed since.
         keys = changed_settings(config_key(self.name, "optimizer")) + (["initial_lr"] if self.schedule.is_curve else [])
         typed = [{key: group[key] for key in keys if key in group} for group in self.optimizer.param_groups]
-        self.optimizer.load_state_dict(_placed_state(state["optimizer"], self.optimizer))
+        self.optimizer.load_state_dict(_materialized(state["optimizer"], self.optimizer))
         for group, settings in zip(self.optimizer.param_groups, typed, strict=True):
             group.update(settings)
         self.schedule.load_state_dict(state["scheduler"])
         scale, saved = self.updater.loss_scale, state["loss_scale"]
         if scale and saved and scale.dynamic and saved["dynamic"]:
             scale.value, scale.good_updates = saved["value"], saved["good_updates"]
-        self.tally = Tally(**state["tally"])
+        self.counts = UpdateCounts(**state["tally"])
 
 
-def _placed_state(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
-    """An optimizer's saved state, with each tensor whole or sharded as its parameter is here."""
+def _materialized(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """An optimizer's saved state, with each tensor laid out as its parameter is here."""
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     owners = dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
     states = saved["state"].items()
-    return {**saved, "state": {n: placed_within(state, owners.get(n)) for n, state in states}}
+    return {**saved, "state": {n: materialize_all(state, owners.get(n)) for n, state in states}}
 
 
 def config_key(phase: str, part: str) -> str:

@@ -18,9 +18,9 @@ from trainer.launch.job import Caller, Outcome, prepare, program
 from trainer.launch.output_folder import is_named
 from trainer.launch.ranks import run_ranks, show_error
 from trainer.launch.single import gives_way, run_one
-from trainer.launch.sweep_job import place_in_sweep
+from trainer.launch.sweep_job import membership
 from trainer.stop import QUIET
-from trainer.tracking.folder import holds_run
+from trainer.storage.run_folder import RunFolder
 
 
 def fit(overrides: Sequence[str] | DictConfig, model: Any, train_data: Any, val_data: Any) -> dict[str, Any]:
@@ -78,12 +78,12 @@ def _fit_config(cfg: DictConfig, given: Mapping[str, Any]) -> Outcome:
     named = is_named(folder.relative_to(composer.cwd) if folder.is_relative_to(composer.cwd) else folder, cfg)
     sweep = None
     if not OmegaConf.is_missing(hydra.job, "num"):
-        sweep = place_in_sweep(hydra, composer.cwd / hydra.sweep.dir, f"job {hydra.job.num}", ".stop")
+        sweep = membership(hydra, composer.cwd / hydra.sweep.dir, f"job {hydra.job.num}", ".stop")
     request = replace(request, cache=OmegaConf.get_cache(cfg))
     named = named and (sweep is not None or not gives_way(request, hydra))
     job = prepare(request, composer, folder, named, Caller(program(), given, has_config=True), sweep)
     if isinstance(job, Outcome):
         return job
-    if not holds_run(job.start.folder):  # else this is a script's second run, which gets a number
+    if not RunFolder(job.start.folder).holds_run():  # else this is a script's second run, which gets a number
         job = replace(job, start=replace(job.start, folder_is_named=True))
     return run_ranks(job)

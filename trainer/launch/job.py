@@ -10,15 +10,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from trainer.checkpoint.resume import Start, asked_resume, decide, resolve_saved, saved_run
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import HydraJob
 from trainer.config.layers import BESIDE_GIVEN_DATA, Request, merge
 from trainer.config.resolve import resolve
 from trainer.config.schema import Config
 from trainer.errors import UsageError
-from trainer.hardware.launcher import Place, given_place
+from trainer.parallel.launcher import RankInfo, launcher_rank
 from trainer.stop import QUIET, Stop
+from trainer.storage.resume import Start, asked_resume, decide, resolve_saved, saved_run
 from trainer.tracking.console import say
 
 
@@ -33,8 +33,8 @@ class Caller:
 
 
 @dataclass(frozen=True)
-class InSweep:
-    """A job's place in its sweep."""
+class SweepMember:
+    """What a job knows of its sweep."""
 
     number: int
     name: str  # the overrides in which the jobs differ
@@ -50,7 +50,7 @@ class Job:
     start: Start
     command: str  # how the user starts us
     given: Mapping[str, Any]  # the objects given to `trainer.fit`: model, train, val
-    sweep: InSweep | None = None
+    sweep: SweepMember | None = None
     hydra: HydraJob = field(default_factory=lambda: HydraJob(None, False))  # for a rank in another process to enter
     started: float = field(default_factory=time.time)
 
@@ -94,19 +94,23 @@ def program() -> str:
     if script.suffix != ".py" or script.name == "__main__.py":
         return "trainer-train"
     launcher = "python"
-    if "TORCHELASTIC_RUN_ID" in os.environ and (place := given_place()):
-        nodes = f" --nnodes {place.size // place.local_size}" if place.size > place.local_size else ""
-        launcher = f"torchrun{nodes} --nproc-per-node {place.local_size}"
+    if "TORCHELASTIC_RUN_ID" in os.environ and (rank_info := launcher_rank()):
+        nodes = (
+            f" --nnodes {rank_info.world_size // rank_info.local_world_size}"
+            if rank_info.world_size > rank_info.local_world_size
+            else ""
+        )
+        launcher = f"torchrun{nodes} --nproc-per-node {rank_info.local_world_size}"
     return f"{launcher} {shlex.quote(sys.argv[0])}"
 
 
-def is_first_rank() -> bool:
+def is_rank_zero() -> bool:
     """Whether this process is alone, or rank 0 of a launcher such as torchrun."""
-    return (given_place() or Place()).rank == 0
+    return (launcher_rank() or RankInfo()).rank == 0
 
 
 def prepare(
-    request: Request, composer: Composer, folder: Path, is_named: bool, caller: Caller, sweep: InSweep | None = None
+    request: Request, composer: Composer, folder: Path, is_named: bool, caller: Caller, sweep: SweepMember | None = None
 ) -> Job | Outcome:
     """The job to run, or the outcome of a run that `resume=auto` found finished.
 
@@ -115,7 +119,7 @@ def prepare(
     with contextlib.chdir(composer.cwd):  # typed paths start there, also under hydra.job.chdir
         start = decide(_with_given(request, caller), folder, is_named, sweep is not None, composer.request)
     if start.finished is not None:
-        if is_first_rank():
+        if is_rank_zero():
             say(f"Finished already: {folder}" if sweep else f"Nothing to do: the run in {folder} is finished.")
         return Outcome("finished", start.folder, start.finished)
     return Job(start, caller.command, caller.given, sweep, HydraJob.current(caller.sets_up_logging))
@@ -130,7 +134,7 @@ def preview(request: Request, composer: Composer) -> Config:
 
 
 def _with_given(request: Request, caller: Caller) -> Request:
-    """Objects given to `trainer.fit` take the place of their options."""
+    """Objects given to `trainer.fit` replace their options."""
     beside = tuple(f"data.{key}" for key in BESIDE_GIVEN_DATA)
     for group, key in (("model", "model"), ("data", "train")):
         if key not in caller.given:

@@ -6,9 +6,9 @@ import io
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
-import threading
 import time
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
@@ -18,11 +18,9 @@ from typing import Any
 import cloudpickle
 
 from trainer.errors import UsageError
-from trainer.hardware.allocator import keep_freed_memory
-from trainer.hardware.launcher import Place
-from trainer.launch.fork_server import start_process
 from trainer.launch.job import Job, Outcome
-from trainer.stop import SIGNALS, Stop, catch_signals, suspending_too
+from trainer.parallel.launcher import RankInfo
+from trainer.stop import Stop, catch_signals, suspending_too
 
 _GRACE_SECONDS = 2.0  # for the other ranks to notice a failure
 _CLOSING_SECONDS = 60.0  # for rank 0 to tell W&B of it
@@ -38,11 +36,19 @@ def run_local_ranks(job: Job, size: int) -> Outcome:
         ) from None
     # The ranks meet in a file that torch locks, and a cluster's TMPDIR may be on a file system without locks.
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-    meeting = Path(tempfile.mkdtemp(prefix="trainer-", dir=memory))
-    with contextlib.closing(_Team(meeting)) as team:
-        for rank in range(size):
-            team.start(payload.getvalue(), job.new_stop(), Place(rank, size, rank, size, f"{meeting}/store"))
-        return team.watch()
+    rendezvous = Path(tempfile.mkdtemp(prefix="trainer-", dir=memory))
+    with contextlib.closing(_LocalRanks(rendezvous)) as ranks:
+        ranks.start(size, job.new_stop(), payload.getvalue())
+        return ranks.watch()
+
+
+def start_rank(pipe: Connection, env: dict[str, str]) -> Any:
+    """Starts rank_main.py with `pipe` as its standard input.
+
+    In a process group of its own, so that a terminal's Ctrl-C reaches us alone, and one kill ends all that it started.
+    """
+    command = [sys.executable, "-P", "-m", "trainer.launch.rank_main"]
+    return subprocess.Popen(command, stdin=pipe.fileno(), env=env, process_group=0)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -56,11 +62,11 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-class _Team:
+class _LocalRanks:
     """The ranks as their parent sees them: it passes signals on to them, and hears how they fare."""
 
-    def __init__(self, meeting: Path) -> None:
-        self._meeting = meeting
+    def __init__(self, rendezvous: Path) -> None:
+        self._rendezvous = rendezvous
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
         self._stop = Stop()
@@ -70,11 +76,18 @@ class _Team:
         self._failed_at: float | None = None
         self._patience = _GRACE_SECONDS
 
-    def start(self, payload: bytes, stop: Stop, place: Place) -> None:
-        ours, theirs = Pipe()
-        with theirs:
-            self._processes.append(start_process(_rank_main, payload, stop, place, theirs))
-        self._pipes.append(ours)
+    def start(self, size: int, stop: Stop, pickled_job: bytes) -> None:
+        env = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", **os.environ}
+        env |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))  # the user's code imports as it does here
+        for rank in range(size):
+            ours, theirs = Pipe()
+            with theirs:
+                self._processes.append(start_rank(theirs, env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}))
+            self._pipes.append(ours)
+        for rank, pipe in enumerate(self._pipes):
+            with contextlib.suppress(OSError):  # `watch` reports a rank that has died
+                pipe.send((RankInfo(rank, size, rank, size, f"{self._rendezvous}/store"), stop, sys.argv, pickled_job))
 
     def watch(self) -> Outcome:
         with catch_signals(self._on_signal, before_quitting=self._kill), suspending_too(self._send):
@@ -83,7 +96,7 @@ class _Team:
                     return Outcome("not started", stop=self._stop.code)
                 if self._failed_at is not None and time.monotonic() > self._failed_at + self._patience:
                     break
-                wait([end for rank in waiting for end in (self._pipes[rank], self._processes[rank].sentinel)], 0.1)
+                wait([self._pipes[rank] for rank in waiting], 0.1)
                 for rank in waiting:
                     self._listen(rank)
         if self._failed_at is None:
@@ -97,8 +110,7 @@ class _Team:
     def close(self) -> None:
         self._kill()
         for process, pipe in zip(self._processes, self._pipes, strict=True):
-            process.kill()  # one that has only just started has no process group yet
-            process.join()
+            process.wait()
             pipe.close()
 
     def _send(self, number: int) -> None:
@@ -109,7 +121,7 @@ class _Team:
 
     def _kill(self) -> None:
         self._send(signal.SIGKILL)
-        shutil.rmtree(self._meeting, ignore_errors=True)
+        shutil.rmtree(self._rendezvous, ignore_errors=True)
 
     def _on_signal(self, number: int) -> None:
         self._stop.on_signal(number)
@@ -119,7 +131,7 @@ class _Team:
         self._send(signal.SIGCONT)  # a suspended rank would keep all the others from saving
 
     def _listen(self, rank: int) -> None:
-        code = self._processes[rank].exitcode  # read first: whatever it sent before it ended is in the pipe
+        code = self._processes[rank].poll()  # read first: whatever it sent before it ended is in the pipe
         with contextlib.suppress(EOFError, OSError):
             while rank not in self._done and self._pipes[rank].poll():
                 event, value = self._pipes[rank].recv()
@@ -141,33 +153,3 @@ class _Team:
     def _fail(self, outcome: Outcome | None) -> None:
         self._failure = self._failure or outcome
         self._failed_at = self._failed_at or time.monotonic()
-
-
-def _rank_main(payload: bytes, stop: Stop, place: Place, parent: Connection) -> None:
-    os.setpgid(0, 0)  # a terminal's Ctrl-C reaches the parent alone, and one kill ends all that this rank started
-    for number in SIGNALS:
-        signal.signal(number, lambda number, _: stop.record(number))
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # outside the terminal's process group, we still print
-    rank, size = str(place.rank), str(place.size)
-    os.environ.update(RANK=rank, WORLD_SIZE=size, LOCAL_RANK=rank, LOCAL_WORLD_SIZE=size)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    keep_freed_memory()
-    threading.Thread(target=_obey, args=(parent, stop, Path(str(place.store_file)).parent), daemon=True).start()
-    from trainer.launch.rank import run_rank
-
-    job: Job = cloudpickle.loads(payload)
-    job.hydra.enter()
-    outcome = run_rank(job, place, stop, lambda event, value: parent.send((event, value)))
-    outcome.exception = None
-    with contextlib.suppress(OSError):  # whoever read our output may have gone
-        sys.stdout.flush()
-    parent.send(("done", outcome))
-
-
-def _obey(parent: Connection, stop: Stop, meeting: Path) -> None:
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            stop.record(parent.recv())
-    # The parent is gone.
-    shutil.rmtree(meeting, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)

@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.errors import UsageError
 from trainer.files import make_unique
-from trainer.launch.job import is_first_rank
+from trainer.launch.job import is_rank_zero
 
 
 def configured_folder(config: DictConfig, key: str) -> tuple[Path, bool]:
@@ -33,7 +33,7 @@ def claimed(folder: Path, named: bool, key: str) -> Iterator[Path]:
 
     Under a launcher only the first rank can know that number, so the others get a temporary folder.
     """
-    if not named and not is_first_rank():
+    if not named and not is_rank_zero():
         with tempfile.TemporaryDirectory() as scratch:
             yield Path(scratch)
         return

@@ -7,155 +7,194 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint import store
-from trainer.checkpoint.resume import Start, reopen
+from torch import nn
+
+from trainer.build.describe import describe, draw_schedule, identify_given
+from trainer.build.run import build
 from trainer.config.instantiate import instantiate
-from trainer.config.plan import shard_size
-from trainer.data.workers import explain_worker_death
-from trainer.engine.auto_batch import advice, is_out_of_memory
-from trainer.engine.build import build
-from trainer.engine.describe import describe, draw_schedule, identify_given
-from trainer.engine.failure import AgreedError
+from trainer.engine.auto_batch import is_out_of_memory, out_of_memory_error
 from trainer.engine.loop import Loop
-from trainer.engine.run import Run
-from trainer.engine.samples import log_samples
+from trainer.engine.state import TrainState
 from trainer.errors import RunError, UsageError
-from trainer.hardware.device import use_device
-from trainer.hardware.launcher import Place, submitit_job
-from trainer.hardware.ranks import Ranks
-from trainer.launch.given_model import keeping_forwards, stand_in_for, take_trained_weights
+from trainer.launch.given_model import keeping_forwards, take_trained_weights
 from trainer.launch.job import Job, Outcome
+from trainer.launch.samples import log_samples
+from trainer.loading.workers import explain_worker_death
+from trainer.parallel.choose import choose_strategy
+from trainer.parallel.device import use_device
+from trainer.parallel.failures import ErrorOnAllRanks
+from trainer.parallel.launcher import RankInfo, submitit_job
+from trainer.parallel.ranks import Ranks
 from trainer.secrets import redact
 from trainer.stop import Stop, catch_signals
+from trainer.storage.reopen import reopen
+from trainer.storage.run_folder import RunFolder, is_run_folder, strict_json
+from trainer.storage.writer import CheckpointWriter
+from trainer.torch_internals import uncompiled
 from trainer.tracking.console import Console, say, show_metrics
-from trainer.tracking.folder import FolderTracker, RunFolder, refuse_overwrite, strict
+from trainer.tracking.folder import FolderTracker
 from trainer.tracking.provenance import provenance
-from trainer.tracking.record import Record
 from trainer.tracking.tracker import RunInfo
+from trainer.tracking.trackers import Trackers
 from trainer.tracking.wandb import WandbTracker
 
 Notify = Callable[[str, Any], None]
 
 
-def run_rank(job: Job, place: Place, stop: Stop, notify: Notify = lambda event, value: None) -> Outcome:
+def run_rank(job: Job, rank_info: RankInfo, stop: Stop, notify: Notify = lambda event, value: None) -> Outcome:
     """Every error comes back in the outcome. `notify` tells a parent process of "folder" and "error"."""
-    ranks, is_first, config = Ranks(place), place.rank == 0, job.config
-    folder = record = None
-    failed = True
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(lambda: ranks.leave(failed))
+        rank = _Rank(job, rank_info, stop, notify, cleanup)
         try:
-            device = cleanup.enter_context(use_device(config.hardware, place))
-            ranks.join(device, config.hardware.timeout)
-            if is_first and job.start.in_place and not config.dry_run:
-                folder = cleanup.enter_context(contextlib.closing(RunFolder(job.start.folder)))
-            start, resumption = reopen(job.start, ranks)
-            trackers = _chosen_trackers(job) if is_first else []
-            model = job.given.get("model") if place.store_file is None else None  # else it is a copy already
-            has_stand_in = model is not None and shard_size(config, ranks.size) > 1
-            given = {**job.given, "model": stand_in_for(model)} if has_stand_in else job.given
-            cleanup.enter_context(keeping_forwards(model))
-            run = build(start.config, given, ranks, device, resumption)
-            cleanup.callback(lambda: run.batches.close())
-            ranks.maximum([0])  # no folder until every rank has been built
-            if is_first:
-                brief = job.sweep is not None and job.sweep.number > 0 and not config.dry_run
-                say(redact(describe(run, start.notes, brief)) + (f"\n\n{draw_schedule(run)}" if config.dry_run else ""))
-            if config.dry_run:
-                failed = False
-                return Outcome("planned", summary={"status": "planned", "max_steps": run.plan.max_steps})
-
-            if is_first and folder is None:
-                folder = cleanup.enter_context(contextlib.closing(RunFolder(start.folder, not start.folder_is_named)))
-                if not start.owns_folder:
-                    refuse_overwrite(folder.path)
-            if place.store_file is None:  # else the parent hears the signals, and passes them on
-                cleanup.enter_context(catch_signals(stop.on_signal))
-            if folder is not None:
-                notify("folder", folder.path)
-                store.tidy(folder.path, resumption.damaged if resumption and start.in_place else [])
-            info, record = _record(job, start, run, folder, trackers)
-            record.start(info)
-            record.update_summary({"status": "running", **run.summary()})
-            savers = ranks.new_host_group() if run.learner.layout.shards > 1 else None
-            writer = store.Writer(info.folder, config.checkpoint.keep, savers)
-            cleanup.callback(writer.close)
-            cleanup.enter_context(run.learner.layout.guarding())
-
-            loop = Loop(run, record, writer, redact(start.overrides), stop)
-            stopping = (
-                loop.evaluate_only(start.source or Path(str(config.train.init_from)))
-                if config.eval.only
-                else loop.train()
-            )
-            run.averaging.finish()
-
-            summary = {"status": "stopped" if stopping else "finished", **run.summary()}
-            record.update_summary(summary)
-            if not stopping:
-                log_samples(run, record)
-            record.finish(summary, store.best_checkpoint(info.folder), stop.is_urgent)
-            record.say(_closing_words(job, run, summary, info.folder))
-            # A sweep's next job must not start on one rank while another has been told to stop.
-            stopping = ranks.maximum([stopping or stop.code])[0]
-            if has_stand_in:
-                take_trained_weights(model, info.folder)
-            failed = False
-            summary = strict(record.completed(summary))
-            path = folder.path if folder else None
-            return Outcome(summary["status"], path, summary, stopping, signals=frozenset(stop.signals))
+            return rank.run()
         except Exception as error:
-            batch, step = (None, None) if record is None else (run.plan.batch, run.progress.step)
-            told = advice(error, batch, config.train.batch_size == "auto") if is_out_of_memory(error) else error
-            outcome = _failure(told, ranks, step)
-            notify("error", outcome)
-            if record is not None:
-                summary = {"status": "failed", **run.summary(), "error": outcome.error}
-                with contextlib.suppress(RunError):  # the disk may be what failed
-                    record.update_summary(summary)
-                record.finish(summary, store.best_checkpoint(record.folder), stop.is_urgent)
-                outcome.status, outcome.folder = "failed", folder.path if folder else None
-                outcome.summary = strict(record.completed(summary))
-            outcome.exception = error
-            return outcome
+            return rank.fail(error)
+
+
+class _Rank:
+    """The stages of a run on one rank. What they open stays open until `cleanup` ends."""
+
+    def __init__(self, job: Job, info: RankInfo, stop: Stop, notify: Notify, cleanup: contextlib.ExitStack) -> None:
+        self._job, self._info, self._stop, self._notify, self._cleanup = job, info, stop, notify, cleanup
+        self._start, self._ranks = job.start, Ranks(info)
+        self._has_parent = info.store_file is not None  # which has copied the given objects, and passes signals on
+        self._folder: RunFolder | None = None  # on rank 0, once it holds the lock
+        self._trackers: Trackers | None = None  # from when the run has a folder
+        self._succeeded = False
+        cleanup.callback(lambda: self._ranks.leave(failed=not self._succeeded))
+
+    def run(self) -> Outcome:
+        job, state = self._job, self._build()
+        self._ranks.barrier()  # no folder until every rank has been built
+        if self._ranks.rank == 0:
+            brief = job.sweep is not None and job.sweep.number > 0 and not job.config.dry_run
+            drawing = f"\n\n{draw_schedule(state)}" if job.config.dry_run else ""
+            say(redact(describe(state, self._start.notes, brief)) + drawing)
+        if job.config.dry_run:
+            outcome = Outcome("planned", summary={"status": "planned", "max_steps": state.plan.max_steps})
+        else:
+            self._claim_folder()
+            outcome = self._train(state, self._start_trackers(state))
+        self._succeeded = True
+        return outcome
+
+    def _build(self) -> TrainState:
+        config, ranks, cleanup = self._job.config, self._ranks, self._cleanup
+        device = cleanup.enter_context(use_device(config.hardware, self._info))
+        ranks.join(device, config.hardware.timeout)
+        if ranks.rank == 0 and self._start.in_place and not config.dry_run:
+            self._folder = cleanup.enter_context(RunFolder(self._start.folder).lock())
+        self._start, self._resumption = reopen(self._start, ranks)
+        # Made before there is a folder, so that a mistake in their settings leaves none.
+        self._chosen_trackers = _chosen_trackers(self._job) if ranks.rank == 0 else []
+        strategy, given = choose_strategy(ranks, device, config.hardware), dict(self._job.given)
+        if isinstance(given.get("model"), nn.Module):
+            model = uncompiled(given["model"])
+            given["model"] = model if self._has_parent else strategy.adopt_model(model)
+            cleanup.enter_context(keeping_forwards(model))
+        self._state = state = build(self._start.config, given, strategy, self._resumption)
+        cleanup.callback(lambda: state.batches.close())
+        return state
+
+    def _claim_folder(self) -> None:
+        start = self._start
+        if self._ranks.rank == 0 and self._folder is None:
+            self._folder = self._cleanup.enter_context(RunFolder(start.folder).lock(not start.folder_is_named))
+            if not start.owns_folder:
+                self._folder.refuse_overwrite()
+        if not self._has_parent:
+            self._cleanup.enter_context(catch_signals(self._stop.on_signal))
+        if self._folder is not None:
+            self._notify("folder", self._folder.path)
+            self._folder.tidy(self._resumption.damaged if self._resumption and start.in_place else [])
+
+    def _start_trackers(self, state: TrainState) -> Trackers:
+        start, sweep, folder = self._start, self._job.sweep, self._folder
+        path = self._ranks.broadcast(folder and folder.path)
+        console = Console(f"job {sweep.number}" if sweep and sweep.parallel else "", shows_samples=sweep is None)
+        info = RunInfo(
+            folder=path,
+            name=sweep.name if sweep else f"{path.parent.name}/{path.name}",
+            group=sweep.group if sweep else None,
+            config=redact(state.config.model_dump()),
+            headline=state.headline(),
+            resumed=start.owns_folder,
+            step=state.progress.step,
+            evaluated_step=state.progress.evaluated_step,
+            max_steps=state.plan.max_steps,
+            say=console.say,
+        )
+        if folder is None:
+            self._trackers = Trackers(info, None, [], {})
+        else:
+            optional = {"given": identify_given(self._job.given, state), "submitit_job": submitit_job()}
+            facts = {"folder": str(path), **provenance(), **{key: value for key, value in optional.items() if value}}
+            recorder = FolderTracker(folder, start.overrides, start.in_place)
+            self._trackers = Trackers(info, recorder, [console, *self._chosen_trackers], facts)
+        self._trackers.start(info)
+        self._trackers.update_summary({"status": "running", **state.summary()})
+        return self._trackers
+
+    def _train(self, state: TrainState, trackers: Trackers) -> Outcome:
+        config, folder, stop = state.config, trackers.folder, self._stop
+        group = state.strategy.new_checkpoint_group()
+        writer = CheckpointWriter(folder, config.checkpoint.keep, self._ranks.rank, group)
+        self._cleanup.callback(writer.close)
+        loop = Loop(state, trackers, writer, redact(self._start.overrides), stop)
+        with state.strategy.guard():
+            if config.eval.only:
+                source = self._start.source or Path(str(config.train.init_from))
+                stop_code = loop.evaluate_only(RunFolder(source) if is_run_folder(source) else None)
+            else:
+                stop_code = loop.train()
+            state.optimizer_averages.finish()
+            summary = {"status": "stopped" if stop_code else "finished", **state.summary()}
+            trackers.update_summary(summary)
+            if not stop_code:
+                log_samples(state, loop.view(), trackers)
+        trackers.finish(summary, folder.best_checkpoint(), stop.is_urgent)
+        trackers.say(_closing_words(self._job, state, summary, folder.path))
+        # A sweep's next job must not start on one rank while another has been told to stop.
+        stop_code = self._ranks.all_reduce_max([stop_code or stop.code])[0]
+        given = self._job.given.get("model")
+        if given is not None and uncompiled(given) is not state.learner.model:  # the strategy has trained a copy
+            take_trained_weights(given, folder.path)
+        summary, path = strict_json(trackers.with_facts(summary)), self._folder.path if self._folder else None
+        return Outcome(summary["status"], path, summary, stop_code, signals=frozenset(stop.signals))
+
+    def fail(self, error: Exception) -> Outcome:
+        """Records the error, if the run has a folder by now."""
+        trackers, state = self._trackers, self._state if self._trackers else None
+        explained = error
+        if is_out_of_memory(error):
+            is_auto = self._job.config.train.batch_size == "auto"
+            explained = out_of_memory_error(error, state.plan.batch if state else None, is_auto)
+        outcome = _failure(explained, self._ranks, state.progress.step if state else None)
+        self._notify("error", outcome)
+        if trackers and state:
+            summary = {"status": "failed", **state.summary(), "error": outcome.error}
+            with contextlib.suppress(RunError):  # the disk may be what failed
+                trackers.update_summary(summary)
+            trackers.finish(summary, trackers.folder.best_checkpoint(), self._stop.is_urgent)
+            outcome.status, outcome.folder = "failed", self._folder.path if self._folder else None
+            outcome.summary = strict_json(trackers.with_facts(summary))
+        outcome.exception = error
+        return outcome
 
 
 def _chosen_trackers(job: Job) -> list[Any]:
-    """Made before there is a folder, so that a mistake in their settings leaves none."""
     own = [] if job.config.tracker is None else [instantiate(job.config.tracker, "tracker")]
     return [WandbTracker(job.config.wandb.model_dump()), *own]
 
 
-def _record(job: Job, start: Start, run: Run, folder: RunFolder | None, trackers: list[Any]) -> tuple[RunInfo, Record]:
-    path, sweep, progress = run.ranks.from_first(folder and folder.path), job.sweep, run.progress
-    console = Console(f"job {sweep.number}" if sweep and sweep.parallel else "", shows_samples=sweep is None)
-    info = RunInfo(
-        folder=path,
-        name=sweep.name if sweep else f"{path.parent.name}/{path.name}",
-        group=sweep.group if sweep else None,
-        config=redact(run.config.model_dump()),
-        headline=run.headline(),
-        resumed=start.owns_folder,
-        step=progress.step,
-        evaluated_step=progress.evaluated_step,
-        max_steps=run.plan.max_steps,
-        say=console.say,
-    )
-    if folder is None:
-        return info, Record(info, None, [], {})
-    optional: Mapping[str, Any] = {"given": identify_given(job.given, run), "submitit_job": submitit_job()}
-    facts = {"folder": str(path), **provenance(), **{key: value for key, value in optional.items() if value}}
-    return info, Record(info, FolderTracker(folder, start.overrides, start.in_place), [console, *trackers], facts)
-
-
 def _failure(error: Exception, ranks: Ranks, step: int | None) -> Outcome:
     error = explain_worker_death(ranks.explain_timeout(error))
-    is_ours = isinstance(error, UsageError | RunError)
-    line = str(error) if is_ours else traceback.format_exception_only(error)[-1].strip()
-    where = f" on rank {ranks.rank}" if ranks.size > 1 and not is_ours else ""
+    is_explained = isinstance(error, UsageError | RunError)
+    line = str(error) if is_explained else traceback.format_exception_only(error)[-1].strip()
+    where = f" on rank {ranks.rank}" if ranks.world_size > 1 and not is_explained else ""
     where += "" if step is None else f" after step {step}"
-    report = f"Error{where}: {line}" if is_ours else f"Error{where}:\n{''.join(traceback.format_exception(error))}"
-    if isinstance(error, AgreedError):
+    report = f"Error{where}: {line}" if is_explained else f"Error{where}:\n{''.join(traceback.format_exception(error))}"
+    if isinstance(error, ErrorOnAllRanks):
         report = f"{error.details}{report}"
     is_mistake = isinstance(error, UsageError) and step is None
     first_rank, first = ranks.first_error(f"{int(is_mistake)}{line}")
@@ -163,7 +202,7 @@ def _failure(error: Exception, ranks: Ranks, step: int | None) -> Outcome:
     return Outcome(status, error=redact(first[1:]), report=redact(report.rstrip()) if first_rank == ranks.rank else "")
 
 
-def _closing_words(job: Job, run: Run, summary: Mapping[str, Any], folder: Path) -> str:
+def _closing_words(job: Job, state: TrainState, summary: Mapping[str, Any], folder: Path) -> str:
     step = summary["step"]
     if summary["status"] == "stopped":
         if job.sweep is not None or job.config.eval.only:
@@ -172,4 +211,4 @@ def _closing_words(job: Job, run: Run, summary: Mapping[str, Any], folder: Path)
     skipped = f", {summary['skipped_updates']} skipped" if summary["skipped_updates"] else ""
     early = f" (early, by {summary['ended_by']})" if "ended_by" in summary else ""
     done = f"Finished {step:,} updates{early}{skipped} in {summary['train_seconds']:.1f} s"
-    return f"{'Evaluated' if job.config.eval.only else done}: {show_metrics(run.progress.last)}\nRun folder: {folder}"
+    return f"{'Evaluated' if job.config.eval.only else done}: {show_metrics(state.progress.last)}\nRun folder: {folder}"

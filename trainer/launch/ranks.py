@@ -1,77 +1,68 @@
 """The ranks of a run: this process alone, one of a launcher's ranks, or the parent of ranks of its own."""
 
 import contextlib
-import sys
 from pathlib import Path
 
-from trainer.config.plan import plan_batch
 from trainer.errors import RunError, UsageError
-from trainer.files import read_file
-from trainer.hardware.allocator import resting_collector
-from trainer.hardware.launcher import Place, given_place
 from trainer.launch.job import Job, Outcome
 from trainer.launch.requeue import requeue_if_preempted
+from trainer.parallel.allocator import gc_paused
+from trainer.parallel.launcher import RankInfo, launcher_rank
+from trainer.plan.run import plan_batch
+from trainer.storage.run_folder import RunFolder
 from trainer.tracking.console import say
-from trainer.tracking.folder import RunFolder
-from trainer.tracking.wandb import head_start
 
 
 def run_ranks(job: Job) -> Outcome:
     """Runs the job on the ranks that its config and the launcher call for, and returns how it went."""
-    place, hardware = given_place(), job.config.hardware
-    if place is None and hardware.needs_launcher:
+    rank_info, hardware = launcher_rank(), job.config.hardware
+    if rank_info is None and hardware.needs_launcher:
         raise UsageError(
             f"hardware={job.config.choices['hardware']} joins the ranks of a launcher, and found none. Run it under "
             "srun, or: torchrun --nnodes N --nproc-per-node K --rdzv-endpoint HOST:PORT --rdzv-backend c10d train.py"
         )
-    if place is not None and place.size > 1:
-        if hardware.processes not in (1, "auto", place.local_size):
-            job = job.noting(f"the launcher's {place.size} ranks are used, not hardware.processes={hardware.processes}")
+    if rank_info is not None and rank_info.world_size > 1:
+        if hardware.processes not in (1, "auto", rank_info.local_world_size):
+            job = job.noting(
+                f"the launcher's {rank_info.world_size} ranks are used, not hardware.processes={hardware.processes}"
+            )
         processes = 1
     else:
         processes = _count_gpus() if hardware.processes == "auto" else hardware.processes
-    place = place or Place()
+    rank_info = rank_info or RankInfo()
     if job.start.source is None:
-        plan_batch(job.config, max(processes, place.size))  # a mistake here need not wait for torch
+        plan_batch(job.config, max(processes, rank_info.world_size))  # a mistake here need not wait for torch
 
     if processes > 1:
         from trainer.launch.local_ranks import run_local_ranks
 
         outcome = run_local_ranks(job, processes)
     else:
-        outcome = _run_here(job, place)
-    if place.rank == 0:
+        outcome = _run_here(job, rank_info)
+    if rank_info.rank == 0:
         if outcome.status == "failed" and outcome.folder is not None:
             record_failure(outcome.folder, outcome)
         requeue_if_preempted(job, outcome)
     return outcome
 
 
-def _run_here(job: Job, place: Place) -> Outcome:
-    has_idle_cores = "torch" not in sys.modules  # its import takes seconds, on one core
-    is_recorded = place.rank == 0 and not job.config.dry_run
-    with head_start(job.config.wandb.mode) if has_idle_cores and is_recorded else contextlib.nullcontext():
-        with resting_collector():
-            from trainer.launch.rank import run_rank
+def _run_here(job: Job, rank_info: RankInfo) -> Outcome:
+    with gc_paused():
+        from trainer.launch.rank import run_rank
 
-        outcome = run_rank(job, place, job.new_stop())
+    outcome = run_rank(job, rank_info, job.new_stop())
     outcome.trained_here = True
     return outcome
 
 
 def record_failure(path: Path, outcome: Outcome, overrides: list[str] | None = None) -> None:
     """Leaves the error in the run's folder, also where the rank that wrote there is gone."""
-    with contextlib.suppress(UsageError, RunError, OSError), contextlib.closing(RunFolder(path)) as folder:
+    with contextlib.suppress(UsageError, RunError, OSError), RunFolder(path).lock() as folder:
         if overrides is not None:
-            folder.write("overrides.yaml", overrides)
-        outcome.summary = {
-            "step": 0,
-            **(read_file(path / "summary.json") or {}),
-            "status": "failed",
-            "error": outcome.error,
-        }
-        folder.write("summary.json", outcome.summary)
-        (path / "error.txt").write_text((outcome.report or outcome.error) + "\n", encoding="utf-8")
+            folder.write_overrides(overrides)
+        outcome.summary = {"step": 0, **folder.summary(), "status": "failed", "error": outcome.error}
+        folder.write_summary(outcome.summary)
+        folder.write_error(outcome.report or outcome.error)
 
 
 def show_error(outcome: Outcome) -> None:
@@ -80,10 +71,7 @@ def show_error(outcome: Outcome) -> None:
 
 
 def _count_gpus() -> int:
-    from trainer.launch.fork_server import start_server
-
-    start_server()  # so that its import of torch does not come after ours
-    with resting_collector():
+    with gc_paused():
         import torch
 
     return max(1, torch.cuda.device_count())

@@ -5,8 +5,8 @@ import re
 import signal
 import subprocess
 
-from trainer.hardware.launcher import submitit_job
 from trainer.launch.job import Job, Outcome
+from trainer.parallel.launcher import submitit_job
 from trainer.stop import read_marker
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from trainer.checkpoint.resume import asked_resume
-from trainer.checkpoint.store import is_run_folder
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import HydraRun, literal
 from trainer.config.layers import Request
-from trainer.launch.job import Caller, Job, Outcome, is_first_rank, prepare
+from trainer.launch.job import Caller, Job, Outcome, is_rank_zero, prepare
 from trainer.launch.output_folder import claimed, configured_folder
 from trainer.launch.ranks import run_ranks
+from trainer.storage.resume import asked_resume
+from trainer.storage.run_folder import is_run_folder
 
 
 def run_one(composer: Composer, config: DictConfig, request: Request, caller: Caller) -> Outcome:
@@ -35,7 +35,7 @@ def run_one(composer: Composer, config: DictConfig, request: Request, caller: Ca
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         else:
             folder = cleanup.enter_context(claimed(job.start.folder, job.start.folder_is_named, "hydra.run.dir"))
-            if is_first_rank():
+            if is_rank_zero():
                 if folder != job.start.folder:  # it got a number, which ${hydra:runtime.output_dir} must have too
                     job = prepare_in(folder, False)
                     assert isinstance(job, Job)

@@ -2,35 +2,35 @@
 
 import contextlib
 import math
+import multiprocessing
 import os
 import shlex
 import shutil
 import signal
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from trainer.checkpoint.resume import asked_resume
-from trainer.checkpoint.store import is_run_folder
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import Launch, as_hydra_config, grid, literal, plain_list, redact_file, run_sweeper
 from trainer.config.resolve import resolve
 from trainer.config.schema import Config
 from trainer.errors import RunError, UsageError
-from trainer.launch.job import Caller, Outcome, is_first_rank, preview
+from trainer.launch.job import Caller, Outcome, is_rank_zero, preview
 from trainer.launch.output_folder import claimed, configured_folder
 from trainer.launch.sweep_job import SweepTask, leave_marker
 from trainer.launch.sweep_size import count_grid, refuse_too_many
-from trainer.launch.sweep_table import Row, closing_table
+from trainer.launch.sweep_table import JobResult, closing_table
 from trainer.secrets import redact
 from trainer.stop import QUIET, Stop, catch_signals, read_marker
+from trainer.storage.resume import asked_resume
+from trainer.storage.run_folder import RunFolder, is_run_folder
 from trainer.tracking.console import say
-from trainer.tracking.folder import holds_run
 
 
 def sweep_for(composer: Composer, config: DictConfig, lines: Sequence[str], command: str) -> "_Grid":
@@ -47,8 +47,8 @@ class _Grid:
     def __init__(self, composer: Composer, config: DictConfig, lines: Sequence[str], command: str) -> None:
         self._composer, self._config, self._lines, self._command = composer, config, lines, command
         self._checked: dict[tuple[str, ...], Config] = {}
-        self._sources: list[str] = []  # the run folders that jobs continue
-        self._rows: list[Row] = []
+        self._sources: set[str | None] = set()  # what the jobs so far resume
+        self._rows: list[JobResult] = []
         hydra = config.hydra
         hydra.mode = RunMode.MULTIRUN
         self._is_submitted = "submitit" in hydra.launcher._target_  # its jobs run elsewhere, and write to logs
@@ -65,7 +65,11 @@ class _Grid:
             raise UsageError(f"{self._folder} has ${{ in its path, which Hydra cannot write to. Set hydra.sweep.dir.")
         if resume == "auto" and not self._is_named:
             raise UsageError("resume=auto needs a folder to look in. Add hydra.sweep.dir=FOLDER.")
-        if self._is_named and not self._resumes and any(map(holds_run, self._folder.glob("*/"))):
+        if (
+            self._is_named
+            and not self._resumes
+            and any(RunFolder(path).holds_run() for path in self._folder.glob("*/"))
+        ):
             raise UsageError(
                 f"{self._folder} already holds runs. Continue them with resume=auto, or choose another folder."
             )
@@ -80,10 +84,11 @@ class _Grid:
             finally:
                 ran = any(row.outcome.status not in ("refused", "planned", "not started") for row in self._rows)
                 has_logs = any(folder.glob(".submitit/*/*"))
-                if is_new and is_first_rank() and not (ran or has_logs or any(folder.glob("**/[!.]*/config.yaml"))):
+                has_runs = any(folder.glob(f"**/[!.]*/{RunFolder.CONFIG}"))
+                if is_new and is_rank_zero() and not (ran or has_logs or has_runs):
                     shutil.rmtree(folder, ignore_errors=True)
         statuses = [row.outcome.status for row in self._rows]
-        if is_first_rank() and statuses and folder.exists():
+        if is_rank_zero() and statuses and folder.exists():
             self._show_results(folder)
             if code or {"stopped", "not started"} & {*statuses}:
                 again = [line for line in self._lines if not line.startswith("hydra.sweep.dir=")]
@@ -105,7 +110,7 @@ class _Grid:
         """The keys whose values tell the jobs apart."""
         return self._swept
 
-    def _for_sweeper(self, row: Row) -> Any:
+    def _for_sweeper(self, row: JobResult) -> Any:
         """The objective, or else the worst value there is, so that a search learns from a diverged trial."""
         worst = math.inf if row.mode == "min" else -math.inf
         return worst if row.objective is None else row.objective
@@ -126,7 +131,11 @@ class _Grid:
                 leave_marker(marker, 128 + number)
 
         try:
-            with catch_signals(on_signal), contextlib.suppress(_Stopped), as_hydra_config(self._config, stand_in=True):
+            with (
+                catch_signals(on_signal, _kill_workers),
+                contextlib.suppress(_Stopped),
+                as_hydra_config(self._config, stand_in=True),
+            ):
                 run_sweeper(self._composer, self._config, task, lambda *batch: self._launch(task, *batch))
             return read_marker(marker)
         finally:
@@ -151,7 +160,7 @@ class _Grid:
             raise RunError(f"The launcher failed: {str(error).strip() or repr(error)}") from error
         for number, (lines, config, result) in enumerate(zip(jobs, configs, results, strict=True), first):
             outcome: Outcome = result.return_value
-            row = Row(number, task.name(list(lines)), outcome, config.eval.metric, config.eval.mode)
+            row = JobResult(number, task.name(list(lines)), outcome, config.eval.metric, config.eval.mode)
             self._rows.append(row)
             if self._is_submitted and outcome.error:
                 say(f"Error in job {number}: {outcome.error}", error=True)
@@ -162,19 +171,27 @@ class _Grid:
 
     def _check(self, lines: Sequence[str]) -> Config:
         request = self._composer.request(lines)
-        self._refuse_sharing([asked_resume(request)])
+        resume = asked_resume(request)
+        if resume in self._sources:
+            _refuse_in_place_resume(resume)
+        self._sources.add(resume)
         config = self._checked[tuple(lines)] = preview(request, self._composer)
         return config
 
-    def _refuse_sharing(self, sources: list[str | None]) -> None:
-        for source in sources:
-            if source is not None and source != "auto" and is_run_folder(Path(source).expanduser()):
-                if source in self._sources:
-                    raise UsageError(
-                        f"Several jobs would continue resume={source} in place, one after the other. "
-                        "Give a checkpoint file, so that each job branches from it."
-                    )
-                self._sources.append(source)
+
+def _kill_workers() -> None:
+    for worker in multiprocessing.active_children():
+        with contextlib.suppress(OSError):
+            os.kill(cast(int, worker.pid), signal.SIGKILL)
+
+
+def _refuse_in_place_resume(resume: str | None) -> None:
+    """For a `resume` that several jobs share."""
+    if resume is not None and resume != "auto" and is_run_folder(Path(resume).expanduser()):
+        raise UsageError(
+            f"Several jobs would continue resume={resume} in place, one after the other. "
+            "Give a checkpoint file, so that each job branches from it."
+        )
 
 
 class _Search(_Grid):
@@ -183,7 +200,7 @@ class _Search(_Grid):
     def _prepare(self, overrides: list[Override], resume: str | None) -> None:
         sweeper = self._config.hydra.sweeper
         refuse_too_many(sweeper.get("n_trials") or 0)
-        self._refuse_sharing([resume, resume])
+        _refuse_in_place_resume(resume)
         if "direction" not in sweeper:
             return
         goal = resolve(self._composer.request([x for x in self._lines if not x.startswith("lr_scaling.")]))[0].eval
@@ -205,14 +222,14 @@ class _Comparison(_Grid):
     _always_resumes = True
 
     def _prepare(self, overrides: list[Override], resume: str | None) -> None:
-        self._refuse_sharing([resume, resume])
+        _refuse_in_place_resume(resume)
 
     def _naming_keys(self) -> list[str]:
         sweeper = self._config.hydra.sweeper
         lengths = ["train.max_steps", "train.max_epochs"] if len(sweeper.lengths) > 1 else []
         return [*self._swept, *sweeper.tune, "seed", *lengths]
 
-    def _for_sweeper(self, row: Row) -> Any:
+    def _for_sweeper(self, row: JobResult) -> Any:
         return row.outcome
 
     def _show_results(self, folder: Path) -> None:

@@ -1,10 +1,13 @@
 """One job of a sweep, as Hydra's launcher calls it: in this process, in another, or on another machine."""
 
 import contextlib
+import functools
 import gc
+import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,16 +19,17 @@ from omegaconf import DictConfig, OmegaConf
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import plain_list, redact_file
 from trainer.errors import UsageError
-from trainer.hardware.launcher import submitit_job, usable_cores
-from trainer.hardware.share import claim_gpus
-from trainer.launch.job import Caller, InSweep, Outcome, is_first_rank, prepare
+from trainer.launch.gpu_share import claim_gpus
+from trainer.launch.job import Caller, Outcome, SweepMember, is_rank_zero, prepare
 from trainer.launch.ranks import record_failure, run_ranks, show_error
+from trainer.parallel.launcher import submitit_job, usable_cores
 from trainer.secrets import redact
 from trainer.stop import QUIET, SIGNALS, catch_signals, read_marker
+from trainer.storage.run_folder import RunFolder
 from trainer.tracking.console import say
-from trainer.tracking.folder import holds_run
 
 _MARKER_SECONDS = 0.2
+_RUNNING_A_JOB = threading.RLock()
 
 
 @dataclass
@@ -46,18 +50,21 @@ class SweepTask:
     def __call__(self, config: DictConfig) -> Outcome:
         if os.getpid() != self.sweep_pid and submitit_job() is None:
             _outlast_one_signal()
+            _end_with_parent()
+        with _RUNNING_A_JOB:
+            return self._job(config)
+
+    def _job(self, config: DictConfig) -> Outcome:
         hydra = HydraConfig.get()
         lines, folder = plain_list(hydra.overrides.task), Path(hydra.runtime.output_dir)
-        if hydra.output_subdir is not None and is_first_rank():
+        if hydra.output_subdir is not None and is_rank_zero():
             for file in (folder / hydra.output_subdir).glob("*.yaml"):
                 redact_file(file)
         if code := read_marker(self.marker):
             outcome = Outcome("not started", stop=code)
         else:
             name = self.name(lines) or f"job {hydra.job.num}"
-            outcome = self._run(
-                lines, config, folder, place_in_sweep(hydra, self.marker.parent, name, self.marker.name)
-            )
+            outcome = self._run(lines, config, folder, membership(hydra, self.marker.parent, name, self.marker.name))
         if outcome.stop > QUIET and submitit_job() is None:  # Slurm's signals are meant for one job
             leave_marker(self.marker, outcome.stop)
         elif outcome.status in ("failed", "refused") and self.fail_fast:
@@ -68,34 +75,34 @@ class SweepTask:
         gc.collect()
         return outcome
 
-    def _run(self, lines: list[str], config: DictConfig, folder: Path, place: InSweep) -> Outcome:
-        if is_first_rank():
-            say(f"\nJob {place.number}: {place.name}")
+    def _run(self, lines: list[str], config: DictConfig, folder: Path, member: SweepMember) -> Outcome:
+        if is_rank_zero():
+            say(f"\nJob {member.number}: {member.name}")
         try:
-            with _interruptible(place):
+            with _interruptible(member):
                 request = replace(self.composer.request(lines), cache=OmegaConf.get_cache(config))
-                job = prepare(request, self.composer, folder, True, self.caller, place)
+                job = prepare(request, self.composer, folder, True, self.caller, member)
                 outcome = job if isinstance(job, Outcome) else run_ranks(job)
         except UsageError as error:
             cause = redact(str(error))
-            outcome = Outcome("refused", error=cause, report=f"Error: {cause}" if is_first_rank() else "")
+            outcome = Outcome("refused", error=cause, report=f"Error: {cause}" if is_rank_zero() else "")
         except KeyboardInterrupt as interrupt:
             return Outcome("not started", stop=128 + (interrupt.args or [signal.SIGINT])[0])
         failed_early = outcome.status in ("failed", "refused") and outcome.folder is None
-        if failed_early and is_first_rank() and not holds_run(folder):
+        if failed_early and is_rank_zero() and not RunFolder(folder).holds_run():
             outcome.folder = folder
             record_failure(folder, outcome, lines)
         show_error(outcome)
         return outcome
 
 
-def place_in_sweep(hydra: Any, folder: Path, name: str, marker: str) -> InSweep:
-    """The current job's place in the sweep in `folder`. A parallel job takes its share of the GPUs here."""
+def membership(hydra: Any, folder: Path, name: str, marker: str) -> SweepMember:
+    """The current job as a member of the sweep in `folder`. A parallel job takes its share of the GPUs here."""
     slots = int(hydra.launcher.get("n_jobs") or 1)
     slots = slots if slots > 0 else max(1, usable_cores() + 1 + slots)  # joblib counts from the end
     if slots > 1:
         claim_gpus(slots, f"{marker}.{os.getppid()}")
-    return InSweep(hydra.job.num, name, f"{folder.parent.name}/{folder.name}", folder / marker, slots > 1)
+    return SweepMember(hydra.job.num, name, f"{folder.parent.name}/{folder.name}", folder / marker, slots > 1)
 
 
 def leave_marker(marker: Path, code: int) -> None:
@@ -113,8 +120,23 @@ def _outlast_one_signal() -> None:
                 signal.signal(number, lambda number, _: signal.signal(number, signal.SIG_DFL))
 
 
+@functools.cache
+def _end_with_parent() -> None:
+    """For a worker of a local launcher, which would idle for minutes after its sweep was killed. A job saves first."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(_MARKER_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)
+        with _RUNNING_A_JOB:
+            os._exit(128 + signal.SIGTERM)
+
+    if multiprocessing.parent_process() is not None:
+        threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
+
+
 @contextlib.contextmanager
-def _interruptible(place: InSweep) -> Iterator[None]:
+def _interruptible(member: SweepMember) -> Iterator[None]:
     """Lets a signal end a job that is still being built, as in tokenising. Once it trains, it takes the signals."""
     if submitit_job() is not None:  # submitit's own handlers requeue it
         yield
@@ -127,14 +149,14 @@ def _interruptible(place: InSweep) -> Iterator[None]:
 
     def pass_on_marker(handler: Any) -> None:
         while not over.wait(_MARKER_SECONDS) and signal.getsignal(signal.SIGTERM) is handler:
-            if (code := read_marker(place.marker)) > QUIET:
+            if (code := read_marker(member.marker)) > QUIET:
                 signal.pthread_kill(thread, code - 128)
                 return
 
     over, thread = threading.Event(), threading.get_ident()
     with catch_signals(interrupt):
         listener = threading.Thread(target=pass_on_marker, args=[signal.getsignal(signal.SIGTERM)], daemon=True)
-        if place.parallel and threading.current_thread() is threading.main_thread():
+        if member.parallel and threading.current_thread() is threading.main_thread():
             listener.start()  # only the sweep's own process may have got the signal
         try:
             yield

@@ -11,7 +11,7 @@ from trainer.tracking.console import table
 
 
 @dataclass
-class Row:
+class JobResult:
     number: int
     name: str
     outcome: Outcome
@@ -28,7 +28,7 @@ class Row:
         return self.outcome.summary.get(self.metric) if self.outcome.status == "finished" else None
 
 
-def closing_table(rows: Sequence[Row], folder: Path) -> str:
+def closing_table(rows: Sequence[JobResult], folder: Path) -> str:
     ranked = [row for row in rows if row.objective is not None]
     best = min(ranked, key=lambda row: (row.objective or 0.0) * (1 if row.mode == "min" else -1), default=None)
     lines = [("job", "overrides", "status", "step", (best or rows[0]).metric, "")]

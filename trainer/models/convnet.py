@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from trainer.hardware.workarounds import image_memory_format, mend_average_pools
 from trainer.models._checks import check, check_image_model
+from trainer.parallel.workarounds import image_memory_format, mend_average_pools
 
 _HEAD_GRID = 4
 

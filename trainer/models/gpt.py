@@ -114,6 +114,8 @@ class GPT(nn.Module):
     With `attention_every`, only the last of so many blocks attends, and the others spend those weights on their MLP.
     """
 
+    supports_sharded_init = True
+
     def __init__(
         self,
         vocab_size: int,
@@ -165,6 +167,9 @@ class GPT(nn.Module):
         for block in self.blocks:
             x = block(x, turns)
         return self.norm(x)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.head
 
     def _turns(self, x: Tensor) -> Tensor:
         dtype = torch.promote_types(x.dtype, torch.float32)

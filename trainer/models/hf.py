@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from trainer.errors import UsageError
-from trainer.hugging_face import CAUSAL_LM, DEFAULT_MODEL, from_pretrained, lacks_tokenizer, weight_files
+from trainer.hugging_face import DEFAULT_MODEL, from_pretrained, lacks_tokenizer, weight_files
 from trainer.models._checks import check_pretrained
 from trainer.models.lora import add_lora, lora_config
 
@@ -78,14 +78,14 @@ def _fuse_gelu(model: nn.Module) -> None:
             model.set_submodule(name, nn.GELU(approximate="tanh"))
 
 
-def check_tokenizer(node: Mapping[str, Any], tokenizer: str | None) -> None:
+def _check_tokenizer(node: Mapping[str, Any], info: Mapping[str, Any]) -> None:
     """Refuses a tokenizer whose ids mean other text than they do to the pretrained model of the config `node`.
 
     Added tokens may differ, as they do between a base model and the one that was tuned from it to chat.
     """
-    if node.get("_target_") != CAUSAL_LM or not node.get("pretrained", True):
+    if not node.get("pretrained", True):
         return
-    name = str(node.get("name", DEFAULT_MODEL))
+    name, tokenizer = str(node.get("name", DEFAULT_MODEL)), info.get("tokenizer")
     if tokenizer in (None, "bytes", "chars", name) or lacks_tokenizer(name):  # for ours, the sizes tell
         return
     own = from_pretrained("AutoTokenizer", "model.name", name)
@@ -110,3 +110,13 @@ def _check_vocabulary(name: str, vocab_size: int, embeddings: int) -> None:
         f"{embeddings}. Set data.tokenizer={name} (with data=text, chat or tokens), "
         "or model.pretrained=false to start from random weights."
     )
+
+
+def _without_pretrained(node: Mapping[str, Any], for_checkpoint: bool) -> dict[str, Any]:
+    needs_base = for_checkpoint and node.get("lora_rank")  # LoRA's checkpoints leave the pretrained weights out
+    return {} if needs_base or node.get("pretrained", True) is not True else {"_reads_weights": False}
+
+
+vars(hf_causal_lm).update(
+    supports_sharded_init=True, check_data=_check_tokenizer, without_pretrained=_without_pretrained
+)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.optim import _torch
 from trainer.optim.dtypes import DTYPES
-from trainer.optim.shards import is_sharded, local, placed_like
+from trainer.optim.shards import is_sharded, local, sharded_like
 
 Group = dict[str, Any]
 _T = TypeVar("_T")
@@ -41,15 +40,6 @@ class BaseOptimizer(Optimizer):
             if params := [p for p in group["params"] if p.grad is not None]:
                 self._update(group, params)
 
-    def add_param_group(self, param_group: Group) -> None:
-        _torch.add_param_group(self, param_group)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        _torch.zero_grad(self, set_to_none)
-
-    def state_dict(self) -> dict[str, Any]:
-        return _torch.state_dict(self)
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch would cast all state to its parameter's dtype. So it loads the groups alone, and we load the
         # state: after the user's hooks have edited it, and before their other hooks look at the result.
@@ -63,7 +53,7 @@ class BaseOptimizer(Optimizer):
             self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(lambda _: self._restore(saved), prepend=True),
         ):
-            _torch.load_state_dict(self, state_dict)
+            super().load_state_dict(state_dict)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
@@ -101,7 +91,7 @@ def _restored(p: Tensor, key: str, value: Any) -> Any:
             f"The saved {key} has shape {tuple(value.shape)}, but its parameter has {tuple(p.shape)}. "
             "Load the state into an optimizer of the model that it was saved from."
         )
-    return torch.empty_like(p, dtype=value.dtype).copy_(placed_like(p, value) if is_sharded(p) else value)
+    return torch.empty_like(p, dtype=value.dtype).copy_(sharded_like(p, value) if is_sharded(p) else value)
 
 
 def gradient(p: Tensor) -> Tensor:
@@ -109,7 +99,7 @@ def gradient(p: Tensor) -> Tensor:
     grad = p.grad
     assert grad is not None
     if is_sharded(grad):
-        return local(placed_like(p, grad))
+        return local(sharded_like(p, grad))
     return grad.to_dense() if grad.is_sparse else grad
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from trainer.optim import _exchange, _roles, _stacks, _torch, shards
+from trainer.optim import _exchange, _roles, _stacks, shards
 from trainer.optim._base import BaseOptimizer, Group, buckets, gradient, uniform_batches
 from trainer.optim._orthogonality import Orthogonality
 from trainer.optim._settings import checked
@@ -18,6 +18,7 @@ from trainer.optim._stages import decay_cautiously
 from trainer.optim.dtypes import DTYPES, fastest_dtype
 from trainer.optim.groups import param_groups
 from trainer.optim.newton_schulz import newton_schulz, operations, without_autocast
+from trainer.torch_internals import compile_per_shape
 
 _COMPILED_SHAPES = 128  # Newton-Schulz is compiled once per shape of stack
 
@@ -93,7 +94,7 @@ class MuonBase(BaseOptimizer):
 
     def compile(self, **options: Any) -> None:
         """From now on run Newton-Schulz through `torch.compile(..., **options)`."""
-        self._compiled = _torch.compile_per_shape(newton_schulz, _COMPILED_SHAPES, **options)
+        self._compiled = compile_per_shape(newton_schulz, _COMPILED_SHAPES, **options)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. One that names no `algorithm` becomes two: its 2-D parameters, and the rest."""
@@ -155,8 +156,8 @@ class MuonBase(BaseOptimizer):
                 )
             self._ranks(name, p)
 
-    def _ranks(self, name: str, p: Tensor) -> shards.Ranks:
-        return shards.ranks_of(name, p) if shards.is_sharded(p) else shards.Ranks(replicas=self._process_group)
+    def _ranks(self, name: str, p: Tensor) -> shards.MatrixGroups:
+        return shards.groups_of(name, p) if shards.is_sharded(p) else shards.MatrixGroups(replicas=self._process_group)
 
     def _update(self, group: Group, params: list[Tensor]) -> None:
         if group["algorithm"] == "adam":
@@ -213,7 +214,6 @@ class MuonBase(BaseOptimizer):
             if g["algorithm"] == "muon"
         ]
         if self._plan is None or self._plan[0] != key:
-            _stacks.keep_temporaries_on_the_heap()
             self._plan = key, _stacks.waves(matrix for matrix in self._all_matrices() if matrix.param.grad is not None)
         return self._plan[1]
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from trainer.optim._torch import uncompiled
+from trainer.torch_internals import uncompiled
 
 # How a matrix is stored. UNKNOWN is for one that belongs to no layer known here, such as an embedding.
 OUT_IN, IN_OUT, UNKNOWN = "out_in", "in_out", "unknown"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.optim._base import buckets
 from trainer.optim.newton_schulz import Coefficients
-from trainer.optim.shards import Ranks, local, rank, row_bounds, size
+from trainer.optim.shards import MatrixGroups, local, rank, row_bounds, size
 
 # The most elements in one stack, unless a single matrix has more. A CPU gains nothing from large stacks.
 _CPU_STACK_ELEMENTS = 2**21
@@ -26,7 +26,7 @@ class Matrix:
     group: int
     third: int  # 0 for a whole parameter
     part: tuple[int, int, int] | None  # (dim, start, length) within this rank's share of the parameter
-    ranks: Ranks
+    ranks: MatrixGroups
     bounds: tuple[int, ...]  # shard s has the rows from bounds[s] to bounds[s + 1]
     shape: tuple[int, int]
     transposed: bool  # it is read as (in, out)
@@ -61,7 +61,7 @@ Wave = list[list[Stack]]  # each rank's stacks between two exchanges, one replic
 
 
 def parts(
-    p: Tensor, qkv_dim: int | None, ranks: Ranks
+    p: Tensor, qkv_dim: int | None, ranks: MatrixGroups
 ) -> Iterator[tuple[tuple[int, int], tuple[int, int, int] | None, tuple[int, ...]]]:
     """Yields the `shape`, `part` and `bounds` of each matrix in a parameter: three if it has a `qkv_dim`, else one."""
     shape = len(p), p.numel() // len(p)
@@ -91,15 +91,6 @@ def stacks(matrices: Iterable[Matrix]) -> list[Stack]:
 
 def _stack_elements(matrix: Matrix) -> int:
     return _CPU_STACK_ELEMENTS if matrix.param.is_cpu else _GPU_STACK_ELEMENTS
-
-
-def keep_temporaries_on_the_heap() -> None:
-    """Frees one large block, whose memory is never touched.
-
-    glibc keeps only twice the largest block that it has seen freed, if that is below 32 MiB. In a small model's process
-    it would hand a stack's temporaries back to the system, and faulting them in again takes a fifth of a step.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def waves(matrices: Iterable[Matrix]) -> list[Wave]:

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from trainer.optim._torch import cpu_has_bf16
+from trainer.torch_internals import cpu_has_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

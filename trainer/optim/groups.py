@@ -93,24 +93,6 @@ def param_groups(
     return groups
 
 
-def as_saved(groups: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """`groups` with their parameters sorted as in an optimizer's saved `param_groups`, so that its state loads.
-
-    That is `groups` itself, unless another version sorted the same parameters in another way.
-    """
-    params = {name: p for group in groups for name, p in zip(group["param_names"], group["params"], strict=True)}
-    names = [group.get("param_names", []) for group in saved]
-    if names == [group["param_names"] for group in groups] or set(params) != set().union(*names):
-        return groups
-    fresh = {group["name"]: group for group in groups}
-    return [
-        (fresh.get(old["name"]) or {**old, "lr": old.get("initial_lr", old["lr"])})
-        | {key: old[key] for key in ("param_names", "layouts") if key in old}
-        | {"params": [params[name] for name in old["param_names"]]}
-        for old in saved
-    ]
-
-
 def _names(model: nn.Module, task: nn.Module | None) -> dict[Tensor, list[str]]:
     """Every parameter once, with all the names that it is tied under."""
     named = list(model.named_parameters(remove_duplicate=False))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.optim import _symmetric
 from trainer.optim._settings import check, checked
 from trainer.optim.checks import is_list, is_number
 from trainer.optim.dtypes import DTYPES, fastest_dtype
@@ -88,7 +87,7 @@ def newton_schulz(stack: Tensor, coefficients: Coefficients, dtype: torch.dtype,
     identity = torch.eye(short, dtype=x.dtype, device=x.device) if x.dtype == torch.float32 else None
     for start, stop in pairwise([*starts, len(coefficients)]):
         damp = start == 0 and x.dtype == torch.bfloat16
-        x = _iterate(x, coefficients[start:stop], identity, damp, is_last=stop == len(coefficients))
+        x = _iterate(x, coefficients[start:stop], identity, damp)
     return x.to(dtype)
 
 
@@ -104,11 +103,10 @@ def operations(rows: int, columns: int, gram: bool) -> int:
     return short**2 * (min(plain, 4 * long + 14 * short) if gram else plain)
 
 
-def _iterate(x: Tensor, coefficients: Coefficients, identity: Tensor | None, damp: bool, is_last: bool) -> Tensor:
+def _iterate(x: Tensor, coefficients: Coefficients, identity: Tensor | None, damp: bool) -> Tensor:
     """Several iterations on the small Gram matrix, applied to X once. One iteration is the plain form."""
-    product = _symmetric.product
     tall = x.shape[1] >= x.shape[2]  # multiplied from the right, which saves transposing it
-    r = gram = product(x.mT, x) if tall else product(x, x.mT)  # (B, short, short), as are z and q
+    r = gram = torch.bmm(x.mT, x) if tall else torch.bmm(x, x.mT)  # (B, short, short), as are z and q
     (a, b, c), *rest = coefficients
     if identity is None and not rest:  # in 16 bits, adding aX is more exact than adding a to the diagonal
         z = torch.baddbmm(r, r, r, beta=b, alpha=c)
@@ -116,22 +114,18 @@ def _iterate(x: Tensor, coefficients: Coefficients, identity: Tensor | None, dam
 
     q = z = _polynomial(r, a, b, c, identity)
     for a, b, c in rest:
-        r = product(product(z, r), z)
+        r = torch.bmm(torch.bmm(z, r), z)
         z = _polynomial(r, a, b, c, identity)
-        q = product(q, z) if tall else product(z, q)
+        q = torch.bmm(q, z) if tall else torch.bmm(z, q)
     if damp:
         q.div_(_damping(gram))
-    if tall:
-        return torch.bmm(x, q)
-    if not is_last and _symmetric.in_strips(x):
-        return torch.bmm(x.mT, q).mT  # stored transposed, which makes the next Gram matrix cheaper
-    return torch.bmm(q, x)
+    return torch.bmm(x, q) if tall else torch.bmm(q, x)
 
 
 def _polynomial(r: Tensor, a: float, b: float, c: float, identity: Tensor | None) -> Tensor:
     """Returns aI + bR + cR²."""
     if identity is not None and a:  # one pass, where writing to the diagonal would move it between a CPU's cores
-        return _symmetric.product(r, r, onto=torch.add(identity, r, alpha=b / a), beta=a, alpha=c)
+        return torch.add(identity, r, alpha=b / a).baddbmm_(r, r, beta=a, alpha=c)
     z = torch.baddbmm(r, r, r, beta=b, alpha=c)
     diagonal = z.diagonal(dim1=1, dim2=2)
     diagonal.copy_(diagonal.float() + a)  # add_ would round a to 16 bits first: twice the error

@@ -31,7 +31,7 @@ def is_right_on_shards(optimizer: Optimizer) -> bool:
     return kind.__name__ in _RIGHT_ON_SHARDS.get(kind.__module__.rpartition(".")[0], "").split()
 
 
-def placed_like(p: Any, value: Any) -> Tensor:
+def sharded_like(p: Any, value: Any) -> Tensor:
     """Returns `value`, whole or sharded, split over the ranks as the sharded parameter `p` is."""
     if is_sharded(value):
         return value if value.placements == p.placements else value.redistribute(placements=p.placements)
@@ -41,15 +41,15 @@ def placed_like(p: Any, value: Any) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Ranks:
-    """The ranks that hold a matrix, as seen from this one. A group of only this rank is None."""
+class MatrixGroups:
+    """The process groups of the ranks that hold a matrix. A group of only this rank is None."""
 
     replicas: dist.ProcessGroup | None = None  # these hold the same rows
     shards: dist.ProcessGroup | None = None  # these hold the other rows
 
 
-def ranks_of(name: str, p: Any) -> Ranks:
-    """Reads the ranks from the mesh of a sharded matrix."""
+def groups_of(name: str, p: Any) -> MatrixGroups:
+    """Reads the groups from the mesh of a sharded matrix."""
     mesh = p.device_mesh
     wide = [(dim, placement) for dim, placement in enumerate(p.placements) if mesh.size(dim) > 1]
     replicas = [mesh.get_group(dim) for dim, placement in wide if placement.is_replicate()]
@@ -59,7 +59,7 @@ def ranks_of(name: str, p: Any) -> Ranks:
             f"Muon takes matrices that are sharded by rows, as fully_shard does by default, but {name} is placed as "
             f"{p.placements}. Shard it by rows, or put it in a group with algorithm='adam'."
         )
-    return Ranks(replicas[0] if replicas else None, shards[0] if shards else None)
+    return MatrixGroups(replicas[0] if replicas else None, shards[0] if shards else None)
 
 
 def _splits_rows(placement: Any) -> bool:
@@ -80,3 +80,10 @@ def row_bounds(rows: int, shards: int) -> list[int]:
     """Where each rank's rows begin, and the last one's end. As with `torch.chunk`, late ranks may have none."""
     most = -(-rows // shards)
     return [min(shard * most, rows) for shard in range(shards + 1)]
+
+
+def own_rows(p: Any) -> slice:
+    """The rows that this rank holds of a tensor that `fully_shard` has split, over the last axis of its mesh."""
+    mesh = p.device_mesh
+    index = mesh.get_local_rank(mesh.ndim - 1)
+    return slice(*row_bounds(p.shape[0], mesh.size(mesh.ndim - 1))[index : index + 2])

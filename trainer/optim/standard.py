@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from trainer.optim._base import BaseOptimizer, Group, gradient, uniform_batches
 from trainer.optim._settings import checked
-from trainer.optim._torch import UnscalesIfFused, quick_adamw
 from trainer.optim.shards import local
+from trainer.torch_internals import UnscalesIfFused
 
 _FUSED_DEVICES = {"cpu", "cuda", "mps", "xpu"}
 
@@ -112,7 +113,7 @@ def adamw_update(optimizer: BaseOptimizer, group: Group, params: list[Tensor]) -
             moments += [optimizer._second_moment(p, key, group) for key in squares]
         rows.append([gradient(p), local(p), *map(local, moments)])
     for indices, (grads, weights, first, second, *maxima) in uniform_batches(rows):
-        quick_adamw(
+        adamw(
             weights,
             grads,
             first,

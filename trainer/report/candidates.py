@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer.report.criterion import Criterion
 from trainer.report.identity import under
 from trainer.report.intervals import Gap
-from trainer.report.objective import Objective
-from trainer.report.rows import Row, Standing, against_best
+from trainer.report.rows import RankedSetting, Standing, against_best
 from trainer.report.runs import Run
 from trainer.report.settings import LENGTH_KEYS, RATE_KEYS, Setting, group_by, label_settings
 from trainer.report.speedup import MIN_LENGTHS, Point, Speedup, from_curves, from_lengths
@@ -19,12 +19,12 @@ _TUNED = (("optimizer", "scheduler", "lr_scaling", "param_groups", "train.clip_g
 
 
 @dataclass(eq=False)
-class Candidate:
+class Contender:
     """One of the things that are compared, with all its settings in the order of the table."""
 
     name: str
-    rows: list[Row]
-    best: Row | None = None  # at the length of the contest
+    rows: list[RankedSetting]
+    best: RankedSetting | None = None  # at the length of the contest
     tries: int = 1  # how many settings that is the best of
     tuned: dict[str, Any] = field(default_factory=dict)  # its values of the tuned keys
     edges: list[str] = field(default_factory=list)  # the keys that a comparison left at the edge of the grid
@@ -43,21 +43,21 @@ class Candidate:
 class Contest:
     """The candidates, each at its best values. Where only tuned keys differ, every setting stands for itself."""
 
-    candidates: list[Candidate]  # in the order of the command; the first is the baseline
+    candidates: list[Contender]  # in the order of the command; the first is the baseline
     has_candidates: bool = True
     length: Any = None  # at which they are compared, or None if they have none in common
 
     @property
-    def ranked(self) -> list[Candidate]:
+    def ranked(self) -> list[Contender]:
         return sorted((c for c in self.candidates if c.best), key=lambda c: (c.best and c.best.rank) or 0)
 
     @property
-    def in_order(self) -> list[Candidate]:
+    def in_order(self) -> list[Contender]:
         return self.ranked + [candidate for candidate in self.candidates if not candidate.best]
 
 
 def hold_contest(
-    rows: list[Row], runs: list[Run], keys: list[str], objective: Objective, trials: Trials | None
+    rows: list[RankedSetting], runs: list[Run], keys: list[str], objective: Criterion, trials: Trials | None
 ) -> Contest:
     """Takes the ranked table. Names each setting's candidate, and may correct a row's standing for the rivals."""
     for row in rows:
@@ -76,7 +76,7 @@ def hold_contest(
     return contest
 
 
-def _of_comparison(rows: list[Row], trials: Trials) -> Contest:
+def _of_comparison(rows: list[RankedSetting], trials: Trials) -> Contest:
     for row in rows:
         setting, purpose = row.setting, row.setting.purpose
         assert purpose is not None
@@ -98,7 +98,7 @@ def _of_comparison(rows: list[Row], trials: Trials) -> Contest:
     return Contest(candidates, length=1)
 
 
-def _of_grid(rows: list[Row], runs: list[Run], keys: list[str]) -> Contest:
+def _of_grid(rows: list[RankedSetting], runs: list[Run], keys: list[str]) -> Contest:
     comparable = [row for row in rows if not row.apart]
     known = [row for row in comparable if row.setting.config]
     for tuned in _TUNED:
@@ -126,24 +126,24 @@ def _of_grid(rows: list[Row], runs: list[Run], keys: list[str]) -> Contest:
     return Contest(candidates, length=length)
 
 
-def _grouped(rows: list[Row], keys: list[str]) -> dict[Any, list[Row]]:
+def _grouped(rows: list[RankedSetting], keys: list[str]) -> dict[Any, list[RankedSetting]]:
     return group_by(rows, lambda row: tuple(map(row.setting.shown.get, keys)))
 
 
-def _candidate(name: str, rows: list[Row], length: Any) -> Candidate:
+def _candidate(name: str, rows: list[RankedSetting], length: Any) -> Contender:
     tries = [row for row in rows if length in (None, row.setting.length)]
     best = next((row for row in tries if row.rank), None)
-    return Candidate(name, rows, best, len(tries), standing=tries[0].standing if tries else Standing.UNFINISHED)
+    return Contender(name, rows, best, len(tries), standing=tries[0].standing if tries else Standing.UNFINISHED)
 
 
-def _longest_in_common(members: list[list[Row]]) -> Any:
+def _longest_in_common(members: list[list[RankedSetting]]) -> Any:
     ranked = [[row.setting for row in alike if row.rank] for alike in members]
     lengths = [{setting.length for setting in settings} for settings in ranked if settings]
     common = [s for settings in ranked for s in settings if all(s.length in own for own in lengths)]
     return max(common, key=lambda setting: setting.runs[0].budget).length if common else None
 
 
-def _time(contest: Contest, objective: Objective) -> None:
+def _time(contest: Contest, objective: Criterion) -> None:
     """Gives each ranked candidate its speed-up over the first."""
     points = {}
     for candidate in contest.ranked:

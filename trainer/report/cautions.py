@@ -8,7 +8,7 @@ from typing import Any
 from trainer.report.files import number
 from trainer.report.identity import under
 from trainer.report.ranking import Comparison
-from trainer.report.rows import Row, Standing
+from trainer.report.rows import RankedSetting, Standing
 from trainer.report.runs import Run
 from trainer.report.settings import RATE_KEYS, Setting, display_key, group_by
 from trainer.report.text import config_value, counted, listed, measured, shorten
@@ -30,7 +30,7 @@ def find_cautions(comparison: Comparison) -> list[Caution]:
     return [caution for check in checks for caution in check(comparison)]
 
 
-def _labels(rows: Iterable[Row]) -> str:
+def _labels(rows: Iterable[RankedSetting]) -> str:
     return listed(row.setting.label for row in rows)
 
 
@@ -193,7 +193,7 @@ def _records(comparison: Comparison) -> Iterator[Caution]:
     if copied := [row for row in comparison.rows if len(row.setting.counted) > len(row.setting.seeds)]:
         yield Caution("Repeated seeds", f"Copies with one seed count once, averaged, in {_labels(copied)}.")
     pooled = [row for row in comparison.rows if len(row.setting.runs) > 1 and "model.given" in row.setting.config]
-    if vague := [row for row in pooled if not row.setting.fact("given.model")]:
+    if vague := [row for row in pooled if row.setting.fact("model_is_known_by_size")]:
         text = f"The runs of {_labels(vague)} recorded only the class and size of their models, which may differ."
         yield Caution("Given models", text)
     if branches := [run for run in comparison.runs if run.is_branch]:

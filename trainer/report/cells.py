@@ -2,13 +2,13 @@
 
 import math
 
-from trainer.report.candidates import Candidate
+from trainer.report.candidates import Contender
 from trainer.report.ranking import Comparison
-from trainer.report.rows import Row, Standing
+from trainer.report.rows import RankedSetting, Standing
 from trainer.report.text import assignments, duration, measured, printable, whole, with_interval, with_range
 
 
-def cells(row: Row) -> dict[str, str]:
+def cells(row: RankedSetting) -> dict[str, str]:
     setting = row.setting
     mean = measured(setting.mean)
     tried = len({run.seed for run in setting.runs})
@@ -31,7 +31,7 @@ def cells(row: Row) -> dict[str, str]:
     }
 
 
-def candidate_cells(candidate: Candidate) -> dict[str, str]:
+def candidate_cells(candidate: Contender) -> dict[str, str]:
     speedup = candidate.speedup
     return {
         "name": candidate.name,
@@ -72,7 +72,7 @@ def legend(comparison: Comparison) -> str:
     return " ".join(parts)
 
 
-def _updates_to_target(row: Row) -> str:
+def _updates_to_target(row: RankedSetting) -> str:
     if not math.isnan(row.updates_to_target):
         return whole(row.updates_to_target)
     if row.seeds_at_target:

@@ -15,13 +15,14 @@ from trainer.errors import UsageError
 from trainer.report.cautions import find_cautions
 from trainer.report.page import render_page
 from trainer.report.ranking import Comparison, compare
-from trainer.report.runs import RUN_FILES, find_runs, find_trials
+from trainer.report.runs import find_runs, find_trials
 from trainer.report.spreadsheet import render_csv
 from trainer.report.terminal import show
 from trainer.report.text import listed, printable
 from trainer.report.trials import read_trials
 from trainer.report.verdict import judge
 from trainer.report.verdict_file import render_json
+from trainer.storage.run_folder import RunFolder
 
 _TOP = 30
 
@@ -114,7 +115,7 @@ def _destinations(page: Path, table: Path | None) -> tuple[Path, Path]:
     for option, path in (("--out", page), ("--csv", table)):
         if path and path.is_dir():
             raise UsageError(f"{option} {path} is a folder. Give a file's name.")
-        if path and path.name in RUN_FILES:
+        if path and path.name in RunFolder.RECORDS:
             raise UsageError(f"{option} {path} is the name of a run's own file. Choose another.")
     beside = page.with_suffix(".csv")
     if (table or beside).resolve() == page.resolve():
@@ -132,4 +133,4 @@ def _write(option: str, path: Path, text: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8", newline="")
     except OSError as error:
-        raise UsageError(f"Cannot write {path} ({error.strerror}). Give {option} a writable place.") from None
+        raise UsageError(f"Cannot write {path} ({error.strerror}). Give {option} a writable path.") from None

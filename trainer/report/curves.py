@@ -20,14 +20,14 @@ _ABSENT = -math.inf
 
 
 @dataclass(frozen=True)
-class Curve:
+class History:
     """One logged value of one run, against its updates and its seconds of training."""
 
     steps: np.ndarray  # (N,), increasing, N >= 1
     seconds: np.ndarray  # (N,), NaN where not logged
     values: np.ndarray  # (N,), NaN where not finite
 
-    def thinned(self, points: int) -> "Curve":
+    def thinned(self, points: int) -> "History":
         """Returns about `points` points: both ends, and the lowest, highest and any NaN of each stretch."""
         length = len(self.values)
         if length <= points:
@@ -42,10 +42,10 @@ class Curve:
         ]  # (3, S)
         inner = np.array(picks) + width * np.arange(len(stretches))
         keep = np.unique([0, length - 1, *inner.ravel()])
-        return Curve(self.steps[keep], self.seconds[keep], self.values[keep])
+        return History(self.steps[keep], self.seconds[keep], self.values[keep])
 
 
-def read_curves(path: Path, keys: Collection[str], problems: list[str]) -> dict[str, Curve]:
+def read_curves(path: Path, keys: Collection[str], problems: list[str]) -> dict[str, History]:
     """Returns the curve of each of `keys` that the file holds."""
     columns = _columns(read_text(path, problems) or "", list(dict.fromkeys(["step", "train_seconds", *keys])), problems)
     steps, seconds = columns["step"], columns["train_seconds"]
@@ -56,7 +56,7 @@ def read_curves(path: Path, keys: Collection[str], problems: list[str]) -> dict[
         rows = np.flatnonzero(np.isfinite(steps) & (columns[key] != _ABSENT))[::-1]
         rows = rows[np.unique(steps[rows], return_index=True)[1]]
         if len(rows):
-            curves[key] = Curve(steps[rows], seconds[rows], columns[key][rows])
+            curves[key] = History(steps[rows], seconds[rows], columns[key][rows])
     return curves
 
 
@@ -69,7 +69,7 @@ def _columns(text: str, names: list[str], problems: list[str]) -> dict[str, np.n
     # A sweep has millions of lines: this decoder skips the unwanted keys without building them.
     fields = {f"column{index}": name for index, name in enumerate(names)}
     kind: Any = float | None
-    row = msgspec.defstruct("Row", [(field, kind, _ABSENT) for field in fields], rename=fields, gc=False)
+    row = msgspec.defstruct("Line", [(field, kind, _ABSENT) for field in fields], rename=fields, gc=False)
     try:
         rows = msgspec.json.Decoder(row).decode_lines(text)
         damaged = sum(item.column0 in (None, _ABSENT) for item in rows)  # type: ignore[attr-defined]

@@ -31,11 +31,16 @@ def read_text(path: Path, problems: list[str]) -> str | None:
 
 
 def read_mapping(path: Path, problems: list[str]) -> dict[str, Any]:
-    """Returns a JSON or YAML mapping, flattened to dotted keys and hashable values."""
+    """Returns a JSON or YAML mapping."""
+    return _parse(path, dict, problems)
+
+
+def flattened(mapping: dict[str, Any], file_name: str, problems: list[str]) -> dict[str, Any]:
+    """Returns `mapping` with dotted keys and hashable values."""
     try:
-        return _flatten(_parse(path, dict, problems), "")
+        return _flatten(mapping, "")
     except RecursionError:
-        problems.append(f"{path.name} refers to itself")
+        problems.append(f"{file_name} refers to itself")
         return {}
 
 
@@ -58,7 +63,7 @@ def _parse(path: Path, kind: type, problems: list[str]) -> Any:
         return kind()
     try:
         parsed = json.loads(text) if path.suffix == ".json" else yaml.load(text, _Loader)
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line + 1 if mark else getattr(error, "lineno", None)
         problems.append(f"{path.name} is damaged" + (f" at line {line}" if line else ""))

@@ -1,18 +1,14 @@
 """Says which part of a run's config decides its result. Runs that agree in that part are seeds of one setting."""
 
-import functools
 from typing import Any
 
-from trainer.config import CONF
-from trainer.report.files import read_mapping
+from trainer.config.roles import role_of
+from trainer.config.schema import Role
 from trainer.report.runs import Run
 
-GROUPS = ("optimizer", "scheduler", "model", "data", "task", "hardware", "recipe", "experiment")
-SECTIONS = (*GROUPS, "train", "lr_scaling", "param_groups", "eval", "phases", "hooks")
-BOOKKEEPING = (
-    *("seed", "resume", "dry_run", "profile", "wandb", "tracker", "log", "checkpoint", "sweep", "hydra"),
-    *("train.time_limit", "eval.predictions"),
-)
+
+def makes_a_setting(key: str) -> bool:
+    return key.partition(".")[0].partition("/")[0] not in ("seed", "hydra") and not role_of(key).is_bookkeeping
 
 
 def under(key: str, *sections: str) -> bool:
@@ -21,19 +17,18 @@ def under(key: str, *sections: str) -> bool:
 
 def deciding_configs(runs: list[Run]) -> dict[Run, dict[str, Any]]:
     """Returns each run's config without the seed and without what cannot change its result."""
-    keys = {key for run in runs for key in run.config if not under(key.removeprefix("choices."), *BOOKKEEPING)}
+    keys = {key for run in runs for key in run.config if makes_a_setting(key)}
     keys -= {key for key in keys if _follows_seed(key, runs)}
-    ours = {key for key in keys if under(key.removeprefix("choices."), *SECTIONS)}
+    ours = {key for key in keys if role_of(key) is not Role.OWN}
     data_paths: dict[str, Any] = {}
     configs = {}
     for run in runs:
-        # A run from before a key existed has its default. One that lacks it by `~key` has not.
-        known = run.config.keys() | run.overrides.keys()
-        lacking = {key: value for key, value in _defaults(run).items() if key not in known}
-        given = _given_objects(run)
+        given = {
+            f"{part}.given": run.summary[key] for part in ("model", "data") if (key := f"given.{part}") in run.summary
+        }
         # A user's own key, such as paths.root, acts only through the keys that interpolate it, or a given object.
         kept = keys if given else ours
-        config = {key: _without_folder(value, run) for key, value in (run.config | lacking).items() if key in kept}
+        config = {key: _without_folder(value, run) for key, value in run.config.items() if key in kept}
         if "data.path" in config and (fingerprint := run.summary.get("data_fingerprint")):
             config["data.path"] = data_paths.setdefault(fingerprint, config["data.path"])  # A copy is the same data.
         configs[run] = config | given
@@ -49,31 +44,3 @@ def _without_folder(value: Any, run: Run) -> Any:
     folder = str(run.summary.get("folder"))
     is_inside = isinstance(value, str) and f"{value}/".startswith(f"{folder}/")
     return value.replace(folder, "RUN_FOLDER", 1) if is_inside else value
-
-
-def _given_objects(run: Run) -> dict[str, Any]:
-    """Describes the model and the data that `trainer.fit` was given. Older runs have only a class and a size."""
-    count = run.summary.get("parameters")
-    parameters = f"{count:,} parameters" if isinstance(count, int) else None
-    sizes = {"model": parameters, "data": run.summary.get("data_fingerprint")}
-    described = {}
-    for part, size in sizes.items():
-        name = run.config.get(f"{part}.given")
-        if description := run.summary.get(f"given.{part}") or (f"{name}, {size}" if name and size else name):
-            described[f"{part}.given"] = description
-    return described
-
-
-def _defaults(run: Run) -> dict[str, Any]:
-    """Returns today's defaults of the main config, and of the shipped options that the run chose."""
-    defaults = {key: value for main in _shipped("").values() for key, value in main.items()}
-    for group in GROUPS:
-        option = _shipped(group).get(run.config.get(f"choices.{group}"), {})
-        if "_target_" in option and option["_target_"] == run.config.get(f"{group}._target_"):
-            defaults |= {f"{group}.{key}": value for key, value in option.items()}
-    return defaults
-
-
-@functools.cache
-def _shipped(group: str) -> dict[Any, dict[str, Any]]:
-    return {path.stem: read_mapping(path, []) for path in (CONF / group).glob("*.yaml")}

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-
-_ANGLES = np.linspace(0, np.pi / 2, 20_001)
+from scipy import stats
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,10 @@ def holm(p_values: Sequence[float]) -> list[bool]:
     return significant
 
 
+@functools.lru_cache(64)
 def t_critical(freedom: float) -> float:
-    """The t whose ± range holds 95% of Student's distribution; `freedom` is any real number from 1."""
-    return math.sqrt(freedom) * math.tan(np.interp(0.95, _mass_within(freedom), _ANGLES))
+    """The t whose ± range holds 95% of Student's distribution."""
+    return float(stats.t.ppf(0.975, freedom))
 
 
 def mean(values: Sequence[float]) -> float:
@@ -64,17 +64,8 @@ def margin(values: Sequence[float]) -> float:
 
 
 def _tested(centre: float, error: float, freedom: float, pairs: int) -> Gap:
-    angle = math.atan2(abs(centre), error * math.sqrt(freedom))
-    p_value = 1 - float(np.interp(angle, _ANGLES, _mass_within(freedom)))
-    return Gap(centre, t_critical(freedom) * error, p_value, pairs)
-
-
-@functools.lru_cache(64)
-def _mass_within(freedom: float) -> np.ndarray:
-    """The share of Student's distribution within ± t, for each t = √freedom × tan(angle) of `_ANGLES`."""
-    # Over that angle, the density is proportional to cos(angle)^(freedom − 1).
-    mass = np.cumsum(np.cos((_ANGLES[1:] + _ANGLES[:-1]) / 2) ** (freedom - 1))
-    return np.append(0, mass / mass[-1])
+    t = abs(centre) / error if error else math.inf if centre else 0.0
+    return Gap(centre, t_critical(freedom) * error, float(2 * stats.t.sf(t, freedom)), pairs)
 
 
 def _standard_error(values: Sequence[float]) -> float:

@@ -8,13 +8,13 @@ import numpy as np
 from plotly.offline import get_plotlyjs
 
 from trainer.report import intervals
-from trainer.report.candidates import Candidate
+from trainer.report.candidates import Contender
 from trainer.report.cautions import Caution
 from trainer.report.cells import candidate_cells, candidates_legend, cells, legend
-from trainer.report.curves import Curve
+from trainer.report.curves import History
 from trainer.report.files import number
 from trainer.report.ranking import Comparison
-from trainer.report.rows import Row, Standing
+from trainer.report.rows import RankedSetting, Standing
 from trainer.report.settings import RATE_KEYS, display_key
 from trainer.report.text import config_value, duration, measured, whole
 from trainer.report.verdict import Verdict, census
@@ -95,7 +95,7 @@ def _chart_data(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _shows_a_rate(row: Row, comparison: Comparison) -> bool:
+def _shows_a_rate(row: RankedSetting, comparison: Comparison) -> bool:
     """In a comparison the tuning runs do, which are all on one seed."""
     if row.apart or not (row.setting.finished or row.setting.lost_seeds):
         return False
@@ -104,7 +104,7 @@ def _shows_a_rate(row: Row, comparison: Comparison) -> bool:
     return comparison.contest.length in (None, row.setting.length)
 
 
-def _candidate_data(candidate: Candidate) -> dict[str, Any]:
+def _candidate_data(candidate: Contender) -> dict[str, Any]:
     speedup = candidate.speedup
     factors = (speedup.updates, speedup.seconds) if speedup else ()
     return {
@@ -117,7 +117,7 @@ def _candidate_data(candidate: Candidate) -> dict[str, Any]:
     }
 
 
-def _opening_rows(comparison: Comparison) -> list[Row]:
+def _opening_rows(comparison: Comparison) -> list[RankedSetting]:
     """Returns the settings drawn when the page opens: few enough to tell apart."""
     if comparison.trials and comparison.ranked:
         return comparison.ranked[:10]
@@ -125,7 +125,7 @@ def _opening_rows(comparison: Comparison) -> list[Row]:
     return rows if len(rows) <= 8 else rows[:5] + comparison.best_of_each_candidate[:5]
 
 
-def _drawn(curve: Curve, points: int) -> dict[str, list[float | None]]:
+def _drawn(curve: History, points: int) -> dict[str, list[float | None]]:
     thin = curve.thinned(points)
     return {
         "steps": _rounded(thin.steps, 15),

@@ -8,8 +8,8 @@ import numpy as np
 
 from trainer.report import intervals
 from trainer.report.candidates import Contest, hold_contest
-from trainer.report.objective import Objective, choose_objective, own_objective
-from trainer.report.rows import Row, Standing, against_best
+from trainer.report.criterion import Criterion, choose_objective, own_objective
+from trainer.report.rows import RankedSetting, Standing, against_best
 from trainer.report.runs import Run
 from trainer.report.settings import Setting, group_by, group_runs
 from trainer.report.trials import Trials
@@ -19,32 +19,32 @@ from trainer.report.trials import Trials
 class Comparison:
     """All settings in the order of the table. The verdict, the cautions and every output are made from this."""
 
-    objective: Objective
+    objective: Criterion
     runs: list[Run]
     keys: list[str]  # the config keys that differ
-    rows: list[Row]
+    rows: list[RankedSetting]
     contest: Contest
     trials: Trials | None  # if hydra/sweeper=compare made the runs
     target: float = math.nan
 
     @property
-    def ranked(self) -> list[Row]:
+    def ranked(self) -> list[RankedSetting]:
         return [row for row in self.rows if row.rank]
 
     @property
-    def judged(self) -> list[Row]:
+    def judged(self) -> list[RankedSetting]:
         """Returns the ranked rows of the length at which the candidates are compared."""
         return [row for row in self.ranked if self.contest.length in (None, row.setting.length)]
 
     @property
-    def best_of_each_candidate(self) -> list[Row]:
+    def best_of_each_candidate(self) -> list[RankedSetting]:
         return [rows[0] for rows in group_by(self.judged, lambda row: row.setting.candidate).values()]
 
     @property
     def has_test(self) -> bool:
         return any(row.test for row in self.rows)
 
-    def standing(self, standing: Standing) -> list[Row]:
+    def standing(self, standing: Standing) -> list[RankedSetting]:
         return [row for row in self.rows if row.standing is standing]
 
 
@@ -60,7 +60,7 @@ def compare(
         run.measure(objective.metric)
     settings, keys = group_runs(runs)
     apart = _not_comparable(settings, objective, check_objective=metric is None)
-    rows = [Row(setting, _standing(setting, apart), apart.get(setting, "")) for setting in settings]
+    rows = [RankedSetting(setting, _standing(setting, apart), apart.get(setting, "")) for setting in settings]
     order = list(Standing)
     rows.sort(key=lambda row: (order.index(row.standing), _cost(row.setting, objective)))
     _rank([row for row in rows if row.standing is Standing.BEHIND], objective)
@@ -73,7 +73,7 @@ def compare(
     return comparison
 
 
-def _cost(setting: Setting, objective: Objective) -> float:
+def _cost(setting: Setting, objective: Criterion) -> float:
     return math.inf if math.isnan(setting.mean) else objective.sign * setting.mean
 
 
@@ -89,7 +89,7 @@ def _standing(setting: Setting, apart: dict[Setting, str]) -> Standing:
     return Standing.NO_VALUE if all(run.status == "finished" for run in setting.runs) else Standing.UNFINISHED
 
 
-def _not_comparable(settings: list[Setting], objective: Objective, check_objective: bool) -> dict[Setting, str]:
+def _not_comparable(settings: list[Setting], objective: Criterion, check_objective: bool) -> dict[Setting, str]:
     """Returns the settings with another objective, data or task than most finished runs, and which it is."""
     apart = {}
     for setting in settings:
@@ -121,7 +121,7 @@ def _minority(values: dict[Setting, Any]) -> list[Setting]:
     return [setting for value, camp in camps.items() if value != largest for setting in camp]
 
 
-def _rank(rows: list[Row], objective: Objective) -> None:
+def _rank(rows: list[RankedSetting], objective: Criterion) -> None:
     for rank, row in enumerate(rows, 1):
         row.rank, row.standing = rank, Standing.BEST
         if rank > 1:
@@ -136,7 +136,7 @@ def _common_target(comparison: Comparison) -> float:
     return sign * max((sign * run.value for row in rows for run in row.setting.counted), default=math.nan)
 
 
-def _time_to_target(row: Row, objective: Objective, target: float) -> None:
+def _time_to_target(row: RankedSetting, objective: Criterion, target: float) -> None:
     firsts: dict[str, tuple[float, float]] = {}
     for run in row.setting.counted:
         if curve := run.curves.get(objective.metric):

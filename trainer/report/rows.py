@@ -28,7 +28,7 @@ class Standing(StrEnum):
 
 
 @dataclass(eq=False)
-class Row:
+class RankedSetting:
     """A setting's line in the ranked table."""
 
     setting: Setting

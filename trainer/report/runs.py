@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import UsageError
-from trainer.report.curves import Curve, read_curves
-from trainer.report.files import number, read_mapping, read_overrides
+from trainer.report.curves import History, read_curves
+from trainer.report.files import flattened, number, read_mapping, read_overrides
 from trainer.report.text import config_value, printable
 from trainer.report.trials import Purpose, Trials, read_trials
+from trainer.storage import migrate
+from trainer.storage.run_folder import RunFolder
 
-RUN_FILES = ("config.yaml", "overrides.yaml", "summary.json", "metrics.jsonl")
 DIVERGED = "The run diverged"  # how the error of such a run begins
 _STATES = ("finished", "running", "stopped", "failed")
 
@@ -29,13 +30,13 @@ class Run:
     problems: list[str]
     name: str = ""
     purpose: Purpose | None = None  # in a comparison
-    curves: dict[str, Curve] = field(default_factory=dict)
+    curves: dict[str, History] = field(default_factory=dict)
     value: float = math.nan  # the objective's last value
     status: str = "unknown"  # finished, running, stopped, failed, diverged or unknown
 
     def measure(self, metric: str) -> None:
         """Reads the curves, and settles `value` and `status`."""
-        self.curves = read_curves(self.folder / "metrics.jsonl", {metric, "train/loss", "lr"}, self.problems)
+        self.curves = read_curves(self.folder / RunFolder.METRICS, {metric, "train/loss", "lr"}, self.problems)
         status = config_value(self.summary.get("status")).strip().lower()
         if status in _STATES:
             self.status = status
@@ -111,7 +112,7 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
         inside = list(_walk(folder, set()))
         if not inside:
             raise UsageError(
-                f"No run in {folder}: a run's folder holds {', '.join(RUN_FILES)}. "
+                f"No run in {folder}: a run's folder holds {', '.join(RunFolder.RECORDS)}. "
                 "Give the folder that training printed, such as outputs or multirun."
             )
         for run in inside:
@@ -135,7 +136,7 @@ def find_trials(runs: list[Run]) -> Trials | None:
 
 
 def _is_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in RUN_FILES)
+    return any((folder / name).exists() for name in RunFolder.RECORDS)
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Run]:
@@ -149,10 +150,10 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Run]:
     except OSError as error:
         yield Run(folder, {}, {}, {}, [f"the folder cannot be read ({error.strerror})"])
         return
-    if present := set(RUN_FILES).intersection(names):
+    if present := set(RunFolder.RECORDS).intersection(names):
         run = _read(folder, present)
         # A lone config.yaml, such as the one in conf/, is no run.
-        if present != {"config.yaml"} or "choices.optimizer" in run.config:
+        if present != {RunFolder.CONFIG} or "choices.optimizer" in run.config:
             yield run
     for child in children:
         if child.name != "wandb" and not child.name.startswith("."):
@@ -161,9 +162,11 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Run]:
 
 def _read(folder: Path, present: set[str]) -> Run:
     problems: list[str] = []
-    config = read_mapping(folder / "config.yaml", problems)
-    overrides = read_overrides(folder / "overrides.yaml", problems)
-    summary = read_mapping(folder / "summary.json", problems)
-    needed = ("config.yaml", "metrics.jsonl") if summary.get("status") == "finished" else ("summary.json",)
+    stored = read_mapping(folder / RunFolder.CONFIG, problems)
+    config = flattened(stored and migrate.config(stored), RunFolder.CONFIG, problems)
+    overrides = read_overrides(folder / RunFolder.OVERRIDES, problems)
+    summary = migrate.summary(read_mapping(folder / RunFolder.SUMMARY, problems), stored)
+    summary = flattened(summary, RunFolder.SUMMARY, problems)
+    needed = (RunFolder.CONFIG, RunFolder.METRICS) if summary.get("status") == "finished" else (RunFolder.SUMMARY,)
     problems += [f"{name} is missing" for name in needed if name not in present]
     return Run(folder, config, overrides, summary, problems)

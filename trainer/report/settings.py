@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
+from trainer.config.layers import GROUPS
 from trainer.report import intervals
 from trainer.report.files import number
-from trainer.report.identity import BOOKKEEPING, GROUPS, deciding_configs, under
+from trainer.report.identity import deciding_configs, makes_a_setting, under
 from trainer.report.runs import Run
 from trainer.report.text import config_value, shorten
 from trainer.report.trials import Purpose
@@ -171,7 +172,7 @@ def _typed(run: Run) -> dict[str, Any]:
     return {
         f"choices.{key}" if key in GROUPS else key: value if math.isnan(number(value)) else number(value)
         for key, value in run.overrides.items()
-        if not under(key, *BOOKKEEPING)
+        if makes_a_setting(key)
     }
 
 

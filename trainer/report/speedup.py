@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from trainer.report.objective import Objective
+from trainer.report.criterion import Criterion
 from trainer.report.settings import Setting
 
 MIN_LENGTHS = 3
@@ -51,7 +51,7 @@ def from_lengths(baseline: Sequence[Point], own: Sequence[Point], cost: float) -
     return Speedup(*_ratios(theirs, _reach(own, target)))
 
 
-def from_curves(baseline: Setting, own: Setting, objective: Objective) -> Speedup | None:
+def from_curves(baseline: Setting, own: Setting, objective: Criterion) -> Speedup | None:
     """Times both to the baseline's final value. A run is then cut off before its decay, so it could do better."""
     theirs, ours = _mean_curve(baseline, objective), _mean_curve(own, objective)
     if min(len(theirs), len(ours)) < 2:  # One evaluation is no curve.
@@ -78,7 +78,7 @@ def _ratios(theirs: Point, ours: Point) -> tuple[float, float]:
     return updates, seconds
 
 
-def _mean_curve(setting: Setting, objective: Objective) -> list[Point]:
+def _mean_curve(setting: Setting, objective: Criterion) -> list[Point]:
     """Returns the mean over the runs at each step that all have logged."""
     curves = [run.curves[objective.metric] for run in setting.finished if objective.metric in run.curves]
     if len(curves) < len(setting.finished):

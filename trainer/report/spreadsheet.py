@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.report import intervals
 from trainer.report.ranking import Comparison
-from trainer.report.rows import Row
+from trainer.report.rows import RankedSetting
 from trainer.report.settings import display_key
 from trainer.report.text import config_value
 
@@ -24,7 +24,7 @@ def render_csv(comparison: Comparison) -> str:
     return out.getvalue()
 
 
-def _record(row: Row, comparison: Comparison) -> dict[str, Any]:
+def _record(row: RankedSetting, comparison: Comparison) -> dict[str, Any]:
     setting = row.setting
     test = {"test_mean": intervals.mean(row.test), "test_ci95": intervals.margin(row.test)}
     return {

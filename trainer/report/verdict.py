@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from trainer.report.candidates import Candidate
+from trainer.report.candidates import Contender
 from trainer.report.ranking import Comparison
 from trainer.report.rows import Standing
 from trainer.report.text import assignments, counted, listed, measured, printable, with_interval, with_range
@@ -17,7 +17,7 @@ class Verdict:
     tone: Literal["clear", "unsure", "none"]
     headline: str
     details: str
-    winner: Candidate | None = None
+    winner: Contender | None = None
 
 
 def judge(comparison: Comparison) -> Verdict:
@@ -88,13 +88,13 @@ def _no_winner(comparison: Comparison) -> Verdict:
     return Verdict("none", headline, "The errors are below.")
 
 
-def _is_under_way(leader: Candidate, comparison: Comparison) -> bool:
+def _is_under_way(leader: Contender, comparison: Comparison) -> bool:
     if comparison.trials:
         return not comparison.trials.is_complete
     return any(row.trouble for row in (*comparison.standing(Standing.UNFINISHED), leader.best) if row)
 
 
-def _score(leader: Candidate, comparison: Comparison) -> str:
+def _score(leader: Contender, comparison: Comparison) -> str:
     assert leader.best is not None
     best, test, objective = leader.setting, leader.best.test, comparison.objective
     spread = f"± {measured(best.margin, best.mean)} over {len(best.seeds)} seeds"
@@ -104,7 +104,7 @@ def _score(leader: Candidate, comparison: Comparison) -> str:
     return f"{subject} ends at {objective.name} {measured(best.mean)} {spread}{tested}."
 
 
-def _speedup(leader: Candidate, comparison: Comparison) -> str:
+def _speedup(leader: Contender, comparison: Comparison) -> str:
     baseline, speedup = comparison.contest.candidates[0], leader.speedup
     if leader is baseline or speedup is None or speedup.is_rough:
         return ""
@@ -112,7 +112,7 @@ def _speedup(leader: Candidate, comparison: Comparison) -> str:
     return f"Its speed-up over {baseline.name} is {speedup.text(speedup.updates)} in updates{seconds}."
 
 
-def _origin(ranked: list[Candidate], comparison: Comparison) -> str:
+def _origin(ranked: list[Contender], comparison: Comparison) -> str:
     """Says which seeds the figures come from."""
     unpaired = [rival.name for rival in ranked[1:] if rival.standing is not Standing.UNTESTED and not rival.gap.pairs]
     pairing = f" It shares too few seeds with {listed(unpaired)} to compare seed for seed." if unpaired else ""

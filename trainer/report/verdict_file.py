@@ -2,7 +2,7 @@
 
 import msgspec
 
-from trainer.report.candidates import Candidate
+from trainer.report.candidates import Contender
 from trainer.report.ranking import Comparison
 from trainer.report.verdict import Verdict
 
@@ -20,7 +20,7 @@ def render_json(comparison: Comparison, verdict: Verdict) -> str:
     return msgspec.json.format(msgspec.json.encode(answer)).decode() + "\n"  # It writes NaN as null.
 
 
-def _record(candidate: Candidate, comparison: Comparison) -> dict[str, object]:
+def _record(candidate: Contender, comparison: Comparison) -> dict[str, object]:
     assert comparison.trials is not None
     confirming = [row.setting for row in candidate.rows if (why := row.setting.purpose) and why.stage == "confirming"]
     values = {run.seed: run.value for s in confirming if s.length == 1 for run in s.finished}

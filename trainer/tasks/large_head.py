@@ -1,24 +1,27 @@
 """Takes a language model with a large vocabulary apart into its body and its head, where that changes no logit."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.config.instantiate import own_method
 from trainer.tasks.batches import call, misfit, predict, targets_of
 from trainer.tasks.chunked_loss import Squash, chunked_cross_entropy
+from trainer.torch_internals import has_forward_hooks
 
 _LARGE_VOCABULARY = 4096
 _TOKENS_TRIED = 8
+# Compiled, the loop over chunks would be unrolled, and made anew for every number of targets.
+# torch 2.11 also gives it zero gradients.
+_uncompiled_loss = torch.compiler.disable(chunked_cross_entropy)
 
 
 class LargeHead:
     """Computes a model's loss from its hidden states, once `examine` has shown that this gives the model's own logits.
 
-    That is tried for the shipped GPT and for transformers' models. Some of those scale or soft-cap what their head
-    returns, under config keys of many names, so the function is measured. A model that does anything else stays whole.
+    That is tried for transformers' models, and for any with `hidden_states(...)` and `get_output_embeddings()`.
     """
 
     def __init__(self) -> None:
@@ -31,7 +34,7 @@ class LargeHead:
         self._kind, head, start = None, _plain_head(model), _first_tokens(batch)
         if head is None or head.out_features < _LARGE_VOCABULARY or start is None:
             return
-        if (squash := _measured_squash(model, head, start)) is not None:
+        if _gives_own_logits(model, head, squash := _stated_squash(model), start):
             self._kind, self._squash = type(model), squash
 
     def vocabulary(self, model: nn.Module) -> int | None:
@@ -45,26 +48,16 @@ class LargeHead:
         assert head is not None
         if hidden.shape[:-1] != targets.shape:
             raise misfit(hidden, targets, "one target for each token")
-        # Compiled, the loop over chunks would be unrolled, and made anew for every number of targets.
-        # torch 2.11 also gives it zero gradients, and may compile it although this very function is not compiled.
-        may_compile = "torch._dynamo" in sys.modules
-        loss = torch.compiler.disable(chunked_cross_entropy) if may_compile else chunked_cross_entropy
-        return loss(hidden, head, targets, self._squash, smoothing, model.training)
+        return _uncompiled_loss(hidden, head, targets, self._squash, smoothing, model.training)
 
 
 def _plain_head(model: Any) -> nn.Linear | None:
     """None if anything but the known code would run in a call of the model or of its head."""
-    origin = getattr(model.forward, "__module__", None) or ""
-    if origin == "trainer.models.gpt":
-        head = model.head
-    elif origin.startswith("transformers.") and model.base_model is not model:
-        head = model.get_output_embeddings()
-    else:
+    is_transformers = (getattr(model.forward, "__module__", None) or "").startswith("transformers.")
+    if not (own_method(model, "hidden_states") or (is_transformers and model.base_model is not model)):
         return None
-    # torch has no public way to ask for a module's hooks.
-    if type(head) is not nn.Linear or any(part._forward_hooks or part._forward_pre_hooks for part in (model, head)):
-        return None
-    return head
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return head if type(head) is nn.Linear and not any(map(has_forward_hooks, (model, head))) else None
 
 
 def _hidden(model: Any, batch: Any) -> Tensor:
@@ -84,29 +77,35 @@ def _first_tokens(batch: Any) -> Any:
     return parts if isinstance(batch, Mapping) else tuple(parts.values())
 
 
-def _measured_squash(model: nn.Module, head: nn.Linear, batch: Any) -> Squash | None:
-    """Puts known values in place of the head's output, and fits what the model makes of them."""
-    vocabulary, inputs = head.out_features, []
-    # Tiny for the scale, huge for the cap, and a ramp through all that a logit may be.
-    known = torch.cat([torch.tensor([2.0**-20, 2.0**30]), torch.linspace(-9, 9, vocabulary - 2).sinh()])  # (V,)
-    known = known.to(head.weight)
+def _stated_squash(model: nn.Module) -> Squash:
+    """What a config of transformers says that the model does to its head's output."""
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else None
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return Squash(scale, getattr(config, "final_logit_softcapping", None))
+
+
+def _gives_own_logits(model: nn.Module, head: nn.Linear, squash: Squash, batch: Any) -> bool:
+    """Whether the body, the head and `squash` are all that the model does.
+
+    The head's output is replaced by a ramp through all that a logit may become, as a cap would not show on small ones.
+    """
+    ramp, inputs = torch.linspace(-9, 9, head.out_features).sinh().to(head.weight), []  # (V,)
 
     def replace(_: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
         inputs.append(arguments[0])
-        return known.expand_as(output).clone()
+        return ramp.expand_as(output).clone()
 
     with head.register_forward_hook(replace):
         logits = predict(model, batch)  # (B, T, V)
-    if len(inputs) != 1 or logits.shape != (*targets_of(batch).shape, vocabulary) or logits.is_meta:
-        return None
+    if len(inputs) != 1 or logits.shape != (*targets_of(batch).shape, len(ramp)) or logits.is_meta:
+        return False
     try:
         hidden = _hidden(model, batch)
     except (TypeError, ValueError, NotImplementedError):  # the body takes other arguments than the model
-        return None
-    if hidden.shape != inputs[0].shape or not torch.allclose(hidden, inputs[0], rtol=1e-5, atol=1e-6):
-        return None
-    scale, top = float(logits[0, 0, 0] / known[0]), float(logits[0, 0, 1])
-    for squash in (Squash(scale), Squash(scale, top)):
-        if top > 0 and torch.allclose(logits, squash.apply_(known.to(logits, copy=True)), rtol=1e-5, atol=0):
-            return squash
-    return None
+        return False
+    return (
+        hidden.shape == inputs[0].shape
+        and torch.allclose(hidden, inputs[0], rtol=1e-5, atol=1e-6)
+        and torch.allclose(logits, squash.apply_(ramp.to(logits, copy=True)), rtol=1e-5, atol=0)
+    )

@@ -40,7 +40,7 @@ class Segmentation:
         # The 1 makes a class that is absent and not predicted a perfect match.
         overlap, sizes = (chances * truth * counted).sum(2), ((chances + truth) * counted).sum(2)  # (B, C)
         dice_loss = (1 - ((2 * overlap + 1) / (sizes + 1)).mean(1)).sum()
-        if context is not None and context._is_collecting:
+        if context is not None and context.collecting:
             context.collect(preds=chances.view_as(logits).squeeze(1), target=masks)
         metrics = {} if model.training else {"dice_loss": dice_loss, "accuracy": sum_of_means(guesses == labels)}
         return sum_of_means(entropy) + self.dice_weight * dice_loss, (pixels > 0).sum(), metrics
@@ -48,7 +48,7 @@ class Segmentation:
     def has_targets(self, batch: Any) -> bool:
         return any_counted(targets_of(batch), self.ignore_index)
 
-    def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
+    def check_model(self, model: nn.Module, batch: Any, classes: int | None) -> None:
         logits, masks = self._logits_and_masks(model, batch)
         given = targets_of(batch).reshape(masks.shape)
         is_wrong = (masks != self.ignore_index) & ((masks < 0) | (masks >= max(2, logits.shape[1])) | (masks != given))

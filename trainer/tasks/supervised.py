@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from trainer.errors import UsageError
 from trainer.tasks.batches import IGNORE, Result, any_counted, at_least_fp32, check_key, misfit, predict, targets_of
 from trainer.tasks.large_head import LargeHead
+from trainer.tasks.samples import generated_text, log_predictions
 
 
 class Classification:
@@ -43,14 +44,14 @@ class Classification:
         rows, labels = logits.flatten(0, -2), targets.flatten()  # (N, C), (N,)
         smoothing = self.label_smoothing if model.training else 0.0
         loss = F.cross_entropy(rows, labels, reduction="sum", label_smoothing=smoothing)
-        if context is not None and context._is_collecting:
+        if context is not None and context.collecting:
             context.collect(preds=self._predictions(logits), target=targets)
         return loss, (labels != IGNORE).sum(), {} if model.training else self._metrics(rows, labels)
 
     def has_targets(self, batch: Any) -> bool:
         return any_counted(self._aligned(targets_of(batch)))
 
-    def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
+    def check_model(self, model: nn.Module, batch: Any, classes: int | None) -> None:
         outputs = self._outputs(model, batch)
         needed = max(classes or 0, int(self._aligned(targets_of(batch)).max()) + 1)
         if outputs < needed:
@@ -58,6 +59,9 @@ class Classification:
                 f"The model does not fit the data: it has {outputs} outputs, and the data has at least "
                 f"{needed} classes or tokens. Raise the model's size, or set it to null to take the data's."
             )
+
+    def log_samples(self, run: Any, examples: Any) -> None:
+        log_predictions(run, examples)
 
     def _outputs(self, model: nn.Module, batch: Any) -> int:
         return self._logits_and_targets(model, batch)[0].shape[-1]
@@ -101,15 +105,14 @@ class LanguageModel(Classification):
     """
 
     _last_axis_wins_up_to = 3
-    _large_head = LargeHead()  # for a subclass with an `__init__` of its own
+    _large_head = LargeHead()  # until `check_model` has examined a model
 
     def __init__(self, label_smoothing: float = 0.0, shift_labels: bool = False, class_axis: int | None = None) -> None:
         super().__init__(label_smoothing, class_axis)
         self.shift_labels = shift_labels
-        self._large_head = LargeHead()
 
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
-        if not self._large_head.vocabulary(model) or (context is not None and context._is_collecting):
+        if not self._large_head.vocabulary(model) or (context is not None and context.collecting):
             return super().__call__(model, batch, context)
         targets = self._aligned(targets_of(batch)).long()  # (B, T)
         loss, hits = self._large_head(model, batch, targets, self.label_smoothing if model.training else 0.0)
@@ -120,10 +123,11 @@ class LanguageModel(Classification):
     def finalize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}
 
-    def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
+    def check_model(self, model: nn.Module, batch: Any, classes: int | None) -> None:
         if self.class_axis != 1:
+            self._large_head = LargeHead()
             self._large_head.examine(model, batch)
-        super().check(model, batch, classes)
+        super().check_model(model, batch, classes)
         if isinstance(batch, Mapping) and "input_ids" in batch and not self.shift_labels:
             inputs, labels = batch["input_ids"], batch["labels"]
             counted = labels != IGNORE
@@ -132,6 +136,12 @@ class LanguageModel(Classification):
                     "The data's labels equal its input_ids, so the model would learn to copy. "
                     "Set task.shift_labels=true to predict the next token."
                 )
+
+    def log_samples(self, run: Any, examples: Any) -> None:
+        if text := generated_text(run.model, examples):
+            run.log_text("samples/text", text)
+        else:
+            super().log_samples(run, examples)
 
     def _outputs(self, model: nn.Module, batch: Any) -> int:
         return self._large_head.vocabulary(model) or super()._outputs(model, batch)
@@ -154,7 +164,7 @@ class MultiLabel:
         logits, targets = _alike(model, batch)  # both (B, L)
         counted, truth = targets != IGNORE, targets.clamp(min=0).to(logits.dtype)
         loss = (F.binary_cross_entropy_with_logits(logits, truth, reduction="none") * counted).sum()
-        if context is not None and context._is_collecting:
+        if context is not None and context.collecting:
             context.collect(preds=logits.sigmoid(), target=targets.round().long())
         metrics = {} if model.training else {"accuracy": (((logits > 0) == (truth > 0.5)) & counted).sum()}
         return loss, counted.sum(), metrics
@@ -162,7 +172,7 @@ class MultiLabel:
     def has_targets(self, batch: Any) -> bool:
         return any_counted(targets_of(batch))
 
-    def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
+    def check_model(self, model: nn.Module, batch: Any, classes: int | None) -> None:
         targets = targets_of(batch).float()
         if ((targets != IGNORE) & ((targets < 0) | (targets > 1))).any():
             raise UsageError(
@@ -176,7 +186,7 @@ class Regression:
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
         outputs, targets = _alike(model, batch)
         targets = targets.to(outputs.dtype)
-        if context is not None and context._is_collecting:
+        if context is not None and context.collecting:
             context.collect(preds=outputs, target=targets)
         metrics = {} if model.training else {"mae": F.l1_loss(outputs, targets, reduction="sum")}
         return F.mse_loss(outputs, targets, reduction="sum"), targets.numel(), metrics
@@ -184,7 +194,7 @@ class Regression:
     def has_targets(self, batch: Any) -> bool:
         return targets_of(batch).numel() > 0
 
-    def check(self, model: nn.Module, batch: Any, classes: int | None) -> None:
+    def check_model(self, model: nn.Module, batch: Any, classes: int | None) -> None:
         if classes:
             raise UsageError("task=regression does not fit data of classes or tokens. Leave the task to the data.")
 

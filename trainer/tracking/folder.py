@@ -1,83 +1,18 @@
-"""The run folder: one writer, and no file that is ever half there. Imports no torch."""
+"""The tracker that keeps a run's records in its folder."""
 
-import contextlib
 import errno
 import json
-import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-import filelock
-import yaml
-
-from trainer.errors import UsageError
-from trainer.files import make_unique, write_atomically, write_error
-from trainer.secrets import redact
+from trainer.files import disk_errors
+from trainer.storage.run_folder import RunFolder, strict_json
 from trainer.tracking.tracker import EVALUATION_PREFIXES, RunInfo, Tracker
 
 if TYPE_CHECKING:
     import numpy as np
-
-_RUN_FILES = ("overrides.yaml", "config.yaml", "summary.json", "metrics.jsonl", "checkpoints")
-
-
-def holds_run(path: Path) -> bool:
-    return any((path / name).exists() for name in _RUN_FILES)
-
-
-def refuse_overwrite(path: Path) -> None:
-    if holds_run(path):
-        raise UsageError(f"{path} already holds a run. Continue it with resume=auto, or choose another folder.")
-
-
-def strict(value: Any) -> Any:
-    """`value` with null for each number that JSON has no word for."""
-    if isinstance(value, Mapping):
-        return {key: strict(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-class RunFolder:
-    """A locked folder. The lock dies with its process, so a killed run leaves nothing to clean up."""
-
-    def __init__(self, path: Path, unique: bool = False) -> None:
-        try:
-            self.path = make_unique(path) if unique else path
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / ".lock").touch()
-        except OSError as error:
-            raise UsageError(f"Cannot write to the run folder {path}: {error.strerror}. Set hydra.run.dir.") from None
-        # filelock's other kind of lock would outlive a killed run.
-        self._lock = filelock.FileLock(self.path / ".lock", blocking=False, fallback_to_soft=False)
-        try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise UsageError(f"{self.path} is in use by another process. Stop that one first.") from None
-        except (OSError, NotImplementedError):
-            pass  # a file system without locks
-
-    def write(self, name: str, content: Any) -> None:
-        """Writes plain data as JSON or YAML, by the name's suffix."""
-        if name.endswith(".json"):
-            text = json.dumps(strict(redact(content)), indent=2, allow_nan=False) + "\n"
-        else:
-            text = yaml.safe_dump(redact(content), sort_keys=False, allow_unicode=True)
-        with self.writing(name) as file:
-            file.write(text.encode())
-
-    @contextlib.contextmanager
-    def writing(self, name: str) -> Iterator[IO[bytes]]:
-        path = self.path / name
-        with _disk_errors(path):
-            path.parent.mkdir(exist_ok=True)
-            with write_atomically(path) as file:
-                yield file
-
-    def close(self) -> None:
-        self._lock.release()
 
 
 class FolderTracker(Tracker):
@@ -85,66 +20,52 @@ class FolderTracker(Tracker):
 
     def __init__(self, folder: RunFolder, overrides: list[str], continues: bool) -> None:
         self._folder, self._overrides, self._continues = folder, overrides, continues
-        self._path = folder.path / "metrics.jsonl"
+        self._path = folder.path / folder.METRICS
         self._metrics: Any = None
 
     def start(self, run: RunInfo) -> None:
         """Keeps the lines of metrics up to the checkpoint. The rest will be written again."""
-        self._folder.write("overrides.yaml", self._overrides)
-        self._folder.write("config.yaml", run.config)
-        with _disk_errors(self._path):
-            (self._folder.path / "error.txt").unlink(missing_ok=True)
+        self._folder.write_overrides(self._overrides)
+        self._folder.write_config(run.config)
+        self._folder.write_error(None)
+        with disk_errors(self._path):
             self._metrics = self._path.open("a+b", buffering=0)
             lines = _lines_backwards(self._metrics) if self._continues else ()
             self._metrics.truncate(next((end for end, line in lines if _is_before(line, run)), 0))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        line = json.dumps(strict({"step": step, **metrics}), allow_nan=False).encode() + b"\n"
-        with _disk_errors(self._path):
+        line = json.dumps(strict_json({"step": step, **metrics}), allow_nan=False).encode() + b"\n"
+        with disk_errors(self._path):
             if (written := self._metrics.write(line)) < len(line):
                 self._metrics.truncate(self._metrics.tell() - written)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def log_text(self, step: int, name: str, text: str) -> None:
-        with self._folder.writing(_media_name(step, name, "txt")) as file:
+        with self._folder.writing_media(step, name, "txt") as file:
             file.write(text.encode(errors="replace"))
 
     def log_image(self, step: int, name: str, image: "np.ndarray") -> None:
         from PIL import Image
 
-        with self._folder.writing(_media_name(step, name, "png")) as file:
+        with self._folder.writing_media(step, name, "png") as file:
             Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(file, "PNG")
 
     def write_predictions(self, name: str, tensors: Mapping[str, Any]) -> None:
         from safetensors.torch import save
 
-        with self._folder.writing(f"predictions/{name}.safetensors") as file:
+        with self._folder.writing_predictions(name) as file:
             file.write(save({key: tensor.contiguous() for key, tensor in tensors.items()}))
 
     def update_summary(self, summary: Mapping[str, Any]) -> None:
-        self._folder.write("summary.json", summary)
+        self._folder.write_summary(summary)
 
     def flush(self) -> None:
-        with _disk_errors(self._path):
+        with disk_errors(self._path):
             os.fsync(self._metrics.fileno())
 
     def finish(self, summary: Mapping[str, Any], best_checkpoint: Path | None, hurry: bool) -> None:
         if self._metrics is not None:
             self._metrics.close()
-
-
-@contextlib.contextmanager
-def _disk_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise write_error(path, error) from None
-
-
-def _media_name(step: int, name: str, suffix: str) -> str:
-    """Whatever the name, the file lies in media/."""
-    stem = re.sub(r"[^\w-]", "_", name)[:60]
-    return f"media/{stem}_{step:08d}.{suffix}"
 
 
 def _is_before(line: bytes, run: RunInfo) -> bool:

@@ -24,7 +24,6 @@ from typing import IO, Any
 from trainer.errors import UsageError
 from trainer.secrets import redact
 from trainer.stop import SIGNALS
-from trainer.tracking import wandb_head_start
 from trainer.tracking.tracker import EVALUATION_PREFIXES, RunInfo, Tracker
 
 _LOCAL_SECONDS = 60.0  # to import the client and write its files, on a busy machine
@@ -169,7 +168,7 @@ class _Client:
             self._output.seek(0, os.SEEK_END)
             # With -P, the script's neighbours (this file!) hide no module. Its own session is safe from Ctrl-C.
             script = str(Path(__file__).with_name("wandb_client.py"))
-            self._process = wandb_head_start.take(script, queue, output, env) or subprocess.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", script],
                 stdin=queue,
                 stdout=output,
@@ -207,11 +206,6 @@ class _Client:
     def close(self) -> None:
         with self._output:
             self.stop_after(0)
-
-
-def head_start(mode: str) -> contextlib.AbstractContextManager[None]:
-    """Lets the client of a run within this block import W&B beforehand. `mode` is the config's `wandb.mode`."""
-    return contextlib.nullcontext() if _mode(mode) == "disabled" else wandb_head_start.waiting_process(_environment())
 
 
 def _mode(configured: str) -> str:

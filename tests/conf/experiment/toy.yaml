@@ -5,7 +5,7 @@ defaults:
   - override /hardware: cpu
 
 train: {max_steps: 12, effective_batch_size: 8}
-hardware: {precision: fp32}
+hardware: {precision: fp32, timeout: 240}  # ranks that hang shall fail their test
 log: {every: 1}
 eval: {every: 4}
 checkpoint: {every: 4, keep: null}

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from trainer.data._checks import check
-from trainer.data.base import Splits
 from trainer.data.hf.language import as_chat, as_text
 from trainer.data.hf.loading import Table, load_tables
 from trainer.data.hf.stream import Streaming
 from trainer.errors import UsageError
+from trainer.loading.datasets import Splits
 
 _BLOCK_SIZES = {"text": 64, "chat": 1024}  # those of data=text and data=chat
 _VAL_FRACTION = 0.1

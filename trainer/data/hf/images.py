@@ -14,15 +14,15 @@ from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
 from trainer.data._checks import check
-from trainer.data.base import Splits
 from trainer.data.hf.loading import Table
 from trainer.data.hf.stream import Streaming
 from trainer.data.images.files import ImageError, load_image
 from trainer.data.images.options import facts, held_out
 from trainer.data.images.transforms import Pipeline, build_pipelines
-from trainer.data.inspect import digest
 from trainer.data.rows import Row
 from trainer.errors import RunError, UsageError
+from trainer.loading.datasets import Splits
+from trainer.loading.inspect import digest
 
 _FINGERPRINT_IMAGES = 8
 
@@ -40,8 +40,8 @@ class _Decoder:
         try:
             image = load_image(io.BytesIO(self.content(row)), self.max_pixels)
         except ImageError as error:
-            raise RunError(f"Cannot use the image in {row.place}: {error}. Repair or remove it.") from None
-        return pipeline(image), self.number(row.fields[self.label_field], row.place)
+            raise RunError(f"Cannot use the image in {row.location}: {error}. Repair or remove it.") from None
+        return pipeline(image), self.number(row.fields[self.label_field], row.location)
 
     def content(self, row: Row) -> bytes:
         stored = row.fields[self.image_field] or {}
@@ -51,12 +51,12 @@ class _Decoder:
             with fsspec.open(stored["path"], expand=False) as file:
                 return file.read()
         except OSError as error:
-            raise RunError(f"Cannot read {stored['path']}, the image in {row.place} ({error.strerror}).") from None
+            raise RunError(f"Cannot read {stored['path']}, the image in {row.location} ({error.strerror}).") from None
 
-    def number(self, label: Any, place: str) -> int:
+    def number(self, label: Any, location: str) -> int:
         if label not in self.numbers:
             raise UsageError(
-                f"{place}: the label {label!r} is none of the {len(self.numbers)} training classes. "
+                f"{location}: the label {label!r} is none of the {len(self.numbers)} training classes. "
                 "Correct it, or choose a split with labels."
             )
         return self.numbers[label]

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.base import Splits
 from trainer.data.decoding import Advance
 from trainer.data.hf.loading import Table
 from trainer.data.hf.stream import Streaming
@@ -21,6 +20,7 @@ from trainer.data.text.corpus import corpus_splits, write_tokens
 from trainer.data.text.token_cache import Prepared, prepared
 from trainer.data.text.tokenizers import Tokenizer, named_tokenizer
 from trainer.errors import UsageError
+from trainer.loading.datasets import Splits
 
 _IGNORED_TARGET = -100
 
@@ -77,8 +77,8 @@ def as_chat(
     left_out: dict[str, tuple[int, str]] = {}
     for row, reason in first:
         if isinstance(reason, str):
-            count, place = left_out.get(reason, (0, row.place))
-            left_out[reason] = count + 1, place
+            count, location = left_out.get(reason, (0, row.location))
+            left_out[reason] = count + 1, location
     lines = [f"of the first {len(first):,}, {line}" for line in left_out_lines(left_out, encoder)]
     if (shown := next((tokens for _, tokens in first if not isinstance(tokens, str)), None)) is None:
         raise UsageError(f"{tables[0].name} has no row to use: {'; '.join(lines)}.")

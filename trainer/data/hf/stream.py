@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from trainer.data.base import Splits
 from trainer.data.hf.loading import Table
-from trainer.data.inspect import digest
-from trainer.data.order import permute
 from trainer.data.rows import Row
-from trainer.data.seeding import derive
+from trainer.loading.datasets import Splits
+from trainer.loading.inspect import digest
+from trainer.loading.order import permute
+from trainer.loading.seeding import derive
 
 _FINGERPRINT_ROWS = 64
 

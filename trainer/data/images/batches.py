@@ -8,10 +8,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from torch import Tensor
 
-from trainer.data.base import BatchedDataset
 from trainer.data.images.options import channel_statistics
-from trainer.data.seeding import derive, seed_all
-from trainer.hardware.workarounds import image_memory_format
+from trainer.loading.datasets import BatchedDataset
+from trainer.loading.seeding import derive, seed_all
+from trainer.parallel.workarounds import image_memory_format
 
 
 class InMemoryImages(BatchedDataset):

@@ -1,4 +1,7 @@
-"""Readers for the original files of Fashion-MNIST and CIFAR-10. They write nothing and run no code."""
+"""Readers for the original files of Fashion-MNIST and CIFAR-10.
+
+torchvision's need them unpacked under its own folder names, and unpickle CIFAR-10. These write nothing and run no code.
+"""
 
 import gzip
 import math

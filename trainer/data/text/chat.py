@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from trainer.data._checks import check
-from trainer.data.base import RaggedDataset, Splits
 from trainer.data.decoding import Advance
 from trainer.data.rows import Row, read_rows
 from trainer.data.text.chat_samples import FIELDS, NO_ANSWER, TOO_LONG, ChatEncoder, ChatSample
@@ -20,6 +19,7 @@ from trainer.data.text.files import find_files
 from trainer.data.text.token_cache import TOKENS_FILE, Prepared, keep_for, prepared
 from trainer.data.text.windows import hold_out
 from trainer.errors import UsageError
+from trainer.loading.datasets import RaggedDataset, Splits
 
 _ENDS_FILE = "ends.bin"  # int64: 0, and where each row ends in the int32 tokens
 _CHARACTERS_SHOWN = 160  # of each part of the plan's row
@@ -91,12 +91,12 @@ def prepare_rows(
 
     def prepare(folder: Path, advance: Advance) -> dict[str, Any]:
         digest, count, length, targets = hashlib.sha256(encoder.tokenizer.identity.encode()), 0, 0, 0
-        left_out: dict[str, tuple[int, str]] = {}  # by reason: how many, and the place of the first
+        left_out: dict[str, tuple[int, str]] = {}  # by reason: how many, and the location of the first
         with (folder / TOKENS_FILE).open("wb") as file, (folder / _ENDS_FILE).open("wb") as ends:
             ends.write(np.int64(0).tobytes())
             for row, tokens in encoder.encode(rows(advance)):
                 if isinstance(tokens, str):
-                    so_far, first = left_out.get(tokens, (0, row.place))
+                    so_far, first = left_out.get(tokens, (0, row.location))
                     left_out[tokens] = so_far + 1, first
                     continue
                 count, length, targets = count + 1, length + len(tokens), targets + int((tokens[1:] >= 0).sum())
@@ -147,11 +147,11 @@ def chat_splits(name: str, train: Prepared, val: Prepared | None, encoder: ChatE
 
 
 def left_out_lines(left_out: dict[str, tuple[int, str]], encoder: ChatEncoder) -> list[str]:
-    """`left_out` has for each reason the number of rows, and the place of the first."""
+    """`left_out` has for each reason the number of rows, and the location of the first."""
     causes = {TOO_LONG: f"too long for data.block_size={encoder.block_size}", NO_ANSWER: "with no answer"}
     return [
-        f"{count:,} {'row' if count == 1 else 'rows'} {causes[reason]} (first: {place})"
-        for reason, (count, place) in left_out.items()
+        f"{count:,} {'row' if count == 1 else 'rows'} {causes[reason]} (first: {location})"
+        for reason, (count, location) in left_out.items()
     ]
 
 

@@ -94,7 +94,7 @@ class ChatEncoder:
         conversations = list(map(read_conversation, rows))
         if self.template is None:
             raise UsageError(
-                f"{rows[0].place} has messages, but data.tokenizer={self.name} has no chat template. Choose a model "
+                f"{rows[0].location} has messages, but data.tokenizer={self.name} has no chat template. Choose a model "
                 'or a data.tokenizer that has one, or write rows of {"prompt": "...", "completion": "..."}.'
             )
         self.used_template = True
@@ -106,7 +106,7 @@ class ChatEncoder:
 def _is_conversation(row: Row) -> bool:
     if not row.fields.keys() & {"messages", "prompt", "completion"}:
         raise UsageError(
-            f"{row.place}: chat data needs the fields 'prompt' and 'completion', or 'messages', "
+            f"{row.location}: chat data needs the fields 'prompt' and 'completion', or 'messages', "
             f"and this row has {list(row.fields)[:12]}. Rename them."
         )
     return has_messages(row) or isinstance(row.fields.get("prompt"), list)

@@ -25,7 +25,7 @@ class Conversation(NamedTuple):
     messages: Messages
     answers: list[int]  # which of the messages are trained on
     tools: Any
-    place: str
+    location: str
 
 
 def has_messages(row: Row) -> bool:
@@ -44,22 +44,24 @@ def read_conversation(row: Row) -> Conversation:
         for index, message in enumerate(after, len(before))
         if message["role"] == "assistant" and (message["content"].strip() or message.get("tool_calls"))
     ]
-    return Conversation(before + after, answers, row.fields.get("tools") or None, row.place)
+    return Conversation(before + after, answers, row.fields.get("tools") or None, row.location)
 
 
 def _messages(row: Row, field: str) -> Messages:
     messages = row.value(field)
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise UsageError(f"{row.place}: {field!r} is {messages!r:.40}, not a list of messages. {_SHAPE}")
+        raise UsageError(f"{row.location}: {field!r} is {messages!r:.40}, not a list of messages. {_SHAPE}")
     checked = []
     for number, message in enumerate(messages, 1):
         # Parquet gives every message the keys of all the others, as nulls.
         fields = {key: value for key, value in message.items() if value is not None}
-        place = f"{row.place}, message {number}"
+        location = f"{row.location}, message {number}"
         if fields.get("role") not in _ROLES:
-            raise UsageError(f"{place}: the role is {fields.get('role')!r}, not one of {', '.join(_ROLES)}. {_SHAPE}")
+            raise UsageError(
+                f"{location}: the role is {fields.get('role')!r}, not one of {', '.join(_ROLES)}. {_SHAPE}"
+            )
         may_be_empty = fields["role"] == "assistant" and ("content" in message or "tool_calls" in fields)
-        content = "" if may_be_empty and "content" not in fields else Row(message, place).text("content")
+        content = "" if may_be_empty and "content" not in fields else Row(message, location).text("content")
         checked.append(fields | {"content": content})
     return checked
 
@@ -123,7 +125,7 @@ class ChatTemplate:
         start = text.find(content, len(os.path.commonprefix([before, text])))  # noqa: RUF071  (they are no paths)
         if start < 0 or not content:
             raise UsageError(
-                f"{conversation.place}: message {index + 1} cannot be found in what the chat template makes of the "
+                f"{conversation.location}: message {index + 1} cannot be found in what the chat template makes of the "
                 "row. Use a tokenizer whose template has {% generation %} blocks, or rows of prompt and completion."
             )
         end_of_turn = self._end_of_turn.match(text, start + len(content))
@@ -136,4 +138,4 @@ class ChatTemplate:
             return self._tokenizer.apply_chat_template(messages, tools=tools, strftime_now=_CLOCK, **options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             cause = str(error).partition("\n")[0].rstrip(".")
-            raise UsageError(f"{conversation.place}: the chat template refuses it ({cause}). Correct it.") from None
+            raise UsageError(f"{conversation.location}: the chat template refuses it ({cause}). Correct it.") from None

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from trainer.data._checks import check
-from trainer.data.base import Splits
 from trainer.data.decoding import Advance
 from trainer.data.rows import has_rows
 from trainer.data.text.files import find_files, read_documents
@@ -21,6 +20,7 @@ from trainer.data.text.token_cache import TOKENS_FILE, Prepared, keep_for, prepa
 from trainer.data.text.tokenizers import Bytes, Characters, Tokenizer, named_tokenizer
 from trainer.data.text.windows import check_window_keys, hold_out, window_splits
 from trainer.errors import UsageError
+from trainer.loading.datasets import Splits
 
 _log = logging.getLogger(__name__)
 

@@ -61,7 +61,7 @@ def prepared(
     except OSError as error:
         raise UsageError(
             f"Cannot prepare tokens in {cache_root() / family} ({error.strerror}). "
-            "Free some space, delete that folder, or set TRAINER_CACHE to another place."
+            "Free some space, delete that folder, or set TRAINER_CACHE to another folder."
         ) from None
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from trainer.data._checks import check
-from trainer.data.base import BatchedDataset, Splits
 from trainer.data.text.tokenizers import Tokenizer
 from trainer.errors import RunError, UsageError
+from trainer.loading.datasets import BatchedDataset, Splits
 
 # Every touched page of a map stays in the process's resident memory, with up to 2 MB of its neighbours.
 # So a file above this size is read one window at a time, which is also cheaper than a page fault.

@@ -9,9 +9,10 @@ from torchvision import models
 from torchvision.models.vision_transformer import interpolate_embeddings
 
 from trainer.errors import UsageError
-from trainer.hardware.workarounds import image_memory_format
 from trainer.models._checks import check, check_image_model
+from trainer.models._pretrained import may_be_pretrained
 from trainer.models.vision.weights import imagenet_weights, load_fitted
+from trainer.parallel.workarounds import image_memory_format
 
 # Up to this side, a stem made for ImageNet leaves too few positions for the layers after it.
 _SMALL_IMAGE = 64
@@ -43,6 +44,7 @@ class SwinTransformer(models.SwinTransformer):
         return {"relative_position_bias_table"}
 
 
+@may_be_pretrained()
 def resnet(
     depth: int,
     num_classes: int,
@@ -66,6 +68,7 @@ def resnet(
     return model.to(memory_format=image_memory_format())
 
 
+@may_be_pretrained(auto_variant="b_16")
 def vit(
     num_classes: int,
     in_channels: int,
@@ -103,6 +106,7 @@ def vit(
     return model
 
 
+@may_be_pretrained(auto_variant="t")
 def swin(
     num_classes: int,
     in_channels: int,

@@ -1,0 +1,128 @@
+"""Recomputed activations, and the micro-batch that finds its own size."""
+
+import signal
+
+import pytest
+import torch
+from deep import Deep
+from helpers import GAN, assert_same_run, checkpoint, command, fit, hook, lines, summary
+
+import trainer
+from trainer.build import recompute
+
+NOISY = ["model=deep", "model.dropout=0.2", "model.batchnorm=true", "train.max_steps=4", "train.ema_decay=0.5"]
+CRAMPED = [*NOISY, "task=cramped", "train.effective_batch_size=20"]
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "ddp_cpu", "fsdp_cpu"])
+def test_recomputing_changes_nothing_under_dropout_and_batchnorm(hardware):
+    fit("kept", *NOISY, f"hardware={hardware}")
+    fit("recomputed", *NOISY, f"hardware={hardware}", "hardware.recompute=true")
+    assert_same_run("kept", "recomputed")
+
+
+def test_recomputing_keeps_fewer_activations():
+    def kept(*overrides):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            fit(f"run{len(overrides)}", *NOISY, *overrides)
+        return sum(sizes)
+
+    assert kept("hardware.recompute=true") < 0.35 * kept()
+
+
+def test_a_given_model_recomputes_for_that_run_only():
+    fit("run", "train.max_steps=1", "hardware.recompute=true", model=(model := Deep()))
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_torch_is_shown_a_named_input_and_so_the_device_of_its_generator(monkeypatch):
+    seen, block, x = [], torch.nn.Linear(2, 2), torch.ones(2)
+    run = torch.utils.checkpoint.checkpoint
+    monkeypatch.setattr(recompute, "checkpoint", lambda f, *args, **how: seen.extend(args) or run(f, *args, **how))
+    recompute.recompute([block])
+    block(input=x).sum().backward()
+    assert seen[0] is x and block.weight.grad.tolist() == [[1, 1], [1, 1]]
+
+
+class Noisy(torch.nn.Linear):
+    def forward(self, x, context):
+        return super().forward(x * context.randn(5))
+
+
+def noisy_task(model, batch, context):
+    return model[1](model[0](batch[0], context), context).square().sum(), len(batch[0]), {}
+
+
+def test_recomputing_refuses_what_it_cannot_do():
+    model, common = torch.nn.ModuleList([Noisy(5, 5), Noisy(5, 5)]), ["data=points", "hardware.recompute=true"]
+    with pytest.raises(trainer.UsageError, match="draw it outside the block"):
+        fit("noise", *common, "task=denoising", "task._target_=test_memory.noisy_task", model=model)
+    with pytest.raises(trainer.UsageError, match="no repeated blocks"):
+        fit("flat", "hardware.recompute=true")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "size"),
+    [
+        (["task.room=6"], 5),  # 20 = 4 × 5; three passes would need 7
+        (["task.room=7", "task.backward=true", "data=stream", "data.train.sizes=[45]"], 7),
+        (["hardware=ddp_cpu", "task.on_rank=1", "task.backward=true"], 3),
+        (["hardware=fsdp_cpu", "task.on_rank=1"], 3),
+        (["hardware=fsdp_cpu", "task.backward=true", "task.room=4"], 4),
+    ],
+)
+def test_auto_gives_the_run_of_the_largest_size_that_fits(overrides, size):
+    if "hardware=fsdp_cpu" in overrides and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch cannot take up a sharded update again")
+    common = [*CRAMPED, *overrides, "eval.batch_size=4"]
+    assert fit("auto", *common, "train.batch_size=auto")["micro_batch_size"] == size
+    fit("fixed", *common, f"train.batch_size={size}")
+    assert_same_run("auto", "fixed")
+
+
+def test_running_out_in_mid_run_keeps_the_run_and_its_resume():
+    common = ["model=deep", "task=cramped", "task.since=3", "train.max_steps=6", "train.batch_size=auto"]
+    fit("roomy", *common, "task.room=8")
+    fit("unbroken", *common)
+    assert (summary("roomy")["micro_batch_size"], summary("unbroken")["micro_batch_size"]) == (8, 3)
+    torch.testing.assert_close(lines("unbroken"), lines("roomy"), rtol=1e-5, atol=1e-5)
+    assert (
+        command(*common, "hydra.run.dir=broken", hook("stop", "At", step=4, action="SIGTERM")) == 128 + signal.SIGTERM
+    )
+    trainer.fit(["resume=broken"])
+    assert_same_run("unbroken", "broken")
+
+
+def cramped_critic(model, batch, context, gan):
+    if context.phase == "critic" and len(batch[0]) > 2:
+        torch.empty(2**60, dtype=torch.uint8)  # the CPU's own error
+    return gan(model, batch, context)
+
+
+def test_a_later_phase_that_runs_out_is_made_anew_alone(monkeypatch):
+    import research
+
+    fit("roomy", *GAN)
+    forward = research.Gan.forward
+    monkeypatch.setattr(
+        research.Gan,
+        "forward",
+        lambda s, model, batch, context: cramped_critic(model, batch, context, forward.__get__(s)),
+    )
+    assert fit("cramped", *GAN, "train.batch_size=auto")["micro_batch_size"] == 2
+    for part in ("model", "task"):
+        torch.testing.assert_close(checkpoint("cramped")[part], checkpoint("roomy")[part], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.batch_size=4"], "keep the run as it is: train.effective_batch_size=4 train.batch_size=auto"),
+        (["train.batch_size=auto", "task.room=0"], "even with one sample a micro-batch"),
+        (["train.batch_size=auto", "train.grad_accum=2"], "no grad_accum"),
+    ],
+)
+def test_the_advice_keeps_the_run(overrides, message, capsys):
+    assert command("model=deep", "task=cramped", *overrides) in (1, 2)
+    assert message in capsys.readouterr().err

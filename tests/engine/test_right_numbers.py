@@ -1,0 +1,259 @@
+"""Situations in which a trainer easily gives a wrong number without a word."""
+
+import copy
+import itertools
+import math
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import research
+import torch
+import torch.nn.functional as F
+import toys
+from helpers import POINTS, assert_same_run, checkpoint, column, command, fit, summary
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import trainer
+from trainer import UsageError
+from trainer.config.direction import direction
+
+ON_POINTS = ["data=points", "task=classification"]
+
+
+def with_task(monkeypatch, task):
+    monkeypatch.setattr(research, "denoising", task)
+    return [*POINTS, "task=denoising"]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("auroc top1 top_5 miou mIoU precision ssim psnr f1 r2 mAP50 BinaryAUROC rougeL exact_match loss/auc", "max"),
+        ("loss fid lpips top1_error iou_loss rmse l1 wer perplexity accuracy/loss", "min"),
+        ("acceleration sharpness", None),
+    ],
+)
+def test_the_usual_names_go_the_right_way(names, expected):
+    assert {name: direction(f"val/{name}", {}) for name in names.split()} == dict.fromkeys(names.split(), expected)
+
+
+@pytest.mark.parametrize("name", ["auroc", "sharpness"])
+def test_the_best_checkpoint_follows_the_name_and_the_plan_says_when_it_cannot_tell(name, monkeypatch, capsys):
+    task = with_task(monkeypatch, lambda m, b: (loss := toys.plain_task(m, b)[0], len(b[0]), {name: -loss}))
+    best = fit("run", *task, f"eval.metric=val/{name}")["best"][f"val/{name}"]
+    assert best == (max if name == "auroc" else min)(column("run", f"val/{name}"))
+    assert ("so set eval.mode=max if that is wrong" in capsys.readouterr().out) == (name == "sharpness")
+
+
+def test_a_metric_of_some_batches_is_the_mean_over_those_and_a_vector_is_logged_by_parts(monkeypatch):
+    calls = itertools.count()
+
+    def task(model, batch):
+        size = len(batch[0])
+        is_due = next(calls) % 5 == 1 if model.training else size != 8
+        rare = {"rare": torch.tensor(1.75 * size)} if is_due else {}
+        return toys.plain_task(model, batch)[0], size, {"pair": np.array([size, 2 * size]), **rare}
+
+    result = fit("run", *with_task(monkeypatch, task), "log.every=10", "train.max_steps=10")
+    for kind in ("train", "val"):
+        assert [result[f"{kind}/{name}"] for name in ("rare", "pair/0", "pair/1")] == [1.75, 1, 2]
+
+
+class Backboned(nn.Module):
+    def __init__(self, use_gradients=True):
+        super().__init__()
+        self.backbone = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.BatchNorm1d(6, affine=False))
+        self.norm, self.head, self.use_gradients = nn.BatchNorm1d(6), nn.Linear(6, 3), use_gradients
+
+    def forward(self, x):
+        with torch.set_grad_enabled(self.use_gradients and torch.is_grad_enabled()):
+            x = self.backbone(x)
+        return self.head(self.norm(x))
+
+
+@pytest.mark.parametrize(
+    ("freeze", "rule"),
+    [
+        (lambda model: model.eval().backbone.requires_grad_(False), None),
+        (lambda model: model.backbone.requires_grad_(False), None),
+        (lambda model: None, "frozen:true"),
+        (lambda model: None, "lr:0"),
+        (lambda model: [layer.eval() for layer in model.backbone[1:]], None),
+        (lambda model: setattr(model, "use_gradients", False) or model.backbone.eval(), None),
+    ],
+)
+def test_a_frozen_part_keeps_its_statistics_however_it_was_frozen(freeze, rule, capsys):
+    freeze(model := Backboned())
+    fit("run", *ON_POINTS, *([f"param_groups.rules=[{{match:'backbone.*',{rule}}}]"] if rule else []), model=model)
+    assert [int(layer.num_batches_tracked) for layer in (*model.backbone[1:], model.norm)] == [0, 0, 12]
+    assert "2 frozen norm layer(s)" in capsys.readouterr().out
+
+
+def test_a_pretrained_part_that_comes_in_eval_mode_and_is_trained_does_move():
+    (model := Backboned()).backbone.eval()
+    fit("run", *ON_POINTS, model=model)
+    assert model.backbone[1].num_batches_tracked == 12
+
+
+def test_the_ema_averages_buffers_and_is_evaluated_with_them():
+    model = Backboned()
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    expected = {name: value.double() for name, value in model.state_dict().items()}
+    result = fit("run", *ON_POINTS, "train.ema_decay=0.8", "checkpoint.every=1", model=model)
+    for path in sorted(Path("run/checkpoints").glob("step_*")):
+        expected = {name: 0.8 * expected[name] + 0.2 * value for name, value in torch.load(path)["model"].items()}
+    expected |= {name: value for name, value in model.state_dict().items() if "num_batches" in name}
+    torch.testing.assert_close(checkpoint("run")["ema"], expected, check_dtype=False, rtol=0, atol=1e-6)
+    model.eval().load_state_dict(expected)
+    val = toys.Points(21, seed=1)
+    assert result["val_ema/loss"] == pytest.approx(F.cross_entropy(model(val.x), val.y).item(), rel=1e-5)
+
+
+class ActNorm(nn.Module):
+    """Sets itself up from its first batch, and keeps traces of every call in every way."""
+
+    def __init__(self, flag_is_buffer):
+        super().__init__()
+        self.scale, self.head = nn.Parameter(torch.ones(5)), nn.LazyLinear(3)
+        self.register_buffer("ready", torch.tensor(False)) if flag_is_buffer else setattr(self, "ready", False)
+        self.sizes, self.generator, self.numbers = [], torch.Generator().manual_seed(1), np.random.default_rng(1)
+        self.helper, self.lock = SimpleNamespace(deep=[{"calls": SimpleNamespace(sizes=[])}]), threading.Lock()
+
+    def __getstate__(self):
+        return {**super().__getstate__(), "lock": None}
+
+    def forward(self, x):
+        self.helper.deep[0]["calls"].sizes.append(len(x))
+        if not self.ready:
+            self.scale.data.copy_(1 / x.std(0))
+            self.ready = self.ready | True
+            self.first = x, torch.rand((), generator=self.generator).item(), self.numbers.random()
+        self.sizes.append(len(x))
+        return self.head(x * self.scale)
+
+
+@pytest.mark.parametrize("flag_is_buffer", [True, False])
+def test_the_first_look_at_the_model_leaves_no_trace(flag_is_buffer):
+    fit("run", *ON_POINTS, "train.max_steps=1", "optimizer.lr=1e-9", model=(model := ActNorm(flag_is_buffer)))
+    batch, *draws = model.first
+    assert len(batch) == 8 and model.sizes == model.helper.deep[0]["calls"].sizes == [8, 8, 8, 5]
+    torch.testing.assert_close(model.scale.detach(), 1 / batch.std(0))
+    assert draws == [torch.rand((), generator=torch.Generator().manual_seed(1)), np.random.default_rng(1).random()]
+
+
+def test_ranks_agree_on_a_layer_that_sets_itself_up():
+    class Telling(ActNorm):
+        def forward(self, x):
+            Path(f"scale.{toys.rank()}").write_text(str(self.scale.tolist()))
+            return super().forward(x)
+
+    (model := Telling(True)).head = nn.Linear(5, 3)
+    fit("run", *ON_POINTS, "hardware=ddp_cpu", "train.max_steps=2", model=model)
+    assert Path("scale.0").read_text() == Path("scale.1").read_text() != str([1.0] * 5)
+
+
+def pixels(height):
+    x = torch.randn(16, 2, height, 8, generator=torch.Generator().manual_seed(0))
+    data = TensorDataset(x, (x > 0).sum(1))
+    return {"model": nn.Conv2d(2, 8, 1), "train_data": data, "val_data": data}
+
+
+@pytest.mark.parametrize("task", ["classification", "language_model"])
+def test_the_class_axis_is_the_one_that_fits_and_is_asked_for_when_both_do(task):
+    with pytest.raises(UsageError, match=r"\+task.class_axis=1"):
+        fit("run", f"task={task}", **pixels(8))
+    for height, keys in ((8, ["+task.class_axis=1"]), (6, [])):
+        given = pixels(height)
+        result, (x, y) = fit(f"run{height}", f"task={task}", *keys, **given), given["val_data"].tensors
+        assert result["val/loss"] == pytest.approx(F.cross_entropy(given["model"](x), y).item(), rel=1e-5)
+
+
+def test_a_data_set_with_a_generator_of_its_own_gets_a_warning(capsys):
+    (data := toys.Tokens()).rng = np.random.default_rng(0)
+    fit("run", "dry_run=true", train_data=data)
+    assert "warning: data.train has a random generator of its own (rng)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cause", ["overflow", "nothing to count"])
+def test_a_skipped_update_changes_nothing(cause):
+    data, model = toys.Points(8), Backboned()
+    if cause == "overflow":
+        data.x[0] = 1e6
+    else:
+        data.y[:] = -100
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(Exception, match="50 updates in a row"):
+        fit("run", f"hardware.precision={'fp16' if cause == 'overflow' else 'fp32'}", model=model, train_data=data)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("data", [toys.Points(36), research.PointStream(size=36)])
+def test_a_short_last_batch_takes_the_fewest_passes(data):
+    model, sizes = Backboned(), []
+    model.register_forward_pre_hook(lambda model, inputs: sizes.append(len(inputs[0])) if model.training else None)
+    split = ["train.effective_batch_size=32", "train.batch_size=8", "train.drop_last=false", "train.max_steps=2"]
+    fit("run", *split, model=model, train_data=data)
+    assert sizes == [8, 8, 8, 8, 4]
+
+
+class Sam(torch.optim.SGD):
+    def step(self, closure=None):
+        assert closure is not None
+        return super().step(closure)
+
+
+def test_an_optimizer_that_only_seems_to_do_without_a_closure_is_refused_up_front(capsys):
+    assert command("optimizer=rmsprop", f"optimizer._target_={__name__}.Sam") == 2
+    assert "Sam needs a closure" in capsys.readouterr().err and not list(Path().iterdir())
+
+
+class Growing(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("centre", torch.empty(0))
+
+    def forward(self, x):
+        if self.training:
+            self.centre = x.mean(0) if not len(self.centre) else 0.5 * (self.centre + x.mean(0))
+        return super().forward(x - self.centre if len(self.centre) else x)
+
+
+def test_a_buffer_that_takes_its_shape_in_training_is_averaged_and_resumed():
+    common = ["data=points", "model=small", f"model._target_={__name__}.Growing", "~model.inputs", "~model.outputs"]
+    fit("unbroken", *common, "train.ema_decay=0.5")
+    fit("broken", *common, "train.ema_decay=0.5", "train.time_limit=1e-6")
+    trainer.fit(["resume=broken"])
+    assert_same_run("unbroken", "broken")
+
+
+def test_the_plan_of_an_endless_run_draws_a_bounded_part(monkeypatch, capsys):
+    steps = itertools.count()
+    monkeypatch.setattr(torch.optim.lr_scheduler.StepLR, "step", lambda self: next(steps) < 50_000 or time.sleep(-1))
+    assert command("train.max_steps=1e12", "scheduler=step", "dry_run=true") == 0
+    assert "of 1,000,000,000,000 updates" in capsys.readouterr().out
+
+
+def test_a_huge_perplexity_is_printed_briefly(capsys):
+    model = toys.Net()
+    model.head.weight.data *= 300
+    assert fit("run", "train.max_steps=1", model=model)["val/perplexity"] > 1e50
+    assert max(map(len, capsys.readouterr().out.split("val/perplexity ")[1].split()[:1])) < 12
+
+
+def test_extending_a_finished_run_says_how_the_rate_jumps(capsys):
+    fit("run", "scheduler=linear", "scheduler.warmup_steps=2", "optimizer.lr=0.01")
+    assert "jumps" not in capsys.readouterr().out
+    trainer.fit(["resume=run", "train.max_steps=22"])
+    assert "jumps from 0 to 0.005" in capsys.readouterr().out and column("run", "lr")[12] == 0.005
+
+
+def test_objects_given_to_fit_are_part_of_a_runs_identity():
+    models = [nn.Sequential(nn.Linear(5, 3), last) for last in (nn.Tanh(), nn.Tanh(), nn.ReLU())]
+    for index, model in enumerate(models):
+        fit(index, "data=points", "train.max_steps=1", model=model)
+    assert summary("0")["given"] == summary("1")["given"] != summary("2")["given"]

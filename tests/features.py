@@ -1,0 +1,62 @@
+"""The features that must give one process's run under every split. A new feature is one more row."""
+
+from helpers import GAN, POINTS, TESTS, hook
+
+# An epoch is 8 + 8 + 1 samples, so its last batch leaves two of three ranks empty.
+COMMON = ["train.drop_last=false", "train.max_steps=10", "log.every=3", "train.ema_decay=0.7"]
+CHAT = TESTS / "fixtures" / "chat.jsonl"  # 17 rows to train on, and 2 held out
+GPT = ["model=gpt", "model.n_layer=1", "model.n_embd=8", "model.n_head=2", "log.sample_tokens=4"]
+FEATURES = {
+    "muon and a task's own weights": ["optimizer=gmuon", "task=tempered", "data.train.noisy=true", "data.train.seed=2"],
+    "context noise and hooks": [*POINTS, "task=denoising", hook("sampler", "Sampler"), "eval.metric=val/spread"],
+    "phases": [
+        *GAN,
+        "optimizer=gmuon",
+        "scheduler@phases.critic.scheduler=linear",
+        "phases.critic.start_step=2",
+        "phases.critic.every=2",
+    ],
+    "whole-set metrics, further sets and patience": [
+        *POINTS,
+        "model.outputs=3",
+        "task=ranking",
+        "eval.metrics.auroc={_target_:torchmetrics.AUROC,task:multiclass,num_classes:3,average:none}",
+        "data.val_sets.tiny={_target_:toys.Points,size:7,seed:5}",
+        "data.test={_target_:toys.Points,size:19,seed:6}",
+        "eval.predictions=true",
+        "eval.every=2",
+        "eval.mode=max",
+        "eval.patience=3",
+    ],
+    "averaging optimizers in two phases": [
+        *GAN,
+        "optimizer=schedule_free",
+        "optimizer.eps=1e-3",
+        "optimizer@phases.critic.optimizer=schedule_free",
+        "data.test={_target_:toys.Points,size:19,seed:6}",
+    ],
+    "segmentation": ["data=masks", "model=pixelwise", "task=segmentation", "eval.predictions=true"],
+    "multi-label": ["data=labels", "model=small", "task=multi_label", "optimizer=sgd"],
+    "a stream with context noise": [
+        *POINTS,
+        "task=denoising",
+        "data.train._target_=research.PointStream",
+        "data.val._target_=research.PointStream",
+    ],
+    "chat": [*GPT, "data=chat", f"data.path={CHAT}", "data.block_size=48"],
+    "a mixture of chat and text": [
+        *GPT,
+        "data=mixture",
+        f"data.sources.chat={{weight:2,dataset:{{_target_:trainer.data.text.chat.chat,path:{CHAT},block_size:48}}}}",
+        f"data.sources.text={{weight:1,dataset:{{_target_:trainer.data.text.text,path:{CHAT},text_field:prompt,"
+        "block_size:8}}",
+    ],
+    "mixup and cutmix": [
+        *POINTS,
+        "task=classification",
+        "data.train._target_=data_parts.Pictures",
+        "data.val._target_=data_parts.Pictures",
+        "model._target_=data_parts.picture_net",
+        "data.mix_images={mixup_alpha:0.8,cutmix_alpha:1.0}",
+    ],
+}

@@ -1,0 +1,1 @@
+"""From a config to objects: the model, the optimizers, the check before a run, and the printed plan."""

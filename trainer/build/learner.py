@@ -1,0 +1,126 @@
+"""Builds the model and the task, and hands them to the strategy. A dry run keeps a large model on the meta device."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from trainer.build.preflight import Preflight, is_lazy, misfit, run_preflight
+from trainer.build.recompute import recompute
+from trainer.config.instantiate import bind, instantiate, locate, required, without_pretrained
+from trainer.config.schema import Config
+from trainer.engine.learner import Learner
+from trainer.errors import UsageError, passed_through_users_code
+from trainer.loading.data import DATA_SIZES, Data
+from trainer.loading.seeding import seed_all
+from trainer.parallel.allocator import save_memory
+from trainer.parallel.blocks import Blocks, describe_blocks, find_blocks
+from trainer.parallel.strategy import Strategy
+
+_DRY_RUN_BYTES = 2**30  # of weights; a dry run allocates no more
+
+
+def build_learner(
+    config: Config, given: nn.Module | None, data: Data, strategy: Strategy, notes: list[str]
+) -> tuple[Learner, Preflight]:
+    hardware, ranks = config.hardware, strategy.ranks
+    task_node = data.with_sizes(config.task, "task")
+    with ranks.rank_zero_first():
+        seed_all(config.seed)
+        model = _new_model(config, data, strategy) if given is None else given
+        task = _task(task_node)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
+    learner = Learner(model, task, strategy.device, hardware.sync_batchnorm and ranks.world_size > 1)
+    for name, module in learner.named_parts():
+        if getattr(module, "sparse", False) is True:
+            raise UsageError(f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False.")
+    blocks = _blocks(config, learner) if strategy.uses_blocks or hardware.recompute else {}
+    save_memory(hardware.recompute)
+    if hardware.recompute:
+        recompute(blocks.values())
+        notes.append(f"the activations of {describe_blocks(blocks)} are recomputed")
+    if config.train.batch_size == "auto":
+        strategy.check_can_retry()
+
+    if config.dry_run and given is None and is_on_meta(learner):
+        notes.append("the model is too large for a dry run to allocate, so it has not been tried on a batch")
+        return learner, Preflight()
+    preflight = None
+    if any(map(is_lazy, learner.modules())):  # its parameters have no shape to distribute before a first pass
+        learner.to(strategy.device.torch).rebind_task_buffers()
+        preflight = run_preflight(config, learner, data, contextlib.nullcontext())
+    needs_ema_model = config.hooks and config.train.ema_decay is not None
+    strategy.distribute(learner, blocks, learner.unregistered_parameters(), model if needs_ema_model else None)
+    learner.rebind_task_buffers()
+    return learner, preflight or run_preflight(config, learner, data, strategy.inference())
+
+
+def is_on_meta(module: nn.Module) -> bool:
+    return any(p.is_meta for p in module.parameters())
+
+
+def _new_model(config: Config, data: Data, strategy: Strategy) -> nn.Module:
+    target = locate(config.model, "model")
+    for name in required(target):
+        if name in DATA_SIZES and config.model.get(name) is None and "_args_" not in config.model:
+            raise misfit(config, f"it needs model.{name}, which this data does not give")
+    if hasattr(target, "check_data"):
+        target.check_data(config.model, data.splits.inference)
+    if config.dry_run and config.resume is None and config.train.init_from is None:
+        node = without_pretrained(config.model, for_checkpoint=False)
+        with _on_meta_if_large():
+            model = _instantiate_model(config, node)
+        if not isinstance(model, nn.Module) or is_on_meta(model) or node == config.model:
+            return model
+        del model  # before the real one is built
+    build = functools.partial(_instantiate_model, config, config.model)
+    return strategy.build_model(build, getattr(target, "supports_sharded_init", False))
+
+
+@contextlib.contextmanager
+def _on_meta_if_large() -> Iterator[None]:
+    """Past the limit, each new parameter moves to the meta device."""
+    sizes: dict[int, int] = {}
+
+    def move_to_meta(module: nn.Module, name: str, p: nn.Parameter) -> None:
+        if not (p.is_meta or nn.parameter.is_lazy(p)):
+            sizes[id(p)] = p.nbytes
+            if sum(sizes.values()) > _DRY_RUN_BYTES:
+                torch.utils.swap_tensors(p, nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad))
+
+    with register_module_parameter_registration_hook(move_to_meta):
+        yield
+
+
+def _instantiate_model(config: Config, node: Mapping[str, Any]) -> nn.Module:
+    seed_all(config.seed)  # as torch.manual_seed(seed) would, just before the model is made
+    try:
+        return instantiate(node, "model")
+    except (ValueError, TypeError) as error:
+        if passed_through_users_code(error):
+            raise
+        raise UsageError(f"model={config.choices['model']}: {error}") from None
+
+
+def _task(node: Mapping[str, Any]) -> Any:
+    """A function of (model, batch) or (model, batch, context) is the task. Any other target makes one."""
+    target = locate(node, "task")
+    is_the_task = not isinstance(target, type) and sum(name not in node for name in required(target)) in (2, 3)
+    task = bind(node, "task") if node.get("_partial_", is_the_task) else instantiate(node, "task")
+    if not callable(task):
+        raise UsageError(f"task._target_={node['_target_']} must give something callable as task(model, batch).")
+    return task
+
+
+def _blocks(config: Config, learner: Learner) -> Blocks:
+    blocks = find_blocks(dict(learner.named_parts()), learner.model, config.hardware.shard_modules)
+    if config.hardware.recompute and not blocks:
+        raise UsageError(
+            "hardware.recompute finds no repeated blocks in the model. Name some in hardware.shard_modules."
+        )
+    return blocks

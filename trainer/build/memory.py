@@ -1,0 +1,53 @@
+"""The memory that a run needs before any activations, worked out for the plan."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from trainer.engine.state import TrainState
+from trainer.optim.dtypes import DTYPES
+from trainer.optim.muon import MuonBase
+
+_WORTH_SHARDING = 2**30
+
+
+def describe_memory(state: TrainState) -> Iterator[tuple[str, str]]:
+    """Rows for the plan. A dry run of a large model also says what each number of shards would leave."""
+    parameters, shards = list(state.learner.parameters()), state.strategy.shards
+    trained = [p for p in parameters if p.requires_grad]
+    states = [_state_bytes(phase.optimizer, group) for phase in state.phases for group in phase.optimizer.param_groups]
+    parts = {
+        "weights": sum(p.numel() * p.element_size() for p in parameters),
+        "gradients": sum(p.numel() * p.element_size() for p in trained),
+        "optimizer state": sum(filter(None, states)),
+        "EMA": sum(p.numel() * max(4, p.element_size()) for p in trained) if state.ema else 0,
+    }
+    total, shown = sum(parts.values()), [f"{_size(size / shards)} {name}" for name, size in parts.items() if size]
+    unknown = " and the optimizer's state" if None in states else ""
+    yield "memory", f"{_size(total / shards)} a rank = {' + '.join(shown)}, without activations{unknown}"
+    if state.config.dry_run and total > _WORTH_SHARDING:
+        counts = [2**power for power in range(1, 12) if power == 1 or total / 2**power > _WORTH_SHARDING]
+        yield "", f"with hardware=fsdp on {', '.join(f'{count} ranks {_size(total / count)}' for count in counts)}"
+
+
+def _size(count: float) -> str:
+    unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (0, "")) if count >= unit)
+    return f"{count / unit:.{3 if count < 999 * unit else 6}g} {name}" if unit else f"{count:.0f} bytes"
+
+
+def _state_bytes(optimizer: Optimizer, group: Mapping[str, Any]) -> int | None:
+    """Only buffers of their parameter's size count. None for an optimizer that is not known here."""
+    if isinstance(optimizer, MuonBase):
+        first, second = 1, group["algorithm"] == "adam"
+    elif isinstance(optimizer, torch.optim.Adam):
+        first, second = 1, 1 + group["amsgrad"]
+    elif isinstance(optimizer, torch.optim.SGD):
+        first, second = bool(group["momentum"]), 0
+    else:
+        return None
+    momentum = DTYPES[group["momentum_dtype"]].itemsize if group.get("momentum_dtype") else None
+    return sum(
+        p.numel() * (first * (momentum or p.element_size()) + second * p.element_size()) for p in group["params"]
+    )

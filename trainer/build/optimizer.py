@@ -1,0 +1,118 @@
+"""Builds an optimizer and its parameter groups."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.config import schema
+from trainer.config.instantiate import instantiate, locate, parameters, required
+from trainer.engine.learner import Learner
+from trainer.errors import UsageError, passed_through_users_code
+from trainer.optim._base import BaseOptimizer
+from trainer.optim.dtypes import fastest_dtype
+from trainer.optim.groups import param_groups
+from trainer.optim.muon import MuonBase
+
+Groups = list[dict[str, Any]]
+
+
+def is_muon(settings: schema.Optimizer, key: str) -> bool:
+    target = locate(settings.node, key)
+    return isinstance(target, type) and issubclass(target, MuonBase)
+
+
+def settle_ns_dtype(settings: schema.Optimizer, key: str, precision: str, device: torch.device) -> dict[str, str]:
+    """The value for an `ns_dtype` of `auto`. It is saved, so that a resumed run keeps the choice."""
+    if is_muon(settings, key):
+        default = parameters(locate(settings.node, key))["ns_dtype"].default
+        if settings.node.get("ns_dtype", default) == "auto":
+            return {f"{key}.ns_dtype": "fp32" if precision == "fp32" else fastest_dtype(device)}
+    return {}
+
+
+def first_matches(rules: Sequence[schema.Rule], names: Mapping[Tensor, list[str]]) -> dict[Tensor, schema.Rule]:
+    """The rule that decides on each parameter that has one."""
+    return {
+        p: rule for rule in reversed(rules) for p in names if any(fnmatchcase(name, rule.match) for name in names[p])
+    }
+
+
+def build_groups(
+    settings: schema.Optimizer, key: str, no_decay: bool, rules: Sequence[schema.Rule], learner: Learner, lr: float
+) -> Groups:
+    """Groups of the parameters that require gradients now."""
+    muon, names = is_muon(settings, key), learner.parameter_names()
+    try:
+        return param_groups(
+            learner.model,
+            learner.task_module,
+            lr=lr,
+            weight_decay=settings.weight_decay,
+            no_decay=no_decay,
+            rules=[r.model_dump(exclude={"optional"}) for r in rules if not r.optional or first_matches([r], names)],
+            matrices=(settings.node.get("matrices") or "hidden") if muon else None,
+            adamw_lr=settings.node.get("adamw_lr") if muon else None,
+        )
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def build_optimizer(settings: schema.Optimizer, key: str, label: str, groups: Groups, lr: float) -> Optimizer:
+    """`label` names the optimizer in messages."""
+    target, name = locate(settings.node, key), settings.node["_target_"]
+    node = {argument: value for argument, value in settings.node.items() if argument != "_partial_"}
+    # In the groups already, but some optimizers require them, and torch's check them.
+    for argument, value in (("lr", lr), ("weight_decay", settings.weight_decay)):
+        if argument in parameters(target) and value is not None:
+            node[argument] = value
+    if "closure" in required(getattr(target, "step", None)) or _needs_closure(node, key, groups[0]):
+        raise UsageError(f"{name} needs a closure, to compute the loss several times per update. Choose another.")
+    try:
+        optimizer = instantiate(node, key, groups)
+    except (ValueError, TypeError) as error:
+        if passed_through_users_code(error):
+            raise
+        raise UsageError(f"{label}: {_explain(error)}") from None
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(f"{key}._target_={name} gives a {type(optimizer).__name__}, not a torch Optimizer.")
+    if "weight_decay" not in optimizer.defaults and any(group.get("weight_decay") for group in groups):
+        raise UsageError(f"{key}.weight_decay has no effect: {name} has no weight decay. Leave it out.")
+    return optimizer
+
+
+def _needs_closure(node: Mapping[str, Any], key: str, group: Mapping[str, Any]) -> bool:
+    """Many declare it optional, as SAM does. So a second one is tried on a matrix of its own, without and with."""
+    target = locate(node, key)
+    if isinstance(target, type) and (issubclass(target, BaseOptimizer) or target.__module__.startswith("torch.")):
+        return False
+
+    def can_step(with_closure: bool) -> bool:
+        weight = torch.eye(2, device=group["params"][0].device, requires_grad=True)
+
+        def closure() -> Tensor:
+            with torch.enable_grad():
+                (loss := weight.square().sum()).backward()
+            return loss
+
+        with contextlib.suppress(Exception):
+            optimizer = instantiate(node, key, [{**group, "params": [weight], "param_names": ["weight"]}])
+            closure()
+            optimizer.step(*([closure] if with_closure else []))
+            return True
+        return False
+
+    return not can_step(with_closure=False) and can_step(with_closure=True)
+
+
+def _explain(error: Exception) -> str:
+    if "only supports 2D" in str(error):
+        return (
+            f"{error}. torch.optim.Muon takes matrices only, and a model also has vectors such as biases and norms. "
+            "Use optimizer=gmuon, which gives those to AdamW, or freeze them with param_groups.rules."
+        )
+    return str(error)

@@ -1,0 +1,132 @@
+"""Shares the parameters out among a run's phases, and builds each one's optimizer, schedule and updater."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.build.learner import is_on_meta
+from trainer.build.optimizer import build_groups, build_optimizer, first_matches
+from trainer.build.preflight import Preflight
+from trainer.build.scheduler import build_schedule
+from trainer.config.schema import Config, Rule, Scheduler
+from trainer.engine.learner import Learner
+from trainer.engine.objective import SumOverSamples
+from trainer.engine.phase import MAIN, Phase, config_key, train_only
+from trainer.engine.update import Updater
+from trainer.errors import UsageError, suggest
+from trainer.loading.data import Data
+from trainer.loading.datasets import BatchedDataset
+from trainer.optim.muon import MuonBase
+from trainer.parallel.loss_scale import LossScale
+from trainer.parallel.strategy import Strategy
+from trainer.parallel.workarounds import mend_average_pools
+from trainer.plan.run import Plan, plan_phase
+from trainer.storage import migrate
+from trainer.storage.reopen import Resumption
+
+_CONSTANT = {"_target_": "trainer.schedules.noop", "interval": "step"}
+
+
+def build_phases(
+    config: Config,
+    plan: Plan,
+    learner: Learner,
+    strategy: Strategy,
+    data: Data,
+    preflight: Preflight,
+    resumed: Resumption | None,
+    notes: list[str],
+) -> list[Phase]:
+    """A phase is built while only its parameters require gradients."""
+    hardware, device = config.hardware, strategy.device
+    names = {p: aliases for p, aliases in learner.parameter_names().items() if p.requires_grad}
+    rule_of = first_matches(config.param_groups.rules, names)
+    frozen = {p for p, rule in rule_of.items() if rule.frozen}
+    trained = {p: aliases for p, aliases in names.items() if p not in frozen}
+    expected_count = strategy.ranks.broadcast(preflight.count_per_sample) * plan.batch.effective
+    module = _compiled(learner, data) if hardware.compile and not is_on_meta(learner) else learner
+    objective = SumOverSamples(learner, strategy, data.example)
+
+    phases = []
+    for name, parameters in _share_out(config, trained).items():
+        settings: Any = config if name == MAIN else config.phases[name]
+        own_plan = plan if name == MAIN else plan_phase(config, plan, settings)
+        key, label, lr = config_key(name, "optimizer"), _label(config, name, "optimizer"), own_plan.peak_lr
+
+        train_only([*parameters, *(frozen if name == MAIN else ())], list(names))
+        rules = [rule for rule in config.param_groups.rules if _concerns(rule, name, parameters, rule_of)]
+        groups = fresh = build_groups(settings.optimizer, key, config.param_groups.no_decay, rules, learner, lr)
+        if resumed and name == MAIN:
+            groups = migrate.param_groups(groups, resumed.state["optimizer"]["param_groups"])
+        if groups is not fresh:
+            notes.append("the parameters stay in the optimizer's groups that this run began with")
+        optimizer = build_optimizer(settings.optimizer, key, label, groups, lr)
+        strategy.prepare_optimizer(optimizer, label)
+        if isinstance(optimizer, MuonBase) and hardware.compile and device.torch.type == "cuda":
+            optimizer.compile()
+
+        scheduler, label = settings.scheduler or Scheduler.model_validate(_CONSTANT), _label(config, name, "scheduler")
+        schedule = build_schedule(
+            scheduler, config_key(name, "scheduler"), label, own_plan, optimizer, config.eval.mode
+        )
+        if not is_on_meta(learner):
+            strategy.add_phase(name, module)
+        updater = Updater(
+            phase=name,
+            objective=objective,
+            strategy=strategy,
+            optimizer=optimizer,
+            names={p: names[p][0] for p in parameters},
+            buffers=learner.saved_buffers,
+            clip_grad_norm=config.train.clip_grad_norm,
+            loss_scale=LossScale.of(hardware.loss_scale) if device.precision == "fp16" else None,
+            expected_count=expected_count,
+        )
+        when = () if name == MAIN else (settings.start_step, settings.every)
+        phases.append(Phase(name, own_plan, parameters, optimizer, schedule, updater, *when))
+    train_only(list(trained), list(names))
+    return phases
+
+
+def _compiled(learner: Learner, data: Data) -> nn.Module:
+    mend_average_pools(learner)
+    # Shapes that turn dynamic along the way would give a resumed run other kernels.
+    compiled: Any = torch.compile(learner, dynamic=False if isinstance(data.splits.train, BatchedDataset) else None)
+    return compiled
+
+
+def _share_out(config: Config, names: Mapping[Tensor, list[str]]) -> dict[str, list[Tensor]]:
+    """The parameters of each phase, `main` first. `names` has the trainable parameters."""
+    owners = dict.fromkeys(names, MAIN)
+    for phase, settings in config.phases.items():
+        for pattern in [settings.match] if isinstance(settings.match, str) else settings.match:
+            matched = [p for p, aliases in names.items() if any(fnmatchcase(name, pattern) for name in aliases)]
+            if not matched:
+                known = [name for aliases in names.values() for name in aliases]
+                parts = {f"{name[:end]}.*" for name in known for end, letter in enumerate(name) if letter == "."}
+                hint = suggest(pattern, parts) or f" The names begin: {', '.join(known[:5])}."
+                raise UsageError(f"phases.{phase}.match={pattern} matches no parameter that is trained.{hint}")
+            for p in matched:
+                if owners[p] not in (MAIN, phase):
+                    raise UsageError(
+                        f"phases.{owners[p]} and phases.{phase} both match {names[p][0]}. Narrow one of the two."
+                    )
+                owners[p] = phase
+    shares = {phase: [p for p in names if owners[p] == phase] for phase in (MAIN, *config.phases)}
+    if config.phases and not shares[MAIN]:
+        raise UsageError("The phases take every parameter, and leave none to the main optimizer. Narrow their match.")
+    return shares
+
+
+def _concerns(rule: Rule, phase: str, parameters: list[Tensor], rule_of: Mapping[Tensor, Rule]) -> bool:
+    """The rules that freeze parameters, or decide on none, are `main`'s to apply and to check."""
+    if rule.frozen or not any(rule is other for other in rule_of.values()):
+        return phase == MAIN
+    return any(rule_of.get(p) is rule for p in parameters)
+
+
+def _label(config: Config, phase: str, part: str) -> str:
+    return f"{part}={config.choices[part]}" if phase == MAIN else config_key(phase, part)

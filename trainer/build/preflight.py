@@ -1,0 +1,93 @@
+"""The check before a run: one small forward pass. It finds a misfit early, starts lazy modules, and leaves no trace."""
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from trainer.build.no_trace import leaving_no_trace, unsaved_modules
+from trainer.config.instantiate import own_method
+from trainer.config.schema import Config
+from trainer.engine.context import Context
+from trainer.engine.learner import Learner, has_statistics
+from trainer.engine.metrics import finalizes_rows
+from trainer.errors import UsageError, passed_through_users_code
+from trainer.loading.data import Data
+from trainer.loading.seeding import derive, generator_states, seed_all
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """What the pass has shown. The defaults stand for a model that has not been tried."""
+
+    count_per_sample: float = 1.0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    collected: dict[str, Tensor] | None = None
+    draws_globally: bool = False  # noise from a global generator, although dropout is off
+    norms_without_gradients: set[nn.Module] = field(default_factory=set)  # the norm layers that only ran under no_grad
+    flops_per_sample: float = 0.0  # of a training pass; 0 if nobody asks, or they cannot be counted
+
+
+def run_preflight(
+    config: Config, learner: Learner, data: Data, inference: contextlib.AbstractContextManager[Any]
+) -> Preflight:
+    """`inference` is the strategy's context for calling the model."""
+    (batch, ids), device, sizes = data.example, learner.device, data.splits.sizes
+    new_context = functools.partial(Context, 0, config.train.max_steps or 1, False, "main", config.seed, ids, device)
+    context, grad_modes = new_context(), set()
+    context.collecting = bool(config.eval.metrics) or config.eval.predictions or finalizes_rows(learner.task)
+    classes = sizes.get("num_classes") or sizes.get("vocab_size")
+    unsaved = unsaved_modules(learner)
+    learner.eval()
+    with inference, contextlib.ExitStack() as cleanup:
+        seed_all(derive("probe", config.seed), device.torch)
+        try:
+            if check_model := own_method(learner.task, "check_model"):  # the task may keep what it learns
+                with leaving_no_trace(learner.model, unsaved):
+                    check_model(learner.model, device.put(copy.deepcopy(batch)), classes)
+            was_lazy = any(map(is_lazy, learner.modules()))
+            cleanup.enter_context(leaving_no_trace(learner, unsaved, learner.task))
+            for layer in filter(has_statistics, learner.modules()):
+                note = layer.register_forward_pre_hook(lambda m, _: grad_modes.add((m, torch.is_grad_enabled())))
+                cleanup.enter_context(note)
+            before = generator_states(device.torch)
+            _, count, metrics = learner.score(copy.deepcopy(batch), context)
+        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
+            if passed_through_users_code(error) or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise misfit(config, str(error).partition("\n")[0]) from None
+        draws = not was_lazy and generator_states(device.torch) != before
+        flops = _flops(lambda: learner.score(copy.deepcopy(batch), new_context())) if device.peak_flops() else 0.0
+    per_sample = float(count) / len(ids) if 0 < float(count) < math.inf else 1.0
+    without_gradients = {layer for layer, _ in grad_modes if (layer, True) not in grad_modes}
+    return Preflight(per_sample, metrics, context.collected, draws, without_gradients, flops / len(ids))
+
+
+def misfit(config: Config, cause: str) -> UsageError:
+    return UsageError(
+        f"model={config.choices['model']} does not fit data={config.choices['data']}: {cause.rstrip('.')}. "
+        "Choose a model for this kind of data, such as gpt for text, convnet for images or mlp for either."
+    )
+
+
+def _flops(forward: Callable[[], Any]) -> float:
+    """A training pass is taken as three forward passes, as is usual for MFU."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    try:
+        with FlopCounterMode(display=False) as counter:
+            forward()
+    except Exception:  # the pass itself has just worked, so it is the counter that cannot follow
+        return 0.0
+    return 3 * counter.get_total_flops()
+
+
+def is_lazy(module: Any) -> bool:
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]

@@ -1,0 +1,145 @@
+"""From a config to the objects of a run, at the point where it starts: new, from saved weights, or resumed."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer.build import checks
+from trainer.build.evaluator import build_evaluator, check_eval_metric
+from trainer.build.learner import build_learner, is_on_meta
+from trainer.build.optimizer import settle_ns_dtype
+from trainer.build.phases import build_phases
+from trainer.config.instantiate import instantiate
+from trainer.config.schema import Config
+from trainer.engine.averaging import Ema
+from trainer.engine.hooks import EVENTS, Hooks
+from trainer.engine.learner import Learner, has_dropout
+from trainer.engine.phase import MAIN, config_key
+from trainer.engine.state import Progress, TrainState
+from trainer.errors import UsageError
+from trainer.loading.data import Data
+from trainer.loading.seeding import derive, seed_all
+from trainer.parallel.device import Device
+from trainer.parallel.strategy import Strategy
+from trainer.plan.run import Plan, plan_batch, plan_run
+from trainer.storage.reopen import Resumption
+from trainer.storage.snapshot import revived
+from trainer.storage.weights import load_weights, read_weights
+
+
+def build(config: Config, given: Mapping[str, Any], strategy: Strategy, resumed: Resumption | None) -> TrainState:
+    """`given` has the objects that were passed to `trainer.fit`. All ranks call this, and it writes nothing."""
+    ranks, device, notes = strategy.ranks, strategy.device, list[str]()
+    initial = None if resumed or config.train.init_from is None else _read_initial(Path(config.train.init_from))
+    data = Data(config, given, ranks, device)
+    plan = _plan(config, data, ranks.world_size, resumed)
+    config = _settled(config, plan, data, device, notes)
+
+    learner, preflight = build_learner(config, given.get("model"), data, strategy, notes)
+    if resumed:
+        for module, part in ((learner.model, "model"), (learner.task_module, "task")):
+            load_weights(module, revived(resumed.state[part]), str(resumed.path))
+    has_all_weights = initial is not None and _start_from(learner, *initial, notes)
+    phases = build_phases(config, plan, learner, strategy, data, preflight, resumed, notes)
+    ranks.broadcast_tensors(learner.buffers())  # DDP and FSDP have done so for the parameters
+
+    moving = {p for phase in phases for p in phase.moving_parameters()}
+    if frozen := learner.keep_frozen_parts(moving, preflight.norms_without_gradients):
+        notes.append(f"{len(frozen)} frozen norm layer(s) keep their statistics, the first being {frozen[0]}")
+    trained, decay = [p for p in learner.parameters() if p.requires_grad], config.train.ema_decay
+    ema = None if decay is None else Ema(trained, learner.saved_buffers, decay, strategy)
+    evaluator, hooks = build_evaluator(config, plan, learner, strategy, preflight), _hooks(config, strategy)
+    if not is_on_meta(learner):
+        check_eval_metric(config, data, evaluator, preflight, hooks, phases)
+
+    state = TrainState(
+        config=config,
+        plan=plan,
+        strategy=strategy,
+        data=data,
+        learner=learner,
+        phases=phases,
+        ema=ema,
+        ema_model=strategy.ema_model(learner.model, ema) if ema and config.hooks and not is_on_meta(learner) else None,
+        evaluator=evaluator,
+        hooks=hooks,
+        progress=_progress(resumed) if resumed else Progress(),
+        flops_per_sample=preflight.flops_per_sample,
+        watches_global_noise=not (preflight.draws_globally or has_dropout(learner)),
+        notes=[*notes, *strategy.notes, *checks.cautions(config, plan, data, preflight)],
+    )
+    if resumed:
+        state.restore(resumed)
+    elif initial is not None and config.eval.only and has_all_weights:
+        state.load_ema(initial[1])
+    return state
+
+
+def _plan(config: Config, data: Data, world_size: int, resumed: Resumption | None) -> Plan:
+    batch = plan_batch(config, world_size)
+    if resumed:
+        resumed.check_data(data.fingerprint, config.choices["data"])
+        if found := resumed.found_batch_size(config):
+            batch = batch.with_micro(found)
+    plan = plan_run(config, batch, data.samples)
+    checks.check_batch(config, plan, data)
+    if resumed:
+        resumed.check_length(plan.max_steps)
+    return plan
+
+
+def _hooks(config: Config, strategy: Strategy) -> Hooks:
+    hooks = {}
+    for name, node in config.hooks.items():
+        seed_all(derive("hook", config.seed, name))
+        hook = hooks[name] = instantiate(node, f"hooks.{name}")
+        if not any(hasattr(hook, event) for event in EVENTS):
+            raise UsageError(
+                f"hooks.{name} is a {type(hook).__name__}, which has neither after_update(run) nor "
+                "after_evaluation(run). Give it one of the two."
+            )
+    return Hooks(hooks, config.seed, strategy)
+
+
+def _settled(config: Config, plan: Plan, data: Data, device: Device, notes: list[str]) -> Config:
+    """A config that gives this run again with no data at hand, on any ranks and any processor."""
+    values: dict[str, Any] = {"train.effective_batch_size": plan.batch.effective}
+    if config.choices["model"] != "given":
+        values["model"] = data.with_sizes(config.model, "model")
+    optimizers = {MAIN: config.optimizer} | {name: phase.optimizer for name, phase in config.phases.items()}
+    for name, settings in optimizers.items():
+        values |= settle_ns_dtype(settings, config_key(name, "optimizer"), config.hardware.precision, device.torch)
+    if data.val is None and config.eval.metric == "val/loss":
+        metric = values["eval.metric"] = f"{data.validations[0].prefix()}loss" if data.validations else "train/loss"
+        notes.append(f"there is no {'data.val' if data.validations else 'validation data'}, so eval.metric is {metric}")
+    return config.with_values(values)
+
+
+def _read_initial(path: Path) -> tuple[Path, dict[str, Any]]:
+    try:
+        return read_weights(path)
+    except UsageError as error:
+        raise UsageError(f"train.init_from: {error}") from None
+
+
+def _start_from(learner: Learner, path: Path, saved: Mapping[str, Any], notes: list[str]) -> bool:
+    """Loads the weights of `train.init_from`. Returns whether those of the task were among them."""
+    load_weights(learner.model, revived(saved["model"]), f"train.init_from={path}", same_model=False)
+    notes.append(f"weights from {path}")
+    own, task = learner.task_module.state_dict(), saved.get("task") or {}
+    if own and task.keys() != own.keys():
+        notes.append("the task's own weights are not in that file, and start anew")
+        return False
+    load_weights(learner.task_module, revived(task) if own else {}, f"train.init_from={path}", same_model=False)
+    return True
+
+
+def _progress(resumed: Resumption) -> Progress:
+    progress = Progress(**resumed.state["progress"] | {"best": resumed.best})
+    if resumed.was_finished or not resumed.in_place:  # whoever resumes a finished run wants it to go on
+        progress.ended_by = None
+    if not resumed.in_place:
+        progress.evaluated_step = progress.step
+    if resumed.best is None:
+        progress.evaluations_since_best = 0
+    return progress

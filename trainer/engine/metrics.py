@@ -1,0 +1,145 @@
+"""Metrics: means of the sums that a task returns, and metrics over a whole set from the rows that it collects."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.config.instantiate import parameters, required
+from trainer.errors import UsageError, suggest
+
+Rows = Mapping[str, Tensor]  # what a task collects from one batch
+MeansState = dict[str, tuple[Any, float]]  # name -> (the sum, as a number or nested lists; its count)
+
+
+class Means:
+    """Adds up named sums. They stay on the device until they are asked for.
+
+    Each name has its own count, so a metric that only some batches return is not diluted.
+    """
+
+    def __init__(self, state: MeansState | None = None, device: torch.device | None = None) -> None:
+        self._totals: dict[str, tuple[Any, Any]] = {
+            name: (_wide(torch.tensor(total, dtype=torch.float64), device), count)
+            for name, (total, count) in (state or {}).items()
+        }
+
+    def add(self, sums: Mapping[str, Any], count: Any, prefix: str = "") -> None:
+        """`sums` holds numbers, arrays or tensors of any shape."""
+        for name, value in sums.items():
+            total, counted = self._totals.get(prefix + name, (None, None))
+            self._totals[prefix + name] = _plus(total, value), _plus(counted, count)
+
+    def state_dict(self) -> MeansState:
+        """Waits for the device."""
+        return {
+            name: (total.squeeze().tolist() if isinstance(total, Tensor) else total, float(count))
+            for name, (total, count) in self._totals.items()
+        }
+
+
+def merged(states: Iterable[MeansState]) -> MeansState:
+    """The sums of several ranks, added up."""
+    result: MeansState = {}
+    for state in states:
+        for name, (total, count) in state.items():
+            old_total, old_count = result.get(name, (0.0, 0.0))
+            result[name] = (np.add(old_total, total).tolist(), old_count + count)
+    return result
+
+
+def means_of(state: MeansState) -> dict[str, Any]:
+    """A float for each sum that is a number, and a tensor for each other. With nothing counted, NaN."""
+    return {
+        name: (torch.tensor(total, dtype=torch.float64) if isinstance(total, list) else total) / (count or math.nan)
+        for name, (total, count) in state.items()
+    }
+
+
+def flat_numbers(metrics: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
+    """One number a name: a vector, list or dict under NAME gives NAME/0, NAME/1 or NAME/KEY."""
+    return dict(_parts(metrics, prefix))
+
+
+def _parts(metrics: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    for name, value in metrics.items():
+        value = value.squeeze().tolist() if isinstance(value, Tensor | np.ndarray) else value
+        if isinstance(value, Mapping | list | tuple):
+            yield from _parts(value if isinstance(value, Mapping) else dict(enumerate(value)), f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", float(value)
+
+
+def _plus(total: Any, value: Any) -> Any:
+    is_alike = isinstance(total, Tensor) and isinstance(value, Tensor)
+    if is_alike and (total.shape, total.device) == (value.shape, value.device):
+        return total.add_(value)
+    return _wide(value) if total is None else total + _wide(value)
+
+
+def _wide(value: Any, device: torch.device | None = None) -> Any:
+    """A copy in the widest float of its device, so that a long sum loses nothing."""
+    if isinstance(value, int | float | np.number):
+        return float(value)
+    value = value if isinstance(value, Tensor) else torch.as_tensor(value)
+    device = device or value.device
+    return value.to(device, torch.float32 if device.type == "mps" else torch.float64, copy=True)
+
+
+def unknown_metric(metric: str, known: Sequence[str]) -> str:
+    return f"eval.metric={metric} is not a metric of this run.{suggest(metric, known)} It has {', '.join(known[:40])}."
+
+
+def finalizes_rows(task: Any) -> bool:
+    """Whether the task has a `finalize(means, collected)`."""
+    finalize = getattr(task, "finalize", lambda means: None)
+    return len(required(finalize)) > 1 or "collected" in parameters(finalize)
+
+
+class Collector:
+    """Takes the rows of one set in the data set's order, each sample once. It keeps them only if `keeps_rows`."""
+
+    def __init__(self, metrics: Mapping[str, Any], keeps_rows: bool, device: torch.device) -> None:
+        self._metrics, self._keeps_rows, self._device = metrics, keeps_rows, device
+        self._batches: list[Rows] = []
+        for metric in metrics.values():
+            metric.reset()
+
+    def add(self, rows: Rows) -> None:
+        rows = _detached(rows)
+        for metric in self._metrics.values():
+            _feed(metric, rows, self._device)
+        if self._keeps_rows:
+            self._batches.append({name: tensor.to("cpu", copy=True) for name, tensor in rows.items()})
+
+    def compute(self) -> dict[str, Any]:
+        results = {name: metric.compute() for name, metric in self._metrics.items()}
+        for metric in self._metrics.values():
+            metric.reset()  # some hold every row
+        return results
+
+    def whole(self) -> dict[str, Tensor]:
+        """What was collected, as one tensor for each name, on the host."""
+        whole = {}
+        for name in dict.fromkeys(name for batch in self._batches for name in batch):
+            if len({batch[name].shape[1:] if name in batch else None for batch in self._batches}) > 1:
+                raise UsageError(f"The task must collect {name} in every batch, in rows of one shape. Pad them.")
+            whole[name] = torch.cat([batch[name] for batch in self._batches])
+        return whole
+
+
+def _detached(rows: Rows) -> Rows:
+    """Without a graph, and in floats that NumPy knows."""
+    narrow = (torch.bfloat16, torch.float16)
+    return {name: (tensor.float() if tensor.dtype in narrow else tensor).detach() for name, tensor in rows.items()}
+
+
+def _feed(metric: Any, rows: Rows, device: torch.device) -> None:
+    """Gives the metric those of the rows that it takes."""
+    takes = parameters(metric.update)
+    takes_all = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in takes.values())
+    metric.update(**{name: tensor.to(device) for name, tensor in rows.items() if takes_all or name in takes})

@@ -1,0 +1,193 @@
+"""The built objects of a run, how far it has come, and all of that as a checkpoint's dict."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.config.schema import Config
+from trainer.engine.averaging import Ema, OptimizerAverages
+from trainer.engine.evaluate import Evaluator
+from trainer.engine.hooks import Hooks
+from trainer.engine.learner import Learner
+from trainer.engine.metrics import Means, merged
+from trainer.engine.phase import Phase
+from trainer.loading.data import Data
+from trainer.loading.order import MicroBatch
+from trainer.parallel.ema_model import EmaModel
+from trainer.parallel.strategy import Strategy
+from trainer.plan.batch import BatchSplit
+from trainer.plan.run import Plan
+from trainer.secrets import redact
+from trainer.storage import checkpoint
+from trainer.storage.reopen import Resumption
+from trainer.storage.snapshot import revived, snapshot
+from trainer.storage.weights import load_weights
+
+
+@dataclass
+class Progress:
+    """Where a run is. It is the same on every rank, and all of it is saved."""
+
+    step: int = 0  # updates done
+    position: int = 0  # batches used, by skipped updates too
+    evaluated_step: int = 0
+    train_seconds: float = 0.0
+    last: dict[str, float] = field(default_factory=dict)  # the latest value of each metric
+    best: dict[str, float] | None = None  # the best evaluation, with its step
+    evaluations_since_best: int = 0
+    ended_by: str | None = None  # the key that finished the run before its last update
+
+    def record_evaluation(self, metrics: Mapping[str, float], metric: str, mode: str) -> bool:
+        """Takes in an evaluation of this step. Returns whether it is the best so far."""
+        self.last |= metrics
+        self.evaluated_step = self.step
+        value, sign = self.last.get(metric, math.nan), 1 if mode == "min" else -1
+        is_best = sign * value < sign * (self.best or {}).get(metric, sign * math.inf)
+        if is_best:
+            self.best = {"step": self.step, **metrics, metric: value}
+        # After a crash, the best checkpoint may lie ahead of the updates that are done again.
+        is_stale = self.best is None or self.best["step"] < self.step
+        self.evaluations_since_best = self.evaluations_since_best + 1 if is_stale else 0
+        return is_best
+
+
+@dataclass
+class TrainState:
+    """Everything that `build` makes and the loop works with.
+
+    `config` is the composed one with the values that only the data or the hardware could settle. It is what is saved.
+    """
+
+    config: Config
+    plan: Plan
+    strategy: Strategy
+    data: Data
+    learner: Learner
+    phases: list[Phase]  # `main` first
+    ema: Ema | None
+    ema_model: EmaModel | None  # for hooks
+    evaluator: Evaluator
+    hooks: Hooks
+    progress: Progress
+    flops_per_sample: float  # of a training pass; 0 if unknown
+    watches_global_noise: bool  # whether a draw from a global generator in training would be news to the user
+    notes: list[str]  # for the printed plan
+    window: Means = field(default_factory=Means)  # this rank's sums since the last line of metrics
+    micro_batches: list[MicroBatch] = field(default_factory=list)  # this rank's, of the update that is being made
+
+    def __post_init__(self) -> None:
+        self.ranks = self.strategy.ranks
+        self.batches = self.data.training_batches(self.plan, self.progress.position)
+        self.optimizer_averages = OptimizerAverages((phase.optimizer for phase in self.phases), self.strategy)
+
+    def resplit(self, batch: BatchSplit) -> None:
+        """Cuts this update's samples, and those of all later ones, into other micro-batches."""
+        self.plan = dataclasses.replace(self.plan, batch=batch)
+        self.batches = self.data.repeat_last(self.batches, self.plan, self.progress.position - 1)
+        self.micro_batches = next(self.batches)
+        self.evaluator.batch_size = self.config.eval.batch_size or batch.micro
+
+    def headline(self) -> dict[str, Any]:
+        return {
+            "lr": self.plan.peak_lr,
+            "effective_batch_size": self.plan.batch.effective,
+            "world_size": self.ranks.world_size,
+            "parameters": sum(p.numel() for p in self.learner.parameters()),
+        }
+
+    def summary(self) -> dict[str, Any]:
+        progress = self.progress
+        optional: dict[str, Any] = {"class_names": self.data.splits.class_names, "ended_by": progress.ended_by}
+        optional["micro_batch_size"] = self.config.train.batch_size == "auto" and self.plan.batch.micro
+        return {
+            "step": progress.step,
+            "max_steps": self.plan.max_steps,
+            **self.headline(),
+            "precision": self.learner.device.precision,
+            "train_seconds": progress.train_seconds,
+            **{phase.label("skipped_updates"): phase.counts.skipped for phase in self.phases},
+            **progress.last,
+            "best": progress.best,
+            "data_fingerprint": self.data.fingerprint,
+            **{key: value for key, value in optional.items() if value},
+        }
+
+    def weights(self) -> dict[str, Any]:
+        model, task, ema = self.learner.model, self.learner.task_module, self.ema
+        return {
+            "model": model.state_dict(keep_vars=True),  # so that tied weights can be told to be one
+            "task": task.state_dict(keep_vars=True),
+            "ema": ema and ema.state_of(model),
+            "task_ema": ema and ema.state_of(task),
+        }
+
+    def load_ema(self, state: Mapping[str, Any]) -> None:
+        if self.ema is not None and state.get("ema") is not None:
+            self.ema.load(self.learner.model, state["ema"])
+            self.ema.load(self.learner.task_module, state["task_ema"])
+
+    def load_weights(self, state: Mapping[str, Any], source: str) -> None:
+        load_weights(self.learner.model, revived(state["model"]), source)
+        load_weights(self.learner.task_module, revived(state["task"]), source)
+        self.load_ema(state)
+
+    @contextlib.contextmanager
+    def with_weights_of(self, path: Path) -> Iterator[int]:
+        """The model, the task and the EMA have that checkpoint's weights meanwhile. Yields its step."""
+        present, _ = snapshot(self.weights())
+        try:
+            saved = checkpoint.load_run_state(path) if self.ranks.rank == 0 else {}
+            saved = self.ranks.broadcast({key: saved.get(key) for key in ("step", *present)})
+            self.load_weights(saved, str(path))
+            yield saved["step"]
+        finally:
+            self.load_weights(present, "the last weights")
+
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks call this. Rank 0's result is the whole state, and shares the run's tensors."""
+        main, *others = self.phases
+        return {
+            "step": self.progress.step,
+            **self.weights(),
+            **self.optimizer_averages.checkpoint_entries(
+                {"model": self.learner.model, "task": self.learner.task_module}
+            ),
+            **main.state_dict(),
+            "phases": {phase.name: phase.state_dict() for phase in others},
+            "config": redact(self.config.model_dump()),
+            "progress": dataclasses.asdict(self.progress),
+            "window": self.ranks.gather(self.window.state_dict()),
+            "hooks": self.hooks.state_dict(),
+            "stream": self.batches.state_dict() if hasattr(self.batches, "state_dict") else None,
+            "data_fingerprint": self.data.fingerprint,
+            "class_names": self.data.splits.class_names,
+            "inference": self.data.splits.inference,
+            "world_size": self.ranks.world_size,
+            "micro_batch_size": self.plan.batch.micro,
+        }
+
+    def restore(self, resumption: Resumption) -> None:
+        """Puts back all but the raw weights and the progress, which the run was built with."""
+        state, rank = revived(resumption.state), self.ranks.rank
+        self.load_ema(state)
+        if "training_weights" in state:
+            self.load_weights(state["training_weights"], str(resumption.path))
+        for phase in self.phases:
+            saved = state["phases"].get(phase.name, state)
+            phase.load_state_dict(saved, resumption.changed_settings)
+            old, new = phase.schedule.lr_of(saved["optimizer"]["param_groups"]), phase.schedule.lr()
+            if not (math.isclose(old, new, rel_tol=1e-6) or resumption.eval_only):
+                self.notes.append(f"the learning rate ({phase.label('lr')}) jumps from {old:.3g} to {new:.3g}")
+        windows = state["window"]
+        if len(windows) != self.ranks.world_size:
+            windows = [merged(windows), *({} for _ in range(self.ranks.world_size))]
+        self.window = Means(windows[rank], self.learner.device.torch)
+        self.hooks.load_state_dict(state["hooks"], self.progress.step, repeats_calls=resumption.eval_only)
+        if state["unsaved"] or (state["stream"] is not None and not self.batches.load_state_dict(state["stream"])):
+            self.notes.append(
+                "not an exact resume: the stream starts anew, as no state for these ranks and workers was saved"
+            )

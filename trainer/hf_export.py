@@ -1,0 +1,81 @@
+"""Writes a trained model as a folder that transformers loads."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from trainer.errors import UsageError, import_extra
+from trainer.hugging_face import from_pretrained
+from trainer.models.lora import has_lora, merge_lora, save_adapter
+from trainer.storage.weights import read_checkpoint
+from trainer.trained import Info, trained_model
+
+
+def export_hf(source: Path, out: Path, ema: bool, adapter: bool) -> str:
+    """Writes the folder `out`, whole or not at all, and returns a line that says so."""
+    transformers = import_extra("transformers", "hf", "--hf")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} exists already, and nothing is written over. Give a new folder, or remove that one.")
+    path, state = read_checkpoint(source)
+    model: Any = trained_model(path, state, ema)
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise UsageError(
+            f"--hf is for models of transformers, and this run has model={state['config']['choices']['model']}. "
+            "Leave --hf out to get the weights as one safetensors file."
+        )
+    if adapter and not has_lora(model):
+        raise UsageError("--adapter needs a run with model.lora_rank, and this one trained all weights. Leave it out.")
+    what = "the adapter" if adapter else "the model with LoRA merged" if has_lora(model) else "the model"
+    tokenizer = _tokenizer(info := Info(path, state))
+    try:
+        out = out.resolve()
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as temporary:
+            (folder := Path(temporary, "model")).mkdir()
+            if adapter:
+                save_adapter(model, folder)
+            else:
+                _save_model(model, state["config"]["model"], info, folder)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+            folder.replace(out)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"Cannot write {out}: {getattr(error, 'strerror', None) or error}.") from None
+    what += " (EMA)" if ema else ""
+    what += ", without a tokenizer, as the data names none," if tokenizer is None else " and its tokenizer"
+    return f"Wrote {what} from {path} to {out}"
+
+
+def _save_model(model: Any, node: dict[str, Any], info: Info, folder: Path) -> None:
+    if has_lora(model):
+        merge_lora(model)
+    elif node.get("pretrained") is True:  # it was built from its config.json alone
+        with contextlib.suppress(UsageError):
+            model.generation_config = from_pretrained("GenerationConfig", "model.name", str(node.get("name")))
+    generation = model.generation_config
+    model.config.get_text_config().use_cache = generation.use_cache = True  # it was off for training
+    # Answers were trained to end with the data's end token, which need not be the base model's.
+    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    if learned := [end[0] for end in info.get("answer_ends", []) if len(end) == 1 and end[0] not in ends]:
+        generation.eos_token_id = [*learned, *(token for token in ends if token is not None)]
+    model.save_pretrained(folder)
+
+
+def _tokenizer(info: Info) -> Any:
+    """The run's tokenizer as one of transformers, or None if its data has none."""
+    import tokenizers
+    import transformers
+
+    if "tokenizer" not in info:
+        return None
+    if info["tokenizer"] not in ("bytes", "chars"):
+        return from_pretrained("AutoTokenizer", "data.tokenizer", info["tokenizer"])
+    is_bytes = info["tokenizer"] == "bytes"
+    symbols = [f"<0x{byte:02X}>" for byte in range(256)] if is_bytes else info["alphabet"]
+    vocabulary = {symbol: token for token, symbol in enumerate(symbols)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=is_bytes))
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)

@@ -1,0 +1,193 @@
+"""Builds a run's data, and hides whether it is map-style or a stream."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+
+from trainer.config.instantiate import bind, filled, instantiate, locate, required
+from trainer.config.schema import Config
+from trainer.errors import UsageError, suggest
+from trainer.loading import inspect, loader
+from trainer.loading.datasets import Splits
+from trainer.loading.mixture_order import MixtureOrder
+from trainer.loading.order import MicroBatch, Order
+from trainer.loading.seeding import seed_all
+from trainer.loading.stream import Stream, StreamBatches
+from trainer.parallel.device import Device
+from trainer.parallel.ranks import Ranks
+from trainer.plan.run import Plan
+
+DATA_SIZES = ("vocab_size", "block_size", "num_classes", "in_channels", "image_size", "in_features", "out_features")
+_EXAMPLE_SAMPLES = 2
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A set to evaluate on: `val`, `test` or one of `data.val_sets`."""
+
+    name: str
+    batches: Callable[[int], Iterator[MicroBatch]]  # this rank's, for a batch size
+    samples: int | None  # None for a stream
+
+    def prefix(self, ema: bool = False) -> str:
+        """What the names of its metrics start with."""
+        kind, name = (self.name, "") if self.name in ("val", "test") else ("val", f"{self.name}/")
+        return f"{kind}_ema/{name}" if ema else f"{kind}/{name}"
+
+
+class Data:
+    """A run's data sets, a small `example` batch, and the sizes that they imply for a model."""
+
+    def __init__(self, config: Config, given: Mapping[str, Any], ranks: Ranks, device: Device) -> None:
+        self._config, self._ranks = config, ranks
+        self._workers = {"workers": config.hardware.workers, "pin": device.torch.type == "cuda"}
+        option = dict(config.data)
+        mix_images = option.pop("mix_images", None)
+        seed_all(config.seed)
+        with ranks.rank_zero_first():
+            collate, further = _collate(option.pop("collate", None)), _take_further_sets(option)
+            self.splits = Splits(given["train"], given.get("val")) if "train" in given else _splits(option)
+            sets = {"train": self.splits.train, "val": self.splits.val}
+            sets |= {f"val_sets.{name}": set_ for name, set_ in self.splits.val_sets.items()}
+            sets |= {key: _one_set(node, f"data.{key}") for key, node in further.items()}
+        readers = {key: _open(set_, collate, ranks, f"data.{key}") for key, set_ in sets.items() if set_ is not None}
+        self.train, self.val = readers.pop("train"), readers.get("val")
+        # A subset makes frequent evaluations cheap. The one test is of all samples.
+        self.tests = [self._held_out("test", readers.pop("test"), None)] if "test" in readers else []
+        self.validations = [
+            self._held_out(key.removeprefix("val_sets."), reader, config.eval.max_samples)
+            for key, reader in readers.items()
+        ]
+
+        self.samples: int | None = None
+        if isinstance(self.train, Stream):
+            self.train.check_workers(config.hardware.workers)
+            first = self.train.first[:_EXAMPLE_SAMPLES]
+            self.example = MicroBatch(self.train.collate(first), np.arange(len(first)))
+            self.fingerprint = self.splits.fingerprint or "a stream"
+        else:
+            self.samples = len(self.train.dataset)
+            sample_ids = np.arange(min(self.samples, _EXAMPLE_SAMPLES))
+            self.example = MicroBatch(self.train.fixed(sample_ids), sample_ids)
+            # Rank 0's, as the ranks must agree on whether to refuse a resume.
+            self.fingerprint = ranks.broadcast(self.splits.fingerprint or inspect.fingerprint(self.train))
+        if len(sizes := set(ranks.all_gather(self.samples))) > 1:
+            raise UsageError(
+                f"The ranks have data sets of different lengths ({', '.join(map(str, sizes))}). "
+                "Give every rank the whole data set: the engine shares each batch out."
+            )
+        labelled = [part for part in (self.train, self.val) if isinstance(part, loader.Reader)]
+        splits, example = self.splits, self.example.data
+        self.size = cache(lambda name: inspect.infer_size(name, splits.sizes, example, splits.train, labelled))
+        self._take: loader.Take = loader.take_own_rows
+        if mix_images is not None:
+            from trainer.loading.mix_images import image_mixer  # torchvision takes a second to import
+
+            self._take = image_mixer(mix_images, example, partial(self.size, "num_classes"), config.seed) or self._take
+
+    def with_sizes(self, node: Mapping[str, Any], key: str) -> dict[str, Any]:
+        """Returns a model's or a task's node with the sizes that it leaves to the data."""
+        return filled(node, key, lambda name: self.size(name) if name in DATA_SIZES else None)
+
+    def spaced_batch(self, count: int) -> Any:
+        """Returns `count` evenly spaced validation samples, or else training samples. None for a stream."""
+        reader = self.val or self.train
+        if isinstance(reader, Stream):
+            return None
+        return reader.fixed(np.unique(np.arange(count) * len(reader.dataset) // count))
+
+    def training_batches(self, plan: Plan, position: int) -> Any:
+        """An iterator of this rank's micro-batches, a list for each update. It has `close()`."""
+        config, batch, ranks = self._config, plan.batch, self._ranks
+        if isinstance(self.train, Stream):
+            workers, drop_last = config.hardware.workers, config.train.drop_last
+            return StreamBatches(self.train, position, batch, ranks, config.seed, workers, drop_last, self._take)
+        assert self.samples and plan.steps_per_epoch
+        order: Order | MixtureOrder
+        if self.splits.shares:
+            order = MixtureOrder(self.splits.shares, batch.effective, config.seed)
+        else:
+            order = Order(self.samples, batch.effective, plan.steps_per_epoch, config.seed)
+        return loader.training_batches(self.train, order, position, batch, ranks.rank, self._take, **self._workers)
+
+    def repeat_last(self, batches: Any, plan: Plan, position: int) -> Any:
+        """Returns `training_batches` that go on from the last update of `batches`, at `position`, under a new plan."""
+        if isinstance(batches, StreamBatches):
+            return batches.repeat_last(plan.batch)
+        batches.close()
+        return self.training_batches(plan, position)
+
+    def _held_out(self, name: str, reader: loader.Reader | Stream, limit: int | None) -> HeldOut:
+        if isinstance(reader, Stream):
+            return HeldOut(name, partial(reader.validation_batches, max_samples=limit), None)
+        options: dict[str, Any] = {
+            "max_samples": limit,
+            "rank": self._ranks.rank,
+            "ranks": self._ranks.world_size,
+            **self._workers,
+        }
+        return HeldOut(name, partial(loader.validation_batches, reader, **options), len(reader.dataset))
+
+
+def _take_further_sets(option: dict[str, Any]) -> dict[str, Any]:
+    """Removes `val_sets` and `test` from the option, and returns their nodes by key."""
+    nodes = {f"val_sets.{name}": node for name, node in (option.pop("val_sets", None) or {}).items()}
+    for name in ("val", "test"):
+        if f"val_sets.{name}" in nodes:
+            raise UsageError(f"data.val_sets.{name} has the name of another set. Rename it, or make it data.{name}.")
+    if isinstance(option.get("test"), Mapping | None):  # a plain value is the option's own business
+        nodes["test"] = option.pop("test", None)
+    return {key: node for key, node in nodes.items() if node is not None}
+
+
+def _one_set(node: Any, key: str) -> Any:
+    """A data option stands for its held-out part."""
+    dataset = instantiate(node, key)
+    if isinstance(dataset, Splits) and dataset.val is None:
+        raise UsageError(f"{key} is a data option with no held-out part. Give a data set.")
+    return dataset.val if isinstance(dataset, Splits) else dataset
+
+
+def _splits(node: Mapping[str, Any]) -> Splits:
+    if "_target_" in node:
+        splits = instantiate(node, "data")
+        if not isinstance(splits, Splits):
+            raise UsageError("A data option names its data sets under train and val: train: {_target_: ...}.")
+        return splits
+    if "train" not in node:
+        raise UsageError(f"The data option has no train key.{suggest('train', node)} Add train: {{_target_: ...}}.")
+    for key in node.keys() - {"train", "val"}:
+        # Plain values may be there to be interpolated, but a data set that nothing reads is a slip.
+        if isinstance(node[key], Mapping) and "_target_" in node[key]:
+            raise UsageError(f"Unknown key data.{key}: a data option has train, val, val_sets, test and collate.")
+    train = instantiate(node["train"], "data.train")
+    val = None if node.get("val") is None else instantiate(node["val"], "data.val")
+    return Splits(train, val, class_names=inspect.class_names(train))
+
+
+def _collate(node: Any) -> loader.Collate | None:
+    if node is None:
+        return None
+    node = {"_target_": node} if isinstance(node, str) else node
+    target = locate(node, "data.collate")
+    # A function of the samples is used as it is; a class or a factory is called first.
+    takes_samples = not isinstance(target, type) and any(name not in node for name in required(target))
+    collate: loader.Collate = (bind if node.get("_partial_", takes_samples) else instantiate)(node, "data.collate")
+    return collate
+
+
+def _open(dataset: Any, collate: loader.Collate | None, ranks: Ranks, key: str) -> loader.Reader | Stream:
+    if isinstance(dataset, IterableDataset):
+        return Stream(dataset, collate, ranks, key)
+    if isinstance(dataset, DataLoader) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise UsageError(
+            f"{key} is a {type(dataset).__name__}. Give a Dataset with __len__ and __getitem__, or an IterableDataset."
+        )
+    if len(dataset) == 0:
+        hint = "; null means no validation" if key == "data.val" else ""
+        raise UsageError(f"{key} has no samples. Check its source{hint}.")
+    return loader.Reader(dataset, collate)

@@ -1,0 +1,62 @@
+"""What a data option with a `_target_` hands to the engine, and two kinds of data set that it reads faster."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from trainer.loading.mixture_order import Share
+
+
+class BatchedDataset(Dataset[tuple[Tensor, Tensor]]):
+    """A data set that makes a whole batch at once, with no collation."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Inputs and targets for int64 `indices`, of shape (B,).
+
+        `seeds` holds one well-mixed uint64 per sample. A sample's augmentation depends on its own seed
+        alone, so that it is the same however the batch is split over micro-batches and ranks.
+        """
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        inputs, targets = self.batch(np.array([index]), np.zeros(1, np.uint64))
+        return inputs[0], targets[0]
+
+
+class RaggedDataset(Dataset[Any]):
+    """A data set whose samples are padded to the longest of their micro-batch."""
+
+    def lengths(self, indices: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+@dataclass
+class Splits:
+    """A training and a validation set, with what is known of them."""
+
+    train: Any
+    val: Any = None
+    # Model arguments that follow from the data. Text: vocab_size, block_size.
+    # Images: num_classes, in_channels, image_size.
+    sizes: dict[str, int] = field(default_factory=dict)
+    # Follows the content and not its path, so that a run resumes on a copy of its data.
+    fingerprint: str | None = None
+    description: str = ""
+    details: list[tuple[str, str]] = field(default_factory=list)  # further lines of the plan, each with its label
+    val_is_test: bool = False
+    class_names: list[str] | None = None
+    decode: Callable[[Sequence[int]], str] | None = None
+    # What using the trained model takes, as plain data that every checkpoint carries.
+    inference: dict[str, Any] = field(default_factory=dict)
+    # A mixture's further validation sets, by name, and the parts of `train` with their weights.
+    val_sets: dict[str, Any] = field(default_factory=dict)
+    shares: list[Share] = field(default_factory=list)

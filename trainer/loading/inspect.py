@@ -1,0 +1,154 @@
+"""What can be told of a user's data set by looking at it: a fingerprint, a model's sizes, its generators."""
+
+import hashlib
+import itertools
+import random
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+_FINGERPRINT_SAMPLES = 4
+_SCAN_BATCH = 256
+_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
+# The search for generators stops at these limits, so that a list of a million samples costs nothing.
+_ITEMS_SEARCHED = 100
+_OBJECTS_SEARCHED = 20_000
+
+
+class _Reader(Protocol):
+    dataset: Any
+
+    def fixed(self, indices: np.ndarray) -> Any:
+        """The batch of these samples, the same at every call."""
+
+
+def digest(value: Any) -> str:
+    """A hash of nested samples. Floats are rounded and thinned, because processors differ in their last bits."""
+    return hashlib.blake2b(b"".join(_parts(value)), digest_size=8).hexdigest()
+
+
+def _parts(value: Any, depth: int = 3) -> Iterator[bytes]:
+    if isinstance(value, np.ndarray | np.number) and value.dtype.kind in "fiub":
+        value = torch.tensor(np.array(value, dtype=np.float32 if value.dtype.kind == "f" else np.int64))
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        flat = value.detach().cpu().flatten()
+        if flat.is_floating_point():
+            flat = flat[torch.linspace(0, len(flat) - 1, min(len(flat), 64)).long().clamp(max=len(flat) - 1)]
+            flat = flat.bfloat16().float()
+        yield repr(tuple(value.shape)).encode() + flat.numpy().tobytes()
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _parts(item, depth)
+    elif hasattr(value, "tobytes") and not isinstance(value, np.ndarray):  # an image
+        yield value.tobytes()
+    elif depth and (hasattr(value, "__dict__") or is_dataclass(value)):
+        names = getattr(value, "__dict__", None) or getattr(value, "__dataclass_fields__", ())
+        yield from _parts([getattr(value, name) for name in names], depth - 1)
+    elif isinstance(value, float):
+        yield f"{value:.3g}".encode()
+    else:
+        yield repr(value if isinstance(value, str | bytes | int) else type(value).__name__).encode()
+
+
+def fingerprint(reader: _Reader) -> str:
+    size = len(reader.dataset)
+    if type(reader.dataset) is TensorDataset:
+        return f"{size} samples, {digest(reader.dataset.tensors)}"
+    indices = np.unique(np.linspace(0, size - 1, _FINGERPRINT_SAMPLES).astype(np.int64))
+    first, second = ([reader.fixed(indices[i : i + 1]) for i in range(len(indices))] for _ in range(2))
+    # A data set with a generator of its own differs each time: only its length can tell.
+    return f"{size} samples, {digest(first)}" if digest(first) == digest(second) else f"{size} samples"
+
+
+def pair(batch: Any) -> tuple[Tensor, Tensor] | None:
+    """The input and the target of a batch that has just those."""
+    if isinstance(batch, Mapping) and "labels" in batch and len(batch) > 1:
+        batch = (batch.get("input_ids", next(v for k, v in batch.items() if k != "labels")), batch["labels"])
+    if isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(item, Tensor) for item in batch):
+        return batch[0], batch[1]
+    return None
+
+
+def class_names(dataset: Any) -> list[str] | None:
+    classes = getattr(dataset, "classes", None)
+    return [str(name) for name in classes] if isinstance(classes, list) else None
+
+
+def infer_size(name: str, stated: Mapping[str, int], batch: Any, dataset: Any, readers: Sequence[_Reader]) -> Any:
+    """The model argument `name` as the data implies it, or None."""
+    if name in stated:
+        return stated[name]
+    if isinstance(value := getattr(dataset, name, None), int):
+        return value
+    if (tensors := pair(batch)) is None:
+        return None
+    inputs, targets = tensors
+    has_labels = not targets.is_floating_point()
+    is_text = has_labels and inputs.ndim == 2 and targets.ndim == 2 and not inputs.is_floating_point()
+
+    def labels() -> int | None:
+        for known in ("num_classes", "vocab_size"):
+            if isinstance(count := stated.get(known, getattr(dataset, known, None)), int):
+                return count
+        if (classes := getattr(dataset, "classes", None)) is not None:
+            return classes if isinstance(classes, int) else len(classes)
+        return max((_largest(reader, is_text) + 1 for reader in readers), default=None)
+
+    inferred = {
+        "vocab_size": lambda: labels() if is_text else None,
+        "block_size": lambda: inputs.shape[1] if is_text else None,
+        "num_classes": lambda: labels() if has_labels else None,
+        "in_features": lambda: inputs[0].numel(),
+        "out_features": lambda: labels() if has_labels else targets[0].numel(),
+        "in_channels": lambda: inputs.shape[1] if inputs.ndim > 2 else None,
+        "image_size": lambda: inputs.shape[-1] if inputs.ndim == 4 else None,
+    }
+    return inferred[name]() if name in inferred else None
+
+
+def _largest(reader: _Reader, inputs_too: bool) -> int:
+    largest, size = 0, len(reader.dataset)
+    for start in range(0, size, _SCAN_BATCH):
+        tensors = pair(reader.fixed(np.arange(start, min(start + _SCAN_BATCH, size))))
+        assert tensors is not None
+        largest = max(largest, *(int(tensor.max()) for tensor in tensors[0 if inputs_too else 1 :]))
+    return largest
+
+
+def own_generators(dataset: Any) -> list[str]:
+    """The random generators among a data set's attributes, as paths such as `dataset.transform.rng`.
+
+    Unlike the global ones, these are not seeded for each sample: every worker repeats the others' draws.
+    """
+    global_ones: list[Any] = [random.random, np.random.rand]
+    seen = {id(value): value for value in (dataset, torch.default_generator, *(f.__self__ for f in global_ones))}
+    found, queue = [], deque([("", dataset)])
+    while queue and len(seen) < _OBJECTS_SEARCHED:
+        path, value = queue.popleft()
+        for step, member in _members(value):
+            if id(member) not in seen and not isinstance(member, str | bytes | int | float | types.ModuleType | type):
+                seen[id(member)] = member
+                if isinstance(member, _GENERATORS):
+                    found.append(f"{path}{step}".lstrip("."))
+                else:
+                    queue.append((path + step, member))
+    return found
+
+
+def _members(value: Any) -> Iterator[tuple[str, Any]]:
+    """The items or the attributes of `value`, each with the step that leads to it. No property is run."""
+    if isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in itertools.islice(value.items(), _ITEMS_SEARCHED))
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value[:_ITEMS_SEARCHED]))
+    else:
+        if isinstance(value, torch.nn.Module):
+            yield from ((f".{name}", child) for name, child in value.named_children())
+        yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())

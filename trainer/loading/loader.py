@@ -1,0 +1,133 @@
+"""Reads a map-style data set: this rank's micro-batches of each update, and its part of the validation set."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from trainer.loading.datasets import BatchedDataset, RaggedDataset
+from trainer.loading.mixture_order import MixtureOrder
+from trainer.loading.order import MicroBatch, Order, micro_batch_slices, share
+from trainer.loading.seeding import GENERATORS, derive, mix
+from trainer.loading.workers import awaiting_worker_death, worker_options
+from trainer.plan.batch import BatchSplit
+from trainer.torch_internals import stop_loader_workers
+
+Collate = Callable[[list[Any]], Any]
+# Makes a micro-batch from: a reader of any rows of the effective batch, its own rows, the batch's size and position.
+Take = Callable[[Callable[[np.ndarray], Any], slice, int, int], Any]
+
+
+def take_own_rows(read: Callable[[np.ndarray], Any], rows: slice, size: int, position: int) -> Any:
+    return read(np.arange(rows.start, rows.stop))
+
+
+class Reader:
+    """Makes batches in which each sample's randomness comes from its own seed."""
+
+    def __init__(self, dataset: Any, collate: Collate | None) -> None:
+        self.dataset, self.collate = dataset, collate
+        self._seeded: list[Any] = []
+        self._unseeded: list[Any] = list(range(len(GENERATORS)))
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Any:
+        if isinstance(self.dataset, BatchedDataset):
+            batch = self.dataset.batch(indices, seeds)
+            return batch if self.collate is None else self.collate(list(zip(*batch, strict=True)))
+        if type(self.dataset) is TensorDataset and self.collate is None:
+            rows = torch.from_numpy(indices)
+            return [tensor[rows] for tensor in self.dataset.tensors]
+        # Seeding per sample can cost more than a small sample does, so a generator is seeded only once it
+        # has been seen to move. That batch is read again, which gives what seeding all along would have.
+        while True:
+            before = [GENERATORS[i][1]() for i in self._unseeded]
+            batch = (self.collate or default_collate)(self._samples(indices.tolist(), seeds.tolist()))
+            moved = [i for i, state in zip(self._unseeded, before, strict=True) if GENERATORS[i][1]() != state]
+            if not moved:
+                return batch
+            self._seeded += moved
+            self._unseeded = [i for i in self._unseeded if i not in moved]
+
+    def _samples(self, indices: list[int], seeds: list[int]) -> list[Any]:
+        if not self._seeded:
+            read_many = getattr(self.dataset, "__getitems__", None)
+            return read_many(indices) if read_many else [self.dataset[index] for index in indices]
+        samples = []
+        for index, seed in zip(indices, seeds, strict=True):
+            for i in self._seeded:
+                GENERATORS[i][0](seed)
+            samples.append(self.dataset[index])
+        return samples
+
+    def fixed(self, indices: np.ndarray) -> Any:
+        """Returns a batch that is the same whatever the run's seed."""
+        return self.read(indices, mix(indices, derive("fixed")))
+
+
+class _Updates(Dataset[Any]):
+    def __init__(self, reader: Reader, order: Order | MixtureOrder, batch: BatchSplit, rank: int, take: Take) -> None:
+        self.reader, self.order, self.batch, self.rank, self.take = reader, order, batch, rank, take
+
+    def __getitem__(self, position: int) -> list[MicroBatch]:
+        indices, seeds = self.order.batch(position)
+        mine, first = share(len(indices), self.rank, self.batch.ranks), position * self.batch.effective
+        slices, order = micro_batch_slices(mine, self.batch.grad_accum_for(len(indices))), np.arange(len(indices))
+        if slices[1:] and isinstance(self.reader.dataset, RaggedDataset):  # rows of like length need less padding
+            order[mine] = order[mine][np.argsort(-self.reader.dataset.lengths(indices[mine]), kind="stable")]
+            indices, seeds = indices[order], seeds[order]
+
+        def read(rows: np.ndarray) -> Any:
+            return self.reader.read(indices[rows], seeds[rows])
+
+        return [MicroBatch(self.take(read, rows, len(indices), position), first + order[rows]) for rows in slices]
+
+
+class _Fixed(Dataset[Any]):
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+
+    def __getitem__(self, indices: np.ndarray) -> MicroBatch:
+        return MicroBatch(self.reader.fixed(indices), indices)
+
+
+def training_batches(
+    reader: Reader,
+    order: Order | MixtureOrder,
+    position: int,
+    batch: BatchSplit,
+    rank: int,
+    take: Take = take_own_rows,
+    **workers: Any,
+) -> Iterator[list[MicroBatch]]:
+    """Yields this rank's micro-batches of each update from `position` on."""
+    return _load(_Updates(reader, order, batch, rank, take), itertools.count(position), **workers)
+
+
+def validation_batches(
+    reader: Reader, batch_size: int, max_samples: int | None, rank: int, ranks: int, **workers: Any
+) -> Iterator[MicroBatch]:
+    """Yields this rank's validation batches. The ranks take them in turn."""
+    total = len(reader.dataset)
+    chosen = min(total, max_samples or total)
+    # Evenly spaced, because the first samples of a sorted data set are all of one class.
+    starts = range(rank * batch_size, chosen, ranks * batch_size)
+    batches = (np.arange(start, min(start + batch_size, chosen)) * total // chosen for start in starts)
+    return _load(_Fixed(reader), batches, **workers)
+
+
+def _load(dataset: Dataset[Any], keys: Iterable[Any], workers: int, pin: bool) -> Iterator[Any]:
+    if workers == 0:
+        yield from (dataset[key] for key in keys)
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        batches = iter(DataLoader(dataset, sampler=keys, **worker_options(workers, pin)))
+    try:
+        with awaiting_worker_death(workers):
+            yield from batches
+    finally:
+        stop_loader_workers(batches)

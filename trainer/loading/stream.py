@@ -1,0 +1,246 @@
+"""Reads an IterableDataset, whether or not it shares itself out over the ranks."""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+
+from trainer.errors import RunError, UsageError
+from trainer.loading.inspect import digest
+from trainer.loading.loader import Collate, Take, take_own_rows
+from trainer.loading.order import MicroBatch, micro_batch_slices, share
+from trainer.loading.seeding import derive, seed_all
+from trainer.loading.workers import awaiting_worker_death, worker_options
+from trainer.parallel.ranks import Ranks
+from trainer.plan.batch import BatchSplit
+from trainer.torch_internals import stop_loader_workers
+
+_PEEK = 8
+
+
+class _Chunks(IterableDataset[list[Any]]):
+    """One epoch in lists of samples, each sample seeded. Resumes by the stream's state, else by replay."""
+
+    def __init__(self, stream: Any, size: int, key: int) -> None:
+        self.stream, self.size, self.key = stream, size, key
+        self._taken = 0
+        self._samples: Any = None
+        self._ended = False  # a stream may rewind its own state when it ends
+        self._saved: dict[str, Any] = {"taken": 0, "ended": False, "stream": None}
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        worker = get_worker_info()
+        key = derive(self.key, worker.id if worker else 0)
+        state = self._saved["stream"]
+        if state is not None and hasattr(self.stream, "load_state_dict"):
+            self.stream.load_state_dict(state)
+        self._ended = self._saved["ended"]
+        if self._ended:
+            return iter(())
+        seed_all(key - 1)
+        self._samples = iter(self.stream)
+        if state is not None and not hasattr(self.stream, "load_state_dict"):
+            self._samples.load_state_dict(state)
+        self._taken = 0 if state is None else self._saved["taken"]
+        samples = self._seeded(key)
+        for _ in itertools.islice(samples, self._saved["taken"] - self._taken):
+            pass
+        return iter(lambda: list(itertools.islice(samples, self.size)), [])
+
+    def _seeded(self, key: int) -> Iterator[Any]:
+        while True:
+            seed_all(key + self._taken)
+            try:
+                sample = next(self._samples)
+            except StopIteration:
+                self._ended = True
+                return
+            self._taken += 1
+            yield sample
+
+    def state_dict(self) -> dict[str, Any]:
+        owners = [owner for owner in (self.stream, self._samples) if hasattr(owner, "load_state_dict")]
+        state = copy.deepcopy(owners[0].state_dict()) if owners else None
+        return {"taken": self._taken, "ended": self._ended, "stream": state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state
+
+
+class Stream:
+    """An IterableDataset, and what its first samples show: whether each rank reads a shard of its own."""
+
+    def __init__(self, dataset: Any, collate: Collate | None, ranks: Ranks, key: str) -> None:
+        self.dataset, self.collate, self._ranks = dataset, collate or default_collate, ranks
+        self.first = self._peek()
+        firsts = ranks.all_gather(self.first)
+        self.first = next((samples for samples in firsts if samples), [])
+        if not self.first:
+            raise UsageError(f"{key} is a stream that yields no samples.")
+        # Where all ranks see the same samples, each must take only its slice of them.
+        self.is_split_by_rank = len({digest(samples) for samples in firsts}) > 1
+
+    def _peek(self) -> list[Any]:
+        try:
+            dataset = copy.deepcopy(self.dataset)
+        except Exception:  # it holds an open file, say: then it has to start anew on each iter()
+            dataset = self.dataset
+        return next(iter(_Chunks(dataset, _PEEK, derive("peek"))), [])
+
+    def check_workers(self, workers: int) -> None:
+        if workers < 2:
+            return
+        chunks = iter(DataLoader(_Chunks(self.dataset, _PEEK, 0), **worker_options(workers)))
+        with awaiting_worker_death(workers):
+            firsts = [digest(chunk) for chunk in itertools.islice(chunks, 2)]
+        stop_loader_workers(chunks)
+        if len(firsts) == 2 and firsts[0] == firsts[1]:
+            raise UsageError(
+                f"With hardware.workers={workers}, every worker yields the same samples of the stream. "
+                "Share it out by torch.utils.data.get_worker_info(), or set hardware.workers to 0 or 1."
+            )
+
+    def validation_batches(self, batch_size: int, max_samples: int | None) -> Iterator[MicroBatch]:
+        """The ranks take the batches in turn, unless each has its own shard."""
+        rank, ranks = self._ranks.rank, self._ranks.world_size
+        if self.is_split_by_rank and max_samples is not None:
+            max_samples = len(range(max_samples)[share(max_samples, rank, ranks)])
+        samples = itertools.islice(
+            itertools.chain.from_iterable(_Chunks(self.dataset, 1, derive("fixed"))), max_samples
+        )
+        for number, chunk in enumerate(iter(lambda: list(itertools.islice(samples, batch_size)), [])):
+            sample_ids = number * batch_size + np.arange(len(chunk))
+            if self.is_split_by_rank or number % ranks == rank:
+                yield MicroBatch(
+                    self.collate(chunk), sample_ids * ranks + rank if self.is_split_by_rank else sample_ids
+                )
+
+
+class StreamBatches:
+    """This rank's micro-batches of each update. A rank that runs dry sits out until all have; then an epoch starts."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        position: int,
+        batch: BatchSplit,
+        ranks: Ranks,
+        seed: int,
+        workers: int,
+        drop_last: bool,
+        take: Take = take_own_rows,
+    ) -> None:
+        self._stream, self._position, self._batch, self._ranks = stream, position, batch, ranks
+        self._seed, self._workers, self._drop_last, self._take = seed, workers, drop_last, take
+        self.epoch, self._dry, self._epoch_is_empty = 0, False, True
+        self._last, self._repeats = list[Any](), False
+        self._loader: Any = None
+        self._chunks: Any = None
+        self._saved: Any = None
+
+    def __iter__(self) -> "StreamBatches":
+        return self
+
+    def __next__(self) -> list[MicroBatch]:
+        if not self._repeats:
+            self._last, self._position = self._next_update(), self._position + 1
+        chunk, batch, ranks, self._repeats = self._last, self._batch, self._ranks, False
+        position = self._position - 1
+        first = position * batch.effective
+        if self._stream.is_split_by_rank:
+            first += share(batch.effective, ranks.rank, ranks.world_size).start
+            parts = micro_batch_slices(slice(0, len(chunk)), batch.grad_accum_for(len(chunk) * ranks.world_size))
+        else:
+            parts = micro_batch_slices(
+                share(len(chunk), ranks.rank, ranks.world_size), batch.grad_accum_for(len(chunk))
+            )
+
+        def read(rows: np.ndarray) -> Any:
+            return self._stream.collate([chunk[row] for row in rows])
+
+        return [
+            MicroBatch(self._take(read, rows, len(chunk), position), np.arange(first + rows.start, first + rows.stop))
+            for rows in parts
+        ]
+
+    def repeat_last(self, batch: BatchSplit) -> "StreamBatches":
+        """From now on the samples are cut as `batch` says, and those of the last update come once more."""
+        self._batch, self._repeats = batch, True
+        return self
+
+    def _next_update(self) -> list[Any]:
+        is_split_by_rank, ranks = self._stream.is_split_by_rank, self._ranks
+        while True:
+            chunk = self._next_chunk()
+            most = ranks.start_all_reduce_max([len(chunk)]) if is_split_by_rank else None
+            if chunk or (most and most()[0]):  # only a rank that has run dry waits for the answer
+                break
+            if self._epoch_is_empty:
+                raise RunError(
+                    f"The stream yields less than one batch of {self._batch.effective} in epoch {self.epoch + 1}. "
+                    "It must start anew on each iter(); or lower train.effective_batch_size or train.max_steps."
+                )
+            self.close()
+            self.epoch, self._dry, self._epoch_is_empty = self.epoch + 1, False, True
+        self._epoch_is_empty = False
+        return chunk
+
+    def _next_chunk(self) -> list[Any]:
+        while not self._dry:
+            with awaiting_worker_death(self._workers):
+                chunk: list[Any] = next(self._open() if self._chunks is None else self._chunks, [])
+            self._dry = not chunk
+            if self._stream.is_split_by_rank or not self._drop_last or len(chunk) == self._batch.effective:
+                return list(chunk)
+        return []
+
+    def _open(self) -> Any:
+        stream, size, rank = self._stream, self._batch.effective, 0
+        if stream.is_split_by_rank:
+            size, rank = len(range(size)[share(size, self._ranks.rank, self._ranks.world_size)]), self._ranks.rank
+        if hasattr(stream.dataset, "set_epoch"):
+            stream.dataset.set_epoch(self.epoch)
+        chunks = _Chunks(stream.dataset, size, derive("stream", self._seed, self.epoch, rank))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torchdata's own deprecations, which a user cannot act on
+            from torchdata.stateful_dataloader import StatefulDataLoader
+
+            self._loader = StatefulDataLoader(chunks, **worker_options(self._workers))
+            if self._saved is not None:
+                self._loader.load_state_dict(self._saved)
+            self._chunks, self._saved = iter(self._loader), None
+        return self._chunks
+
+    def close(self) -> None:
+        stop_loader_workers(self._chunks)
+        self._loader = self._chunks = None
+
+    def state_dict(self) -> dict[str, Any]:
+        loader = self._saved if self._loader is None or self._dry else self._loader.state_dict()
+        dataset = self._stream.dataset  # once dry, its state is what it carries into the next epoch
+        ended = dataset.state_dict() if self._dry and hasattr(dataset, "load_state_dict") else None
+        states = self._ranks.all_gather({"dry": self._dry, "loader": loader, "ended": ended})
+        return {
+            "epoch": self.epoch,
+            "workers": self._workers,
+            "ranks": states if self._stream.is_split_by_rank else states[:1],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """False if the state was saved with other ranks or workers: then the next epoch starts."""
+        readers, reader = (self._ranks.world_size, self._ranks.rank) if self._stream.is_split_by_rank else (1, 0)
+        if (state["workers"], len(state["ranks"])) != (self._workers, readers):
+            self.epoch = state["epoch"] + 1
+            return False
+        self.epoch, self._epoch_is_empty = state["epoch"], False
+        own = state["ranks"][reader]
+        self._dry, self._saved = own["dry"], own["loader"]
+        if own["ended"] is not None:
+            self._stream.dataset.load_state_dict(own["ended"])
+        if self._saved is not None:
+            self._open()
+        return True

@@ -1,0 +1,67 @@
+"""The processes in which torch's loaders read data: how they start, how they end, and what to say if one dies."""
+
+import contextlib
+import copy
+import re
+import sys
+import time
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.errors import RunError
+from trainer.stop import ignore_signals
+
+
+def worker_options(workers: int, pin: bool = False) -> dict[str, Any]:
+    """Returns the arguments of a loader whose data set gives finished batches."""
+    options: dict[str, Any] = {"num_workers": workers, "batch_size": None, "generator": torch.Generator()}
+    options |= {"pin_memory": pin, "collate_fn": _unexpanded if pin else _unchanged}
+    if workers:
+        options["worker_init_fn"] = _ignore_signals
+        options["multiprocessing_context"] = "fork" if sys.platform == "linux" else "spawn"
+    return options
+
+
+@contextlib.contextmanager
+def awaiting_worker_death(workers: int) -> Iterator[None]:
+    """A worker that dies while it hands over a batch breaks its connection just before torch reports the death."""
+    try:
+        yield
+    except (OSError, EOFError):
+        if workers:
+            time.sleep(1)  # torch's signal handler would raise in here
+        raise
+
+
+def explain_worker_death(error: Exception) -> Exception:
+    """Returns a RunError in place of torch's error for a loader worker that died, and any other as it is."""
+    death = re.match(r"DataLoader worker \(pid.*?\) (is killed by signal: [\w ]+|exited unexpectedly)", str(error))
+    if death is None:
+        return error
+    how = death[1].replace("is killed", "was killed")
+    return RunError(f"A loader worker {how}. If memory or /dev/shm ran out, lower hardware.workers.")
+
+
+def _unexpanded(item: Any) -> Any:
+    """Returns `item` with copies in place of its expanded tensors, which torch cannot pin."""
+    if isinstance(item, Tensor):
+        is_expanded = item.layout == torch.strided and not item.is_nested and 0 in item.stride()
+        return item.clone(memory_format=torch.contiguous_format) if is_expanded else item
+    if isinstance(item, MutableMapping):
+        item = copy.copy(item)
+        item.update({key: _unexpanded(value) for key, value in item.items()})
+    elif isinstance(item, list | tuple):
+        parts = [_unexpanded(part) for part in item]
+        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+    return item
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _ignore_signals(worker: int) -> None:
+    ignore_signals()

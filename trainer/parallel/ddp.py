@@ -1,0 +1,108 @@
+"""DDP: every rank holds the whole model, and torch's DistributedDataParallel averages the gradients."""
+
+import contextlib
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from trainer.config.schema import Hardware
+from trainer.optim.dtypes import DTYPES
+from trainer.optim.muon import MuonBase
+from trainer.parallel.device import Device
+from trainer.parallel.graph import parameters_reached_by
+from trainer.parallel.ranks import Ranks
+from trainer.parallel.strategy import Strategy
+
+
+@dataclass
+class _Wrapper:
+    """One phase's DistributedDataParallel."""
+
+    ddp: DistributedDataParallel
+    anchor: Tensor
+    parameters: list[Tensor]
+    overlaps: bool | None  # whether the all-reduce runs during the last backward pass. None until one update has shown
+
+
+class DDP(Strategy):
+    """Ranks may make different numbers of passes. They all-reduce once an update, during the last if they can."""
+
+    def __init__(self, ranks: Ranks, device: Device, hardware: Hardware) -> None:
+        super().__init__(ranks, device, hardware)
+        self._wrappers: dict[str, _Wrapper] = {}
+
+    def add_phase(self, phase: str, module: nn.Module) -> None:
+        anchored = _Anchored(module, self.device.torch)
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        ddp = DistributedDataParallel(
+            anchored,
+            # Also keeps DDP from regrouping its buckets after one update: a resumed run would add in another order.
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+            # Ranks make different numbers of passes, so the loop broadcasts the buffers itself.
+            **{"forward_sync_buffers" if renamed else "broadcast_buffers": False},  # type: ignore[arg-type]
+        )
+        if self.hardware.grad_dtype is not None:
+            ddp.register_comm_hook(DTYPES[self.hardware.grad_dtype], _all_reduce_in)
+        trained: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
+        self._wrappers[phase] = _Wrapper(ddp, anchored.anchor, trained, False if self.hardware.sync_batchnorm else None)
+
+    def prepare_optimizer(self, optimizer: Optimizer, label: str) -> None:
+        if isinstance(optimizer, MuonBase):
+            optimizer.distribute()
+
+    def begin(self, phase: str) -> None:
+        self._wrapper = self._wrappers[phase]
+        self._in_graph: set[Tensor] = set()
+        self._will_reduce = self._has_reduced = False
+        # For a parameter without a gradient here, DDP would wait for the GPU to learn whether another rank has one.
+        self._wrapper.anchor.backward()
+
+    def forward(self, *inputs: Any, is_last: bool) -> Any:
+        self._will_reduce = is_last and bool(self._wrapper.overlaps)
+        with contextlib.nullcontext() if self._will_reduce else self._wrapper.ddp.no_sync():
+            return self._wrapper.ddp(*inputs)
+
+    def backward(self, loss: Tensor, weight: float) -> None:
+        if weight or self.hardware.sync_batchnorm:  # BatchNorm's all-reduce needs every rank
+            if self._wrapper.overlaps is None:
+                self._in_graph |= parameters_reached_by(loss)
+            (loss * weight).backward()
+            self._has_reduced = self._will_reduce
+
+    def finish(self) -> None:
+        wrapper = self._wrapper
+        if wrapper.overlaps is None and self._in_graph:
+            # Reentrant checkpointing hides parameters from the graph. DDP would send their buckets too early.
+            wrapper.overlaps = all(p.grad is None or p in self._in_graph for p in wrapper.parameters)
+        if not self._has_reduced:
+            wrapper.ddp()[0].backward()
+        wrapper.anchor.grad = None
+
+
+class _Anchored(nn.Module):
+    """Adds a parameter that stays zero, and stands in for a loss that has no gradient or for a pass without inputs.
+
+    So a rank with no samples, or with nothing to count, still has a backward pass with which to join the all-reduce.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.module, self.anchor = module, nn.Parameter(torch.zeros((), device=device))
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        loss, *rest = self.module(*inputs) if inputs else [self.anchor.detach()]
+        return loss if loss.requires_grad else loss + self.anchor, *rest
+
+
+def _all_reduce_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """As torch's compression hooks, which refuse bf16 on a CPU."""
+    gradients = bucket.buffer()
+    summing = dist.all_reduce((gradients / dist.get_world_size()).to(dtype), async_op=True)
+    return summing.get_future().then(lambda summed: gradients.copy_(summed.value()[0]))

@@ -1,0 +1,129 @@
+"""A strategy is a way to share out an update. It says where the parameters lie, and makes the passes."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainer.config.schema import Hardware
+from trainer.parallel.blocks import Blocks
+from trainer.parallel.device import Device
+from trainer.parallel.ema_model import Averages, EmaModel
+from trainer.parallel.ranks import Ranks
+
+
+class Strategy:
+    """The strategy of a single process, and the interface that DDP and FSDP override.
+
+    All ranks call each method together. The exceptions are `forward` and `backward`: between `begin` and `finish`,
+    each rank calls them as often as `passes` has told it. After `finish`, it has the mean of all ranks' gradients.
+    """
+
+    shards = 1  # the ranks over which one copy of the model is spread
+    uses_blocks = False  # whether `distribute` needs the model's blocks
+    allows_overlap = True  # whether a rank may start all-reduces of its own before its last backward pass
+
+    def __init__(self, ranks: Ranks, device: Device, hardware: Hardware) -> None:
+        self.ranks, self.device, self.hardware = ranks, device, hardware
+        self.notes: list[str] = []  # for the printed plan
+        self._modules: dict[str, nn.Module] = {}  # by phase
+
+    # Building
+
+    def build_model(self, build: Callable[[], nn.Module], supports_sharded_init: bool) -> nn.Module:
+        """Returns what `build` makes."""
+        return build()
+
+    def adopt_model(self, model: nn.Module) -> nn.Module:
+        """Returns the module to train for one that was given to `trainer.fit`: that one, or else a copy."""
+        return model
+
+    def distribute(
+        self, module: nn.Module, blocks: Blocks, unregistered: Iterable[Tensor], ema_of: nn.Module | None
+    ) -> None:
+        """Puts the parameters of `module` where they lie in training.
+
+        `unregistered` are those that the user's code holds as plain attributes of an object that is no module.
+        `ema_of` is the part of `module` for which `ema_model` will be called, if any.
+        """
+        module.to(self.device.torch)
+
+    def add_phase(self, phase: str, module: nn.Module) -> None:
+        """Prepares to train those parameters of `module` that require gradients now."""
+        self._modules[phase] = module
+
+    def check_can_retry(self) -> None:
+        """Refuses to go on if an update cannot `begin` again after running out of memory."""
+
+    def prepare_optimizer(self, optimizer: Optimizer, label: str) -> None:
+        """Fits an optimizer to this strategy, or refuses it. `label` names it in messages."""
+
+    def ema_model(self, model: nn.Module, ema: Averages) -> EmaModel:
+        return EmaModel(model, ema)
+
+    # One update
+
+    def begin(self, phase: str) -> None:
+        """Starts an update of `phase`, or starts it again after `any_rank_failed`."""
+        self._module = self._modules[phase]
+
+    def passes(self, micro_batches: int) -> int:
+        """Returns how many passes a rank with so many micro-batches must make. The rest have weight zero."""
+        return micro_batches
+
+    def forward(self, *inputs: Any, is_last: bool) -> Any:
+        """Calls the module, which returns its loss first. After `is_last`, the gradients' all-reduce may start."""
+        return self._module(*inputs)
+
+    def can_backward(self, loss: Tensor) -> bool:
+        """Whether `backward` can take this loss. If not, the rank must make another pass in its stead."""
+        return True
+
+    def backward(self, loss: Tensor, weight: float) -> None:
+        """Adds the gradient of `weight × loss`. A loss of weight zero may be NaN."""
+        if weight and loss.requires_grad:
+            (loss * weight).backward()
+
+    def finish(self) -> None:
+        """Completes the all-reduce of the gradients."""
+
+    def any_rank_failed(self, failed_here: bool) -> bool:
+        """Asked before `finish`, if no pass was marked as the last."""
+        return bool(self.ranks.all_reduce_max([failed_here])[0])
+
+    def start_all_reduce(self, values: Sequence[Any]) -> Callable[[], Sequence[Any]]:
+        """Starts summing numbers or scalar tensors over the ranks. The result gives the sums when it is called."""
+        if self.ranks.world_size == 1:
+            return lambda: values
+        zero = torch.zeros((), device=self.device.torch)
+        wait = self.ranks.start_all_reduce_sum(torch.stack([zero + value for value in values]).float())
+        return lambda: wait().unbind()
+
+    # The parameters, between updates
+
+    def local(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Returns what this rank holds of tensors that are laid out like parameters."""
+        return tensors
+
+    def norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Returns the global L2 norm of tensors that are laid out like parameters."""
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors))))
+
+    def sync_replicas(self, parameters: Iterable[Tensor]) -> None:
+        """Makes all copies of the parameters equal to the first."""
+        self.ranks.broadcast_tensors(parameters)
+
+    def inference(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, each rank may call the model as often as it likes, or not at all, but not train it."""
+        return contextlib.nullcontext()
+
+    def guard(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, code that takes one rank's part of a parameter for the whole gets an error."""
+        return contextlib.nullcontext()
+
+    def new_checkpoint_group(self) -> Any:
+        """Returns a process group in which all ranks save together, or None if rank 0 has the whole state."""
+        return None

@@ -1,0 +1,1 @@
+"""The run folder, its checkpoints, and what resuming from one may change."""

@@ -1,0 +1,61 @@
+"""How the config of a resumed run differs from the saved one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer import secrets
+from trainer.config.instantiate import locate
+from trainer.config.layers import flatten
+from trainer.config.roles import role_of
+from trainer.config.schema import Config, Role
+from trainer.errors import UsageError
+from trainer.secrets import redact
+
+START_ANEW = "start a new run from its weights with train.init_from."
+
+
+class Changes:
+    """The keys in which a config differs from a saved one. `values` has the old and the new value of each."""
+
+    def __init__(self, saved: Mapping[str, Any], config: Config) -> None:
+        self._saved, self._config = saved, config
+        old, new = (
+            {key: value for key, value in flatten(redact(values)) if value != {}}
+            for values in (self._saved, config.model_dump())
+        )
+        pairs = {key: (old.get(key), new.get(key)) for key in old | new}
+        compared = (key for key in pairs if role_of(key) not in (Role.COMMAND, Role.START))
+        self.values = {key: pairs[key] for key in compared if secrets.differ(*pairs[key])}
+
+    def of(self, *roles: Role) -> list[str]:
+        """The changed keys that have one of these roles."""
+        return [key for key in self.values if role_of(key) in roles]
+
+    def refuse(self, keys: Sequence[str], reason: str = "this setting cannot change on resume") -> None:
+        """Raises for the first of `keys`, if there is one."""
+        if keys:
+            raise UsageError(
+                f"Cannot resume with a changed {self._show(keys[0])}: {reason}. Leave it as it was, or {START_ANEW}"
+            )
+
+    def of_objective(self) -> list[str]:
+        """The changed keys after which a new score cannot be compared with the best so far."""
+        goal, hooks = self._config.eval, self._config.hooks
+        names = goal.metric.split("/")[1:]
+        prefixes = [f"{table}.{name}." for table in ("eval.metrics", "data.val_sets") for name in names]
+        if "loss" not in names and not goal.metrics.keys() & names:  # it may be what a hook returns
+            kept = {f"hooks.{name}": hooks[name] for name in hooks if name in self._saved["hooks"]}
+            prefixes += [f"{key}." for key, node in kept.items() if hasattr(locate(node, key), "after_evaluation")]
+        if 1 in self.values.get("task.class_axis", ()):  # the loss may have been over the last axis
+            prefixes.append("task.class_axis.")
+        prefixes += ["eval.metric.", "eval.mode.", "eval.max_samples."]
+        return [key for key in self.values if f"{key}.".startswith(tuple(prefixes))]
+
+    def describe(self) -> list[str]:
+        """A line for each change."""
+        hidden = ("scheduler.",) if "choices.scheduler" in self.values else ()
+        return [f"changed {self._show(key)}" for key in self.values if not key.startswith(hidden)]
+
+    def _show(self, key: str) -> str:
+        old, new = ("null" if value is None else value for value in self.values[key])
+        return f"{key.removeprefix('choices.')}: {old} → {new}"

@@ -1,0 +1,142 @@
+"""Reads the checkpoint that a run goes on from, on all ranks, and judges what has changed since."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trainer import secrets
+from trainer.config.instantiate import is_curve
+from trainer.config.schema import Config, Role
+from trainer.errors import UsageError
+from trainer.parallel.ranks import Ranks
+from trainer.storage import checkpoint
+from trainer.storage.changes import START_ANEW, Changes
+from trainer.storage.resume import Start
+from trainer.storage.run_folder import RunFolder, is_run_folder
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """The checkpoint that a run goes on from, and the checks that have to wait for the data."""
+
+    path: Path
+    state: dict[str, Any]
+    changes: Changes
+    in_place: bool
+    eval_only: bool
+    best: dict[str, float] | None  # what this folder's best checkpoint scored, which may be newer than `state`
+    damaged: list[Path]  # to be set aside
+    was_finished: bool  # the run goes on in place, and its summary says finished
+
+    def check_data(self, fingerprint: str, option: str | None) -> None:
+        """Refuses data that is not what the run was trained on."""
+        if fingerprint != self.state["data_fingerprint"]:
+            raise UsageError(
+                f"Cannot resume: the data set (data={option}) has changed. Its fingerprint was "
+                f"'{self.state['data_fingerprint']}' and is '{fingerprint}'. Restore it, or {START_ANEW}"
+            )
+
+    def check_length(self, max_steps: int) -> None:
+        """Refuses a run that has no update left for what is asked of it."""
+        step = self.state["step"]
+        if self.eval_only or step < max_steps:
+            return
+        if step > max_steps or not self.in_place:
+            raise UsageError(
+                f"{self.path} is at step {step}, and the run ends at {max_steps}. Raise train.max_steps to go on."
+            )
+        served = ("train.max_", "eval.metrics.", "eval.predictions") if self.changes.of(Role.TEST) else ("train.max_",)
+        for key in self.changes.of(Role.SCHEDULE, Role.TRAINING, Role.OUTPUT):
+            if not key.startswith(served):
+                hint = ", or add eval.only=true" if key.startswith(("eval.", "data.", "hooks.")) else ""
+                raise UsageError(
+                    f"{key} has no effect: the run has done its {step} updates. Raise train.max_steps too{hint}."
+                )
+
+    def found_batch_size(self, config: Config) -> int | None:
+        """The micro-batch that `train.batch_size=auto` had come to, unless the hardware or that key has changed."""
+        has_changed = any(key.startswith(("hardware.", "train.batch_size")) for key in self.changes.values)
+        return self.state["micro_batch_size"] if config.train.batch_size == "auto" and not has_changed else None
+
+    def changed_settings(self, optimizer_key: str) -> list[str]:
+        """The settings of an optimizer's groups that were typed anew, and so go over the saved ones."""
+        prefix = f"{optimizer_key}."
+        return [key.removeprefix(prefix) for key in self.changes.of(Role.TRAINING) if key.startswith(prefix)]
+
+
+def reopen(start: Start, ranks: Ranks) -> tuple[Start, Resumption | None]:
+    """Reads the checkpoint, if there is one. Returns `start` with the config and the notes that follow from it."""
+    config, source = start.config, start.source
+    secrets.remember(config.model_dump())
+    if source is None:
+        return start, None
+    path, saved, damaged = None, None, list[Path]()
+    if ranks.rank == 0 and is_run_folder(source):
+        path, saved, damaged = checkpoint.newest_whole(RunFolder(source))
+    elif ranks.rank == 0:
+        path, saved = source, checkpoint.load_run_state(source)
+    if (path := ranks.broadcast(path)) is None:
+        if config.eval.only:
+            raise UsageError(f"{source} has no checkpoint to evaluate.")
+        note = "the run has no checkpoint yet, so it starts again from step 0"
+        return replace(start, notes=[*start.notes, note]), None
+    saved = saved or checkpoint.load_run_state(path, verify=False)
+    for part in set(saved["unsaved"]) - {"stream"}:
+        raise UsageError(f"{path} lacks the state of the {part}. You can {START_ANEW}")
+
+    changes = Changes(saved["config"], config)
+    changes.refuse(changes.of(Role.FIXED))
+    derived = _judge_schedules(changes, saved, config, start.in_place)
+    notes = [*start.notes, *(f"passed over {file.name}, which is damaged" for file in damaged)]
+    if ranks.world_size != saved["world_size"]:
+        notes.append(f"saved on {saved['world_size']} rank(s): the effective batch is kept")
+        if config.train.grad_accum and "train.grad_accum" not in changes.values:
+            size = config.train.batch_size or saved["micro_batch_size"]
+            derived |= {"train.batch_size": size, "train.grad_accum": None}
+    verb = "evaluating" if config.eval.only else "resuming from" if start.in_place else "branching from"
+    notes += [f"{verb} {path} at step {saved['step']}", *changes.describe()]
+
+    best, was_finished = None, False
+    if start.in_place and ranks.rank == 0:
+        best = _best_so_far(source, saved, config, notes, damaged)
+        was_finished = RunFolder(source).summary().get("status") == "finished"
+    best, was_finished = ranks.broadcast((best, was_finished))
+    resumption = Resumption(path, saved, changes, start.in_place, config.eval.only, best, damaged, was_finished)
+    return replace(start, config=config.with_values(derived), notes=notes), resumption
+
+
+def _judge_schedules(changes: Changes, saved: Mapping[str, Any], config: Config, in_place: bool) -> dict[str, Any]:
+    """Refuses what a schedule cannot follow. Returns the keys by which a branch's new schedule decays from here."""
+    before, now = saved["config"], config.model_dump()
+    owners = {"": (before, now)} | {f"phases.{n}.": (before["phases"][n], now["phases"][n]) for n in config.phases}
+    derived = {}
+    for prefix, sections in owners.items():
+        old, new = (section["scheduler"] or {} for section in sections)
+        if not all(is_curve(node) for node in (old, new) if node):
+            own = ("train.", "lr_scaling.", f"{prefix}optimizer.", f"{prefix}scheduler.", f"{prefix}choices.")
+            reason = "torch's schedulers keep their own state, so learning rate, length and schedule are fixed"
+            changes.refuse([key for key in changes.of(Role.SCHEDULE) if key.startswith(own)], reason)
+        if not in_place and new.get("_target_") != old.get("_target_") and new.get("decay_start_steps", 0) is None:
+            derived[f"{prefix}scheduler.decay_start_steps"] = saved["step"]
+    return derived
+
+
+def _best_so_far(
+    folder: Path, saved: Mapping[str, Any], config: Config, notes: list[str], damaged: list[Path]
+) -> dict[str, float] | None:
+    """The scores of the best checkpoint. Where they are lost or no longer comparable, `notes` gets the reason."""
+    if (path := RunFolder(folder).best_checkpoint()) is None:
+        cause = "the best checkpoint is missing" if saved["progress"]["best"] else None
+    else:
+        try:
+            best = checkpoint.load_run_state(path)
+            if not (keys := Changes(best["config"], config).of_objective()):
+                return best["progress"]["best"]
+            cause = f"{keys[0]} has changed"
+        except checkpoint.Damaged:
+            cause = f"{path.name} is damaged"
+            damaged.append(path)
+    if cause:
+        notes.append(f"the best score is reset, as {cause}: the next evaluation is the best so far")
+    return None

@@ -1,0 +1,220 @@
+"""The run folder: its file names, its lock, and writes that are never half there. Imports no torch."""
+
+import contextlib
+import json
+import math
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+import yaml
+
+from trainer.errors import UsageError
+from trainer.files import disk_errors, make_unique, read_error, read_file, sync_folder, write_atomically
+from trainer.secrets import redact
+from trainer.storage import migrate
+
+_CHECKPOINTS = "checkpoints"
+SHARD_INDEX = "index.pt"  # in a sharded checkpoint, which is a folder
+# A folder cannot replace another in one move, so the old one steps aside first, under the last of these names.
+_BEST = ("best.pt", "best", ".best.replaced")
+
+
+class RunFolder:
+    """One run's files. Anyone may read them; whoever writes holds the `lock`."""
+
+    CONFIG, OVERRIDES, SUMMARY, METRICS = "config.yaml", "overrides.yaml", "summary.json", "metrics.jsonl"
+    RECORDS = (CONFIG, OVERRIDES, SUMMARY, METRICS)
+    LOCK, ERROR = ".lock", "error.txt"
+    SUBFOLDERS = (_CHECKPOINTS, "media", "predictions", "profile", "tensorboard", "wandb")
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def containing(cls, checkpoint: Path) -> "RunFolder | None":
+        """The folder of the run that wrote `checkpoint`, if it still lies there."""
+        return cls(checkpoint.parent.parent) if checkpoint.parent.name == _CHECKPOINTS else None
+
+    # Reading. A file that is missing or damaged reads as empty.
+
+    def holds_run(self) -> bool:
+        return any((self.path / name).exists() for name in (*self.RECORDS, _CHECKPOINTS))
+
+    def config(self) -> dict[str, Any]:
+        config = read_file(self.path / self.CONFIG)
+        return migrate.config(config) if isinstance(config, dict) and "choices" in config else {}
+
+    def overrides(self) -> list[str] | None:
+        """None if there is no record of them."""
+        overrides: list[str] | None = redact(read_file(self.path / self.OVERRIDES))
+        return overrides
+
+    def summary(self) -> dict[str, Any]:
+        return read_file(self.path / self.SUMMARY) or {}
+
+    def step_checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        names = (path.name for path in self._checkpoint_files())
+        found = (re.fullmatch(r"step_(\d+)(\.pt)?|\.step_(\d+)\.replaced", name) for name in names)
+        ordered = sorted((int(match[1] or match[3]), not match[3], match[0]) for match in found if match)
+        return [self.path / _CHECKPOINTS / name for *_, name in ordered]
+
+    def best_checkpoint(self) -> Path | None:
+        """If a kill has left two, it is the later."""
+        found = [path for path in self._checkpoint_files() if path.name in _BEST]
+        return max(found, key=lambda path: (path.name != _BEST[-1], path.stat().st_mtime_ns), default=None)
+
+    def has_checkpoint(self) -> bool:
+        return bool(self.step_checkpoints() or self.best_checkpoint())
+
+    def _checkpoint_files(self) -> list[Path]:
+        try:
+            return list((self.path / _CHECKPOINTS).iterdir())  # glob would take an unreadable folder for an empty one
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise read_error(self.path / _CHECKPOINTS, error) from None
+
+    # Claiming
+
+    def refuse_overwrite(self) -> None:
+        if self.holds_run():
+            raise UsageError(
+                f"{self.path} already holds a run. Continue it with resume=auto, or choose another folder."
+            )
+
+    @contextlib.contextmanager
+    def lock(self, numbered: bool = False) -> Iterator["RunFolder"]:
+        """Makes the folder, if `numbered` under a name that is not taken, and keeps other processes from writing it.
+
+        The lock dies with its process, so a killed run leaves nothing to clean up.
+        """
+        try:
+            self.path = make_unique(self.path) if numbered else self.path
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / self.LOCK).touch()
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to the run folder {self.path}: {error.strerror}. Set hydra.run.dir."
+            ) from None
+        # filelock's other kind of lock would outlive a killed run.
+        lock = filelock.FileLock(self.path / self.LOCK, blocking=False, fallback_to_soft=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"{self.path} is in use by another process. Stop that one first.") from None
+        except (OSError, NotImplementedError):
+            pass  # a file system without locks
+        try:
+            yield self
+        finally:
+            lock.release()
+
+    # Writing records
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        self._write_yaml(self.CONFIG, config)
+
+    def write_overrides(self, overrides: list[str]) -> None:
+        self._write_yaml(self.OVERRIDES, overrides)
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        with self._writing(self.SUMMARY) as file:
+            file.write(json.dumps(strict_json(redact(summary)), indent=2, allow_nan=False).encode() + b"\n")
+
+    def write_error(self, text: str | None) -> None:
+        """None removes the error of an earlier attempt."""
+        with disk_errors(path := self.path / self.ERROR):
+            path.unlink(missing_ok=True) if text is None else path.write_text(text + "\n", encoding="utf-8")
+
+    def writing_media(self, step: int, name: str, suffix: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """Whatever the name, the file lies in media/."""
+        stem = re.sub(r"[^\w-]", "_", name)[:60]
+        return self._writing(f"media/{stem}_{step:08d}.{suffix}")
+
+    def writing_predictions(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        return self._writing(f"predictions/{name}.safetensors")
+
+    def _write_yaml(self, name: str, content: Any) -> None:
+        with self._writing(name) as file:
+            file.write(yaml.safe_dump(redact(content), sort_keys=False, allow_unicode=True).encode())
+
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[IO[bytes]]:
+        with disk_errors(path := self.path / name):
+            path.parent.mkdir(exist_ok=True)
+            with write_atomically(path) as file:
+                yield file
+
+    # Writing checkpoints
+
+    def checkpoint_path(self, step: int | None, is_sharded: bool) -> Path:
+        """Of that step's checkpoint, or for None of the best."""
+        name = "best" if step is None else f"step_{step:08d}"
+        return self.path / _CHECKPOINTS / (name if is_sharded else f"{name}.pt")
+
+    def partial_path(self, checkpoint: Path, step: int) -> Path:
+        """Where the ranks write a sharded checkpoint until it is whole."""
+        return checkpoint.with_name(f".{checkpoint.name}.{step}.partial")
+
+    def commit_folder(self, partial: Path, checkpoint: Path) -> None:
+        if checkpoint.exists():
+            _erase(replaced := checkpoint.with_name(f".{checkpoint.name}.replaced"))
+            checkpoint.replace(replaced)
+        partial.replace(checkpoint)
+        sync_folder(checkpoint.parent)
+
+    def remove_superseded(self, checkpoint: Path) -> None:
+        """Removes what `checkpoint` has replaced: the same one as a file or as a folder, or set aside."""
+        name = checkpoint.stem
+        for other in self._checkpoint_files():
+            if other != checkpoint and other.name in (name, f"{name}.pt", f".{name}.replaced"):
+                _remove(other)
+
+    def prune(self, keep: int) -> None:
+        for old in self.step_checkpoints()[:-keep]:
+            _remove(old)
+
+    def tidy(self, damaged: list[Path]) -> None:
+        """Removes what a killed writer left, and sets the `damaged` checkpoints aside."""
+        for path in self._checkpoint_files():
+            if path.match(".*.partial"):
+                _erase(path)
+            elif path in damaged:
+                _erase(path.with_suffix(".damaged"))
+                path.replace(path.with_suffix(".damaged"))
+        for aside in [path for path in self._checkpoint_files() if path.match(".*.replaced")]:
+            path = aside.with_name(aside.stem[1:])
+            _remove(aside) if path.exists() or path.with_suffix(".pt").exists() else aside.replace(path)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` names one checkpoint, and not a run folder."""
+    is_missing_one = not path.exists() and path.parent.name == _CHECKPOINTS
+    return path.suffix == ".pt" or (path / SHARD_INDEX).is_file() or is_missing_one
+
+
+def is_run_folder(path: Path) -> bool:
+    return path.is_dir() and not (path / SHARD_INDEX).is_file()
+
+
+def strict_json(value: Any) -> Any:
+    """`value` with null for each number that JSON has no word for."""
+    if isinstance(value, Mapping):
+        return {key: strict_json(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _erase(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def _remove(checkpoint: Path) -> None:
+    """At once, as seen by a run that resumes after a kill."""
+    _erase(checkpoint.replace(checkpoint.with_name(".removed.partial")))

@@ -1,0 +1,118 @@
+"""Weights alone: read from a run, a checkpoint or a safetensors file, put into a module, and exported."""
+
+import collections
+import contextlib
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from trainer.errors import UsageError
+from trainer.files import read_error, write_atomically
+from trainer.storage import checkpoint
+from trainer.storage.run_folder import RunFolder, is_run_folder
+from trainer.storage.shards import materialize, materialize_all
+from trainer.storage.snapshot import revived
+from trainer.torch_internals import copy_layer_versions
+
+_log = logging.getLogger(__name__)
+
+
+def read_checkpoint(path: Path) -> tuple[Path, dict[str, Any]]:
+    """The checkpoint `path`, or the newest whole one of the run folder `path`, and its content."""
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Give a run folder or a checkpoint.")
+    if not is_run_folder(path):
+        return path, checkpoint.load_run_state(path)
+    newest, state, damaged = checkpoint.newest_whole(RunFolder(path))
+    if newest is None or state is None:
+        raise UsageError(f"{path} has no checkpoints. Give a run folder or a checkpoint.")
+    for file in damaged:
+        _log.warning("Passed over %s, which is damaged, for %s", file, newest.name)
+    return newest, state
+
+
+def read_weights(path: Path) -> tuple[Path, dict[str, Any]]:
+    """As `read_checkpoint`, or a safetensors file or a saved `state_dict`. The dict has at least `model`."""
+    if not path.is_file():
+        return read_checkpoint(path)
+    if path.suffix == ".safetensors":
+        try:
+            return path, {"model": safetensors.torch.load_file(path)}
+        except safetensors.SafetensorError as error:
+            raise UsageError(f"{path} is damaged or is no safetensors file ({error}).") from None
+        except OSError as error:
+            raise read_error(path, error) from None
+    state = checkpoint.load(path)
+    return path, state if isinstance(state.get("model"), Mapping) else {"model": state}
+
+
+def model_weights(state: Mapping[str, Any], path: Path, ema: bool) -> Mapping[str, Any]:
+    """The model's `state_dict` in a checkpoint, as trained or averaged."""
+    if (weights := state.get("ema" if ema else "model")) is None:
+        cause = "EMA weights: the run had no train.ema_decay. Leave ema out" if ema else "state of the model"
+        raise UsageError(f"{path} has no {cause}.")
+    return materialize_all(weights)
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Any], source: str, same_model: bool = True) -> None:
+    """Loads strictly, except that tied weights may be there under one of their names only.
+
+    A buffer takes the shape that training gave it. Unless the weights are of the `same_model`, only a placeholder does.
+    """
+    _shape_buffers(module, weights, same_model)
+    own = module.state_dict(keep_vars=True)
+    by_tensor = {id(own[name]): value for name, value in weights.items() if isinstance(own.get(name), Tensor)}
+    tied = {name: by_tensor[id(value)] for name, value in own.items() if id(value) in by_tensor}
+    named = revived(tied | dict(weights)).items()
+    state: Any = collections.OrderedDict((name, materialize(value, own.get(name))) for name, value in named)
+    copy_layer_versions(own, state)  # a file without them is taken to be of today's
+    copy_layer_versions(weights, state)
+    try:
+        missing, unexpected = module.load_state_dict(state, strict=False)
+        problems = [f"it lacks {name}" for name in missing] + [f"the model has no {name}" for name in unexpected]
+    except RuntimeError as error:
+        problems = [
+            f"{name} has shape {tuple(state[name].shape)} there and {tuple(value.shape)} here"
+            for name, value in own.items()
+            if isinstance(state.get(name), Tensor) and not is_lazy(value) and value.shape != state[name].shape
+        ] or [" ".join(str(error).split())]
+    if problems:
+        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+        raise UsageError(f"{source} does not fit the model: {problems[0]}{more}. Use the model that it was saved from.")
+
+
+def _shape_buffers(module: nn.Module, weights: Mapping[str, Any], same_model: bool) -> None:
+    device = next((p.device for p in module.parameters()), None)
+    for name, saved in weights.items():
+        with contextlib.suppress(AttributeError):  # not a buffer
+            buffer: Tensor | None = module.get_buffer(name)
+            owner, _, attribute = name.rpartition(".")
+            layer = module.get_submodule(owner)
+            if buffer is None:
+                if getattr(layer, "track_running_stats", True):  # else a norm layer is meant to have none
+                    setattr(layer, attribute, torch.empty_like(saved, device=device))
+            elif not is_lazy(buffer) and buffer.shape != saved.shape and (same_model or buffer.numel() <= 1):
+                setattr(layer, attribute, torch.empty_like(saved, device=buffer.device))
+
+
+def export(source: Path, out: Path, ema: bool) -> str:
+    """Writes the weights as safetensors, and returns a line that says so."""
+    if out.suffix != ".safetensors":
+        raise UsageError(f"{out} must end in .safetensors, so that no checkpoint is written over by a slip.")
+    path, state = read_weights(source)
+    weights = model_weights(state, path, ema)
+    # Tied weights are written under each name, so that a strict load finds them all.
+    tensors = {name: value.contiguous().clone() for name, value in weights.items() if isinstance(value, Tensor)}
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with write_atomically(out) as file:
+            file.write(safetensors.torch.save(tensors, {"format": "pt"}))
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror}.") from None
+    return f"Wrote {len(tensors)} tensors{' (EMA)' if ema else ''} from {path} to {out}"

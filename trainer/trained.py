@@ -1,0 +1,86 @@
+"""What a run gives back: the trained model, and what is needed to use it."""
+
+import contextlib
+import logging
+import random
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainer.config.instantiate import instantiate, without_pretrained
+from trainer.errors import UsageError
+from trainer.secrets import what_is_withheld
+from trainer.storage.stored_config import map_texts, restored, unsafe_targets
+from trainer.storage.weights import load_weights, model_weights
+
+if TYPE_CHECKING:
+    from trainer.data.text.tokenizers import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+class Info(dict[str, Any]):
+    """What using a trained model takes, as plain data. Asking for a key that is not there raises `UsageError`."""
+
+    def __init__(self, path: Path, state: Mapping[str, Any]) -> None:
+        super().__init__({"class_names": state["class_names"]} if state["class_names"] else {})
+        self.update(state["inference"])
+        self._path = path
+
+    def __missing__(self, key: str) -> NoReturn:
+        what = "alphabet (the character table)" if key == "alphabet" else key
+        raise UsageError(
+            f"{self._path} has no {what}; it has {', '.join(self) or 'nothing about its data'}. Either the run's data "
+            "gives none, or release 0.1 wrote the file: then resume the run for one more update, which saves it."
+        )
+
+    def tokenizer(self) -> "Tokenizer":
+        """The run's tokenizer, with `encode_prompt(text)` and `decode(ids)`."""
+        from trainer.data.text.tokenizers import stored_tokenizer
+
+        return stored_tokenizer(self)
+
+
+def trained_model(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
+    """Builds the model of the checkpoint `state`, which was read from `path`, and gives it its weights."""
+    node, weights = restored(state["config"])["model"], model_weights(state, path, ema)
+    by_hand = f"model.load_state_dict(torch.load({str(path)!r})[{'ema' if ema else 'model'!r}])"
+    if path.is_dir():  # torch.load reads no folder
+        export = f"trainer-export {shlex.quote(str(path))} weights.safetensors{' --ema' if ema else ''}"
+        by_hand = f"model.load_state_dict(safetensors.torch.load_file('weights.safetensors')), after `{export}`"
+    if "_target_" not in node:
+        raise UsageError(
+            f"This run's model, a {node.get('given')}, was given to trainer.fit as an object, so only its weights "
+            f"are saved. Build it as you did then, and call {by_hand}."
+        )
+    with _own_random_state():  # importing the model's code may draw too
+        for target in unsafe_targets(node):
+            raise UsageError(f"The config in {path} would call {target}. Build the model yourself, and call {by_hand}.")
+        with torch.device("cpu"):
+            model = instantiate(map_texts(_none_if_withheld, without_pretrained(node, True), "model"), "model")
+        load_weights(model.cpu(), weights, str(path))
+    return model.eval()
+
+
+def _none_if_withheld(key: str, text: str) -> str | None:
+    """A credential has mostly served to fetch weights, which are here now."""
+    if what_is_withheld(text) is None:
+        return text
+    _log.warning("%s is a credential that is not at hand, so the model is built with None for it", key)
+    return None
+
+
+@contextlib.contextmanager
+def _own_random_state() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
