@@ -131,7 +131,7 @@ def test_a_hold_and_phases_of_no_length():
     ("name", "keys", "message"),
     [
         ("myle", {"warmup_steps": 0}, "1 or more"),
-        ("cosine", {"start_lr": 2}, "start_lr=2 is above the peak rate 1"),
+        ("cosine", {"start_lr": 2}, "start_lr=2 is above the peak learning rate 1"),
         ("cosine", {"warmup_steps": -1}, "warmup_steps=-1"),
         ("cosine", {"warmup_steps": 1, "warmup_ratio": 0.1}, "alternatives"),
         ("cosine", {"warmup_epochs": 1}, "known length"),

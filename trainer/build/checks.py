@@ -19,7 +19,7 @@ def check_batch(config: Config, plan: Plan, data: Data) -> None:
         last = 0 if config.train.drop_last else 1 if data.samples is None else data.samples % batch.effective
         if is_split_by_rank or any(size < batch.ranks * batch.grad_accum_for(size) for size in (last, batch.effective)):
             raise UsageError(
-                "hardware.sync_batchnorm needs samples on every rank in every pass, and this run may have a pass "
+                "hardware.sync_batchnorm needs samples on every rank in every micro-batch, and this run may have one "
                 "without. Set train.drop_last=true or raise the batch; a stream must not be sharded by rank."
             )
 

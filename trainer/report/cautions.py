@@ -154,7 +154,7 @@ def _unequal(comparison: Comparison) -> Iterator[Caution]:
     if spread := _spread(comparison, batch) or _spread(comparison, budget):
         yield Caution("Unequal budgets", f"The runs trained for {spread}. Compare their cost to the target.")
     if spread := _spread(comparison, scaling):
-        yield Caution("Other scaling rules", f"lr_scaling was {spread}, so equal blr need not be equal rates.")
+        yield Caution("Other scaling rules", f"lr_scaling was {spread}, so equal blr need not be equal learning rates.")
     if spread := _spread(comparison, hardware):
         yield Caution("Other hardware", f"The seconds come from {spread}.")
     for key in ("git_commit", "versions.torch"):

@@ -37,8 +37,8 @@ class Warmup:
     warmup_from_zero: bool = True
 
     def __post_init__(self) -> None:
-        if check.number("the peak rate", self.peak_lr) == 0:
-            raise ValueError("the peak rate is 0: it must be above 0.")
+        if check.number("the peak learning rate", self.peak_lr) == 0:
+            raise ValueError("the peak learning rate is 0: it must be above 0.")
         _at_most_one(warmup_steps=self.warmup_steps, warmup_epochs=self.warmup_epochs, warmup_ratio=self.warmup_ratio)
         check.flag("warmup_from_zero", self.warmup_from_zero)
         if self.start_lr is not None:
@@ -48,7 +48,7 @@ class Warmup:
 
     def up_to_peak(self, key: str, rate: float) -> float:
         if check.number(key, rate) > self.peak_lr:
-            raise ValueError(f"{key}={rate:g} is above the peak rate {self.peak_lr:g}. Lower it.")
+            raise ValueError(f"{key}={rate:g} is above the peak learning rate {self.peak_lr:g}. Lower it.")
         return rate
 
     def in_steps(self, key: str, epochs: float) -> int:
@@ -98,7 +98,9 @@ class Decay(Warmup):
             return self.up_to_peak("final_lr", self.final_lr)
         ratio = check.number("final_lr_ratio", 0 if self.final_lr_ratio is None else self.final_lr_ratio)
         if ratio > 1:
-            raise ValueError(f"final_lr_ratio={ratio:g} ends above the peak rate {self.peak_lr:g}. Use 0 to 1.")
+            raise ValueError(
+                f"final_lr_ratio={ratio:g} ends above the peak learning rate {self.peak_lr:g}. Use 0 to 1."
+            )
         return ratio * self.peak_lr
 
     def end(self) -> int:

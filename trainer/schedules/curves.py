@@ -29,7 +29,7 @@ def myle(peak_lr: float, total_steps: int, **keys: Any) -> Curve:
     settings = Warmup(peak_lr, total_steps, **keys)
     warmup = settings.length()
     if warmup == 0:
-        raise ValueError("myle's rate is peak × √(warm-up / step): set warmup_steps to 1 or more, not 0.")
+        raise ValueError("myle's learning rate is peak × √(warm-up / step): set warmup_steps to 1 or more, not 0.")
     return _after_warmup(settings, warmup, lambda step: peak_lr * math.sqrt(warmup / step), "inverse square root decay")
 
 
@@ -60,7 +60,7 @@ def wsd(
     final = settings.final()
     for key, rate in (("start_lr", settings.start_lr), ("final_lr", final)):
         if rate == peak_lr:
-            raise ValueError(f"{key}={rate:g} must be below the peak rate {peak_lr:g} for wsd. Lower it.")
+            raise ValueError(f"{key}={rate:g} must be below the peak learning rate {peak_lr:g} for wsd. Lower it.")
 
     def exponential(p: float) -> float:
         return float((peak_lr * (final / peak_lr) ** p - final) / (peak_lr - final))
