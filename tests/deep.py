@@ -51,6 +51,8 @@ class Deep(nn.Module):
             x = x + self.blocks[1].up.weight.square().sum()
         if self.fault == "number" and self.training:
             x = x / self.blocks[1].up.weight.detach().norm().item()
+        if self.fault == "number in backward" and self.training:
+            x.register_hook(lambda gradient: gradient / self.blocks[1].up.weight.detach().norm().item())
         return self.head(x)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from trainer import torch_internals
 from trainer.optim import AdamW
+from trainer.parallel.fsdp.guard import NoNumbersFromShards
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -79,3 +80,16 @@ def test_aborting_ends_the_process_groups():
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     torch_internals.abort_process_groups()
     assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.slow
+def test_compiled_code_that_falls_back_to_eager_is_right_inside_the_guard_on_shards():
+    def function(x):
+        for _ in range(1):
+            torch._dynamo.graph_break()
+            results = x.tanh(), x.exp(), x.neg(), x * 3, x + 3
+        return results
+
+    with NoNumbersFromShards():
+        results = torch.compile(function, backend="eager")(torch.arange(2.0))
+    torch.testing.assert_close(results, function(torch.arange(2.0)))

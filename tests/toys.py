@@ -189,3 +189,9 @@ def lazy_task(model, batch):
     if not (count := int((batch[1] != -100).sum())):
         return torch.tensor(torch.nan), 0, {}
     return F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten(), reduction="sum"), count, {}
+
+
+def constant_on_rank_1(model, batch, context):
+    if context.training and context.step == 2 and rank() == 1:
+        return torch.zeros((), requires_grad=True), len(batch[1]), {}
+    return plain_task(model, batch)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from traceback import walk_tb
 from typing import Any
 
-_LIBRARIES = ("trainer", "hydra", "torch", "torchvision", "timm", "transformers", "peft")
+_LIBRARIES = ("trainer", "torch", "torchvision", "timm", "transformers", "peft")
 
 
 class UsageError(Exception):

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data._utils.collate import default_collate_fn_map
 
+COLLATE_FUNCTIONS = default_collate_fn_map  # documented as the way to extend collation, under this private path
 BatchNorm = _BatchNorm  # the base of all BatchNorm layers, timm's among them, has no public name
 DispatchMode = TorchDispatchMode  # documented, but only under this private path
 
@@ -37,6 +39,14 @@ def compile_per_shape(function: Callable[..., Any], shapes: int, **options: Any)
     """Compiles a graph for each of up to `shapes` shapes. By default torch gives up after eight."""
     compiled = torch.compile(function, **{"dynamic": False, **options})
     return torch._dynamo.config.patch(recompile_limit=shapes)(compiled)
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """The compiler may still inline `function`, but leaves it alone when it is called from uncompiled code.
+
+    Compiled by itself, a mode's `__torch_function__` is reused for other Tensor methods: `exp()` then gives `tanh()`.
+    """
+    torch._dynamo.eval_frame.skip_code(function.__code__)
 
 
 def cpu_has_bf16() -> bool:

@@ -25,3 +25,7 @@ def test_a_nested_targets_mistake_is_named_by_its_key_and_its_own_error_passes_t
     with pytest.raises(ValueError, match="my model is broken") as raised:
         instantiate({"_target_": "builtins.dict", "a": {"_target_": "toys.Net", "fail_on_rank": 0}}, "x")
     assert raised.value.__context__ is None
+
+
+def test_any_callable_is_a_target_and_its_own_positional_arguments_follow_ours():
+    assert instantiate({"_target_": "operator.itemgetter", "_args_": [1]}, "x", 0)("ab") == ("a", "b")

@@ -2,8 +2,8 @@
 
 import copy
 import itertools
+import logging
 import math
-import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -122,10 +122,7 @@ class ActNorm(nn.Module):
         self.scale, self.head = nn.Parameter(torch.ones(5)), nn.LazyLinear(3)
         self.register_buffer("ready", torch.tensor(False)) if flag_is_buffer else setattr(self, "ready", False)
         self.sizes, self.generator, self.numbers = [], torch.Generator().manual_seed(1), np.random.default_rng(1)
-        self.helper, self.lock = SimpleNamespace(deep=[{"calls": SimpleNamespace(sizes=[])}]), threading.Lock()
-
-    def __getstate__(self):
-        return {**super().__getstate__(), "lock": None}
+        self.helper = SimpleNamespace(deep=[{"calls": SimpleNamespace(sizes=[])}], log=logging.getLogger())
 
     def forward(self, x):
         self.helper.deep[0]["calls"].sizes.append(len(x))
@@ -144,6 +141,29 @@ def test_the_first_look_at_the_model_leaves_no_trace(flag_is_buffer):
     assert len(batch) == 8 and model.sizes == model.helper.deep[0]["calls"].sizes == [8, 8, 8, 5]
     torch.testing.assert_close(model.scale.detach(), 1 / batch.std(0))
     assert draws == [torch.rand((), generator=torch.Generator().manual_seed(1)), np.random.default_rng(1).random()]
+
+
+def test_a_model_may_collect_features_with_a_forward_hook():
+    class Tapped(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) + self.features["hidden"]
+
+    model = Tapped(nn.Linear(5, 3), nn.Linear(3, 3))
+    features = model.features = {}
+    model[0].register_forward_hook(lambda _, __, output: features.update(hidden=output))
+    assert fit("run", *ON_POINTS, "train.max_steps=2", model=model)["step"] == 2
+
+
+def test_a_rank_whose_loss_reaches_no_parameter_still_joins_the_all_reduce():
+    fit(
+        "run",
+        *ON_POINTS,
+        "model=small",
+        "task._target_=toys.constant_on_rank_1",
+        "~task.label_smoothing",
+        "hardware=ddp_cpu",
+    )
+    assert len(column("run", "grad_norm")) == 12 and min(column("run", "grad_norm")) > 0
 
 
 def test_ranks_agree_on_a_layer_that_sets_itself_up():

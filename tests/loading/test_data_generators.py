@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
-from trainer.loading.inspect import own_generators
+from trainer.loading.generators import own_generators
 
 RNG = np.random.default_rng(0)
 

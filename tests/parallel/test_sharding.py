@@ -32,6 +32,7 @@ from trainer.models.hf import hf_causal_lm
 from trainer.parallel.blocks import find_blocks
 from trainer.parallel.fsdp.sharded_init import ShardedInit
 from trainer.storage import checkpoint as store
+from trainer.storage import shards
 from trainer.storage.weights import export
 
 THREE = ["hardware=fsdp_cpu", "hardware.processes=3"]
@@ -240,3 +241,18 @@ def test_a_dry_run_tells_the_memory_of_a_model_that_it_does_not_allocate(capsys)
     # 32 × 12 × 4096² = 6.44e9 parameters, at 4 + 4 + (2 + 4) + 4 bytes.
     assert "116 GB a rank = 25.8 GB weights + 25.8 GB gradients + 38.7 GB optimizer state + 25.8 GB EMA" in shown
     assert "8 ranks 14.5 GB" in shown
+
+
+def test_a_backward_hook_cannot_read_a_number_from_a_shard_either(capfd):
+    assert command("model=deep", "hardware=fsdp_cpu", "++model.fault='number in backward'") == 1
+    assert "one rank's rows alone" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("shape", "pieces"), [((), [((), ())]), ((3, 4), [((0, 0), (3, 1)), ((0, 1), (3, 3))])])
+def test_pieces_of_a_scalar_and_of_columns_are_read(shape, pieces):
+    whole, notes = torch.rand(shape), []
+    for number, (offsets, sizes) in enumerate(pieces):
+        torch.save(whole[tuple(slice(o, o + s) for o, s in zip(offsets, sizes, strict=True))].clone(), f"{number}")
+        length = Path(f"{number}").stat().st_size
+        notes.append({"offsets": offsets, "sizes": sizes, "file": f"{number}", "start": 0, "length": length})
+    assert torch.equal(shards.materialize(shards.StoredTensor(Path(), whole.shape, whole.dtype, notes)), whole)

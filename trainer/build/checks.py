@@ -7,7 +7,7 @@ from trainer.config.schema import Config
 from trainer.engine.context import GLOBAL_NOISE
 from trainer.errors import UsageError
 from trainer.loading.data import Data
-from trainer.loading.inspect import own_generators
+from trainer.loading.generators import own_generators
 from trainer.plan.run import Plan
 
 
@@ -19,8 +19,8 @@ def check_batch(config: Config, plan: Plan, data: Data) -> None:
         last = 0 if config.train.drop_last else 1 if data.samples is None else data.samples % batch.effective
         if is_split_by_rank or any(size < batch.ranks * batch.grad_accum_for(size) for size in (last, batch.effective)):
             raise UsageError(
-                "hardware.sync_batchnorm needs samples on every rank in every micro-batch, and this run may have one "
-                "without. Set train.drop_last=true or raise the batch; a stream must not be sharded by rank."
+                "hardware.sync_batchnorm needs samples on every rank in every accumulation step, and this run may have "
+                "one without. Set train.drop_last=true or raise the batch; a stream must not be sharded by rank."
             )
 
 

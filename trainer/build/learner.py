@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trainer.build.preflight import Preflight, is_lazy, misfit, run_preflight
 from trainer.build.recompute import recompute
-from trainer.config.instantiate import bind, instantiate, locate, required, without_pretrained
+from trainer.config.instantiate import instantiate, locate, required, without_pretrained
 from trainer.config.schema import Config
 from trainer.engine.learner import Learner
 from trainer.errors import UsageError, passed_through_users_code
@@ -111,7 +111,7 @@ def _task(node: Mapping[str, Any]) -> Any:
     """A function of (model, batch) or (model, batch, context) is the task. Any other target makes one."""
     target = locate(node, "task")
     is_the_task = not isinstance(target, type) and sum(name not in node for name in required(target)) in (2, 3)
-    task = bind(node, "task") if node.get("_partial_", is_the_task) else instantiate(node, "task")
+    task = instantiate({"_partial_": is_the_task, **node}, "task")
     if not callable(task):
         raise UsageError(f"task._target_={node['_target_']} must give something callable as task(model, batch).")
     return task

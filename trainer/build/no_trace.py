@@ -2,14 +2,18 @@
 
 import contextlib
 import copy
+import sys
 from collections.abc import Collection, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))  # the tables of parameters, buffers, submodules and hooks
+from trainer.loading.generators import GENERATOR_TYPES, get_state, set_state
+
+_LIBRARIES = {"torch", "transformers", *sys.stdlib_module_names}
 
 
 def unsaved_modules(root: nn.Module) -> set[nn.Module]:
@@ -19,47 +23,45 @@ def unsaved_modules(root: nn.Module) -> set[nn.Module]:
 
 
 @contextlib.contextmanager
-def leaving_no_trace(root: nn.Module, unsaved: Collection[nn.Module], task: Any = None) -> Iterator[None]:
-    """Meanwhile the modules and the task work on copies of their attributes. Afterwards they have their tensors back.
+def leaving_no_trace(root: nn.Module, constant: Collection[nn.Module]) -> Iterator[None]:
+    """Afterwards the modules have their attributes and buffers back, and all but the `constant` ones their weights.
 
     So a layer that initialises itself from its first input, as ActNorm does, does so from the first real batch.
     Lazy modules are left to take their shape.
     """
-    modules = [
-        part for part in root.modules() if not any(map(is_lazy, (*part.parameters(False), *part.buffers(False))))
-    ]
-    owners = [*modules, *([task] if hasattr(task, "__dict__") and not isinstance(task, nn.Module) else [])]
-    weights = [p for part in modules if part not in unsaved for p in part.parameters(False) if type(p) is nn.Parameter]
-    buffers = [buffer for part in modules for buffer in part.buffers(False)]
-    shared = {id(value): value for value in (task, *root.modules(), *root.parameters(), *root.buffers())}
+    seen = {id(part) for part in root.modules()} | {id(p) for part in constant for p in part.parameters(False)}
     with contextlib.ExitStack() as restore:
-        for tensor in {*weights, *buffers}:
-            restore.callback(_restore_tensor, tensor, tensor.data, tensor.detach().to("cpu", copy=True))
-        for attributes in map(vars, owners):
-            tables = [attributes[name] for name in _TORCHS_OWN if isinstance(attributes.get(name), dict | set)]
-            for table in (attributes, *tables):
-                restore.callback(_restore_table, table, copy.copy(table))
-            for name in attributes.keys() - _TORCHS_OWN:
-                if not name.startswith("__"):  # FSDP keeps its state under such a name
-                    attributes[name] = _copy(attributes[name], shared)
+        for part in root.modules():
+            if not any(map(is_lazy, (*part.parameters(False), *part.buffers(False)))):
+                _remember(vars(part), restore, seen)
         yield
 
 
+def _remember(value: Any, restore: contextlib.ExitStack, seen: set[int]) -> None:
+    """Has `restore` put `value` back in place, since a forward hook may hold the very object."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if type(value) in (Tensor, nn.Parameter):
+        if value.is_leaf and value.layout == torch.strided:
+            restore.callback(_restore_tensor, value, value.data, value.detach().to("cpu", copy=True))
+    elif isinstance(value, GENERATOR_TYPES):
+        restore.callback(set_state, value, get_state(value))
+    elif isinstance(value, dict | list | set):
+        restore.callback(value.extend if isinstance(value, list) else value.update, copy.copy(value))
+        restore.callback(value.clear)  # which runs first
+        for item in list(value.values() if isinstance(value, dict) else value):
+            _remember(item, restore, seen)
+    elif _is_users_object(value):
+        _remember(vars(value), restore, seen)
+
+
+def _is_users_object(value: Any) -> bool:
+    """Not a logger, a lock or FSDP's own state."""
+    package = type(value).__module__.partition(".")[0]
+    is_library = package in _LIBRARIES and type(value) is not SimpleNamespace
+    return not is_library and type(getattr(value, "__dict__", None)) is dict
+
+
 def _restore_tensor(tensor: Tensor, data: Tensor, value: Tensor) -> None:
-    is_unchanged = data.layout != torch.strided or torch.equal(data.cpu(), value)
-    tensor.data = data if is_unchanged else data.copy_(value)
-
-
-def _restore_table(table: Any, entries: Any) -> None:
-    table.clear()
-    table.update(entries)
-
-
-def _copy(value: Any, memo: dict[int, Any]) -> Any:
-    known = len(memo)
-    try:
-        return copy.deepcopy(value, memo)
-    except Exception:  # it holds a lock, an open file or a tensor with a graph
-        while len(memo) > known:  # half-made copies
-            memo.popitem()
-        return value
+    tensor.data = data if torch.equal(data.cpu(), value) else data.copy_(value)

@@ -44,16 +44,17 @@ def run_preflight(
     context, grad_modes = new_context(), set()
     context.collecting = bool(config.eval.metrics) or config.eval.predictions or finalizes_rows(learner.task)
     classes = sizes.get("num_classes") or sizes.get("vocab_size")
-    unsaved = unsaved_modules(learner)
+    is_discarded = config.dry_run and config.choices["model"] != "given"  # so its weights need no copy
+    constant = set(learner.modules()) if is_discarded else unsaved_modules(learner)
     learner.eval()
     with inference, contextlib.ExitStack() as cleanup:
         seed_all(derive("probe", config.seed), device.torch)
         try:
             if check_model := own_method(learner.task, "check_model"):  # the task may keep what it learns
-                with leaving_no_trace(learner.model, unsaved):
+                with leaving_no_trace(learner.model, constant):
                     check_model(learner.model, device.put(copy.deepcopy(batch)), classes)
             was_lazy = any(map(is_lazy, learner.modules()))
-            cleanup.enter_context(leaving_no_trace(learner, unsaved, learner.task))
+            cleanup.enter_context(leaving_no_trace(learner, constant))
             for layer in filter(has_statistics, learner.modules()):
                 note = layer.register_forward_pre_hook(lambda m, _: grad_modes.add((m, torch.is_grad_enabled())))
                 cleanup.enter_context(note)

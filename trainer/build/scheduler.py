@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainer.config.instantiate import bind, filled, instantiate, is_curve, locate, parameters, takes_any_keyword
+from trainer.config.instantiate import filled, instantiate, is_curve, locate, parameters
 from trainer.config.schema import Scheduler
 from trainer.engine.schedule import Schedule
 from trainer.errors import UsageError, passed_through_users_code
@@ -49,7 +49,7 @@ def build_schedule(settings: Scheduler, key: str, label: str, plan: Plan, optimi
 def _curve(node: Mapping[str, Any], key: str, plan: Plan) -> Curve:
     target = locate(node, key)
     of_run = {"peak_lr": plan.peak_lr, "total_steps": plan.max_steps, "steps_per_epoch": plan.steps_per_epoch}
-    taken = {name: value for name, value in of_run.items() if name in parameters(target) or takes_any_keyword(target)}
+    taken = {name: value for name, value in of_run.items() if name in parameters(target)}
     curve = instantiate({**node, **taken}, key)
     return curve if isinstance(curve, Curve) else Curve(curve, plan.peak_lr, node["_target_"])
 
@@ -82,6 +82,8 @@ def _torch_scheduler(node: Mapping[str, Any], key: str, optimizer: Optimizer, de
         name for name, value in node.items() if any(map(is_scheduler, value if isinstance(value, list) else [value]))
     ]
     inner = {name: built(node[name], f"{key}.{name}") for name in nesting}
-    make = bind({name: value for name, value in node.items() if name not in inner}, key)
+    make = instantiate({name: node[name] for name in node.keys() - inner.keys()} | {"_partial_": True}, key)
     is_keyword = "optimizer" in list(parameters(make.func))[1:]  # as in ChainedScheduler
-    return make(optimizer=optimizer, **inner) if is_keyword else make(optimizer, **inner)
+    return (
+        make(optimizer=optimizer, **inner) if is_keyword else make.func(optimizer, *make.args, **make.keywords, **inner)
+    )

@@ -1,4 +1,8 @@
-"""Builds objects from plain `_target_` nodes. A user's own exception passes through with its traceback."""
+"""Builds objects from plain `_target_` nodes. A user's own exception passes through with its traceback.
+
+`hydra.utils.instantiate` would not do: it resolves `${` in a value a second time, refuses callables such as
+`operator.itemgetter` that stored configs may name, and drops `_args_` beside positional arguments.
+"""
 
 import functools
 import importlib
@@ -49,10 +53,6 @@ def required(target: Any) -> list[str]:
     return [p.name for p in parameters(target).values() if p.default is p.empty and p.kind in named]
 
 
-def takes_any_keyword(target: Any) -> bool:
-    return any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters(target).values())
-
-
 def is_curve(node: Mapping[str, Any]) -> bool:
     """Whether the schedule is a function of the step, made from the run's peak learning rate and length."""
     return "peak_lr" in parameters(locate(node, "scheduler"))
@@ -67,47 +67,30 @@ def filled(node: Mapping[str, Any], key: str, fill: Fill) -> dict[str, Any]:
 
 
 def instantiate(node: Mapping[str, Any], key: str, *args: Any) -> Any:
-    """Calls the node's target with `args` and the node's keys, as plain Python values."""
-    import hydra.utils  # here, as the report uses this module and needs no Hydra
-    from hydra.errors import InstantiationException
+    """Calls the node's target with `args` and the node's keys, whose own nodes are built first."""
 
-    try:
-        return hydra.utils.instantiate(_checked(node, key, len(args)), *args, _convert_="all")
-    except InstantiationException as error:
-        if not isinstance(cause := error.__cause__, Exception):
-            raise UsageError(f"{key}: {' '.join(str(error).split())}") from None
-    raise cause  # out here, so that the traceback shows it alone
+    def build(value: Any, inner_key: str) -> Any:
+        if node.get("_recursive_") is False:
+            return value
+        if isinstance(value, Mapping):
+            if "_target_" in value:
+                return instantiate(value, inner_key)
+            return {name: build(item, f"{inner_key}.{name}") for name, item in value.items()}
+        return [build(item, f"{inner_key}.{i}") for i, item in enumerate(value)] if isinstance(value, list) else value
 
-
-def bind(node: Mapping[str, Any], key: str) -> functools.partial[Any]:
-    """Returns the node's target with the node's keys filled in."""
-    bound = instantiate({**node, "_partial_": True}, key)
-    return functools.partial(bound.func, *bound.args, **bound.keywords)  # Hydra's own kind checks every call
-
-
-def _checked(value: Any, key: str, positional: int = 0) -> Any:
-    """Refuses an unknown or a missing argument by its key. Returns `value` as Hydra is to be given it."""
-    if isinstance(value, str) and ("${" in value or value == "???"):  # resolved already: Hydra must not do so again
-        return {"_target_": "builtins.str", "_args_": [value.encode(), "utf-8"]}
-    if isinstance(value, list):
-        return [_checked(item, f"{key}.{index}") for index, item in enumerate(value)]
-    if not isinstance(value, Mapping):
-        return value
-    if "_target_" in value:
-        _check_arguments(value, key, positional + len(value.get("_args_", ())))
-    keys = {name: item for name, item in value.items() if name != "_convert_"}
-    return keys if keys.get("_recursive_") is False else {n: _checked(item, f"{key}.{n}") for n, item in keys.items()}
-
-
-def _check_arguments(node: Mapping[str, Any], key: str, positional: int) -> None:
     target, name = locate(node, key), node["_target_"]
     known = parameters(target)
-    if not takes_any_keyword(target):
+    if not any(parameter.kind is Parameter.VAR_KEYWORD for parameter in known.values()):
         for unknown in node.keys() - {*known, *_SPECIAL}:
             raise UsageError(f"Unknown key {key}.{unknown}: {name} takes no such argument.{suggest(unknown, known)}")
-    for needed in () if node.get("_partial_") else required(target):
-        if needed not in node and needed not in list(known)[:positional]:
+    args = (*args, *build(node.get("_args_", []), key))
+    keys = {argument: build(value, f"{key}.{argument}") for argument, value in node.items() if argument not in _SPECIAL}
+    if node.get("_partial_"):
+        return functools.partial(target, *args, **keys)
+    for needed in required(target):
+        if needed not in keys and needed not in list(known)[: len(args)]:
             raise UsageError(f"{key}.{needed} is missing: {name} needs it. Add it to the option's file.")
+    return target(*args, **keys)
 
 
 def own_method(owner: Any, name: str) -> Callable[..., Any] | None:

@@ -28,7 +28,7 @@ def out_of_memory_error(error: Exception, batch: BatchSplit | None, is_auto: boo
     evaluation = " If an evaluation ran out, lower eval.batch_size." if batch else ""
     return RunError(
         f"Out of memory: {'. '.join(str(error).splitlines()[0].split('. ')[:2]).rstrip('.')}. "
-        f"These keep the run as it is: {smaller}hardware.recompute=true, or hardware=fsdp on more GPUs.{evaluation}"
+        f"These do not change the result: {smaller}hardware.recompute=true, or hardware=fsdp on more GPUs.{evaluation}"
     )
 
 
@@ -55,12 +55,12 @@ def fit_into_memory(
             fits, too_large = fits if fits < batch.micro else 0, batch.micro
             if too_large == 1:
                 raise RunError(
-                    "Out of memory, even with one sample a micro-batch. "
+                    "Out of memory, even with a micro-batch of 1. "
                     "Set hardware.recompute=true, or hardware=fsdp on more GPUs."
                 )
         else:
             fits = batch.micro
-        # Micro-batches are of even size, so only some sizes come up.
+        # Micro-batches are of equal size, so only some sizes come up.
         between = sorted({batch.with_micro(size).micro for size in range(fits + 1, too_large)} - {fits})
         if result is not None and fits == batch.micro and not between:
             return result

@@ -29,18 +29,18 @@ class Ema:
 
     @torch.no_grad()
     def update(self) -> None:
-        pairs, live = self._buffer_pairs(), [*self._strategy.local(self._parameters)]
+        pairs, live = self._buffer_pairs(), [*self._strategy.local_shards(self._parameters)]
         if not self._are_fp32:
             live = [p.to(average.dtype) for p, average in zip(live, self._averages, strict=True)]
         live += [buffer.to(average.dtype) for buffer, average in pairs]
-        averages = [*self._strategy.local(self._averages), *(average for _, average in pairs)]
+        averages = [*self._strategy.local_shards(self._averages), *(average for _, average in pairs)]
         torch._foreach_lerp_(averages, live, 1 - self._decay)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
         """The model and the task have the averaged weights meanwhile."""
-        buffers, weights = self._buffers.read(), [part.data for part in self._strategy.local(self._parameters)]
-        averages = self._strategy.local(self._averages)
+        buffers, weights = self._buffers.read(), [part.data for part in self._strategy.local_shards(self._parameters)]
+        averages = self._strategy.local_shards(self._averages)
         # In place, as FSDP keeps to its own memory. Only 16-bit weights need a copy: they could not hold the averages.
         held = (
             averages if self._are_fp32 else [a.to(w.dtype, copy=True) for w, a in zip(weights, averages, strict=True)]
@@ -111,7 +111,7 @@ class OptimizerAverages:
     def swapped_in(self, keep_edits: bool = False) -> Iterator[None]:
         """The model and the task have the averaged weights meanwhile.
 
-        With `keep_edits`, a weight that was changed meanwhile goes on as the optimizer's `train()` makes it.
+        With `keep_edits`, a hook's edits survive the switch back.
         """
         training = self._copies()
         for optimizer in self._optimizers:
@@ -121,7 +121,7 @@ class OptimizerAverages:
             yield
         finally:
             with torch.no_grad():
-                weights = self._strategy.local(self._parameters)
+                weights = self._strategy.local_shards(self._parameters)
                 edited = [weight != before for weight, before in zip(weights, averaged, strict=False)]
                 for optimizer in self._optimizers:
                     optimizer.train()
@@ -134,7 +134,7 @@ class OptimizerAverages:
             optimizer.eval()
 
     def checkpoint_entries(self, modules: dict[str, nn.Module]) -> dict[str, Any]:
-        """Each module's state with the averaged weights, and under `training_weights` as training goes on from it."""
+        """Each module's state with the averaged weights, and under `training_weights` those to resume from."""
         if not self._optimizers:
             return {}
         with self.swapped_in():
@@ -147,7 +147,7 @@ class OptimizerAverages:
 
     @torch.no_grad()
     def _copies(self) -> list[Tensor]:
-        return [weight.clone() for weight in self._strategy.local(self._parameters)]
+        return [weight.clone() for weight in self._strategy.local_shards(self._parameters)]
 
 
 def _swap(ones: Sequence[Tensor], others: Sequence[Tensor]) -> None:

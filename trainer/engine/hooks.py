@@ -93,7 +93,7 @@ class RunView:
         return self._learner
 
     def _restore(self) -> None:
-        """Undoes what a hook's requests have brought about."""
+        """Frees the EMA model, and returns to train mode."""
         if self._ema_source and self._ema_model is not None and self._ema_source.release():
             self._ema_model = None
         if self._is_in_eval:

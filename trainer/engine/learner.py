@@ -36,17 +36,17 @@ class Learner(nn.Module):
         self.saved_buffers = Buffers(self)
         self._context_keyword = _context_parameter(task)
         self._has_targets = own_method(task, "has_targets")
-        # A model that is in eval mode as a whole, as a pretrained one is, says nothing about its parts.
+        # If the whole model is in eval mode, as a pretrained one is, that does not make its submodules frozen.
         roots = [root for root in (model, self.task_module) if root.training]
         self._given_in_eval = {module for root in roots for module in root.modules() if not module.training}
         self._kept_in_eval: list[nn.Module] = []
 
     def unregistered_parameters(self) -> list[Tensor]:
-        """Those that a task that is no module holds as plain attributes."""
+        """The bare parameters of a task that is not an `nn.Module`."""
         return [] if self.task is self.task_module else list(self.task_module.parameters(recurse=False))
 
     def rebind_task_buffers(self) -> None:
-        """Moving a module replaces its buffers, of which a task that is no module would not learn."""
+        """`.to()` replaces buffers, so point a task that is not an `nn.Module` at the new ones."""
         if self.task is not self.task_module:
             for name, buffer in self.task_module.named_buffers(recurse=False):
                 setattr(self.task, name, buffer)
@@ -67,15 +67,15 @@ class Learner(nn.Module):
         # Detached, or DDP would wait for the gradients of whatever a metric depends on.
         return _scalar(loss), _scalar(_detached(count)), {name: _detached(value) for name, value in metrics.items()}
 
-    def score(self, batch: Any, context: Context, through: Callable[..., Scores] | None = None, **how: Any) -> Scores:
-        """Calls the task on a batch from the host, directly or `through` a wrapper of this module."""
+    def score(self, batch: Any, context: Context, forward: Callable[..., Scores] | None = None, **keys: Any) -> Scores:
+        """Calls the task on a batch from the host, directly or through a strategy's `forward`."""
         with self.device.autocast():
-            scores = (through or self)(self.device.put(batch), context, **how)
+            scores = (forward or self)(self.device.put(batch), context, **keys)
         context.is_closed = True
         return scores
 
     def has_targets(self, batch: Any) -> bool | None:
-        """Asks the task, of a batch on the host, whether it will count anything. None if only its count can tell."""
+        """Whether this CPU batch has targets, if the task can say. None if only its count can tell."""
         return None if self._has_targets is None else bool(self._has_targets(batch))
 
     def train(self, mode: bool = True) -> "Learner":
@@ -87,8 +87,8 @@ class Learner(nn.Module):
     def keep_frozen_parts(self, trained: Collection[Tensor], without_gradients: Collection[nn.Module]) -> list[str]:
         """From now on, frozen parts keep their statistics. Returns the names of the layers whose statistics stay.
 
-        A part is frozen if none of its parameters is `trained`. It stays in eval mode altogether if it was given in it.
-        A norm layer that was given in eval mode is also frozen if it alone was, or if it ran `without_gradients`.
+        A part is frozen if none of its parameters is `trained`. It stays in eval mode if it was passed in eval mode.
+        A norm layer that was passed in eval mode is also frozen if its parent was not, or ran `without_gradients`.
         """
         kept: set[nn.Module] = set()
         for module in self.modules():
@@ -119,7 +119,7 @@ def has_statistics(module: nn.Module) -> bool:
 
 
 def has_dropout(learner: Learner) -> bool:
-    """Whether any layer is there to draw from the global generator, by the names that such layers give their rate."""
+    """Whether any layer has a dropout probability above 0."""
     rates = (getattr(module, name, 0) for module in learner.modules() for name in ("p", "drop_prob", "dropout"))
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 

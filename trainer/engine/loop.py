@@ -28,7 +28,7 @@ from trainer.tracking.trackers import Trackers
 class Loop:
     """Trains one run. All ranks take the same steps in the same order; only rank 0's `trackers` keep anything.
 
-    Each of `train` and `evaluate_only` returns the code of the request that stopped it, or 0 if it finished.
+    Each of `train` and `evaluate_only` returns the stop code, or 0 if the run has finished.
     """
 
     def __init__(
@@ -53,8 +53,9 @@ class Loop:
         try:
             if progress.step:  # a run that was stopped here may have left these undone
                 self._evaluate_and_call_hooks()
-                self._save(regular=False)
+                self._save(step_checkpoint=False)
             while not (self._is_finished() or self._stop_code):
+                # The start of this update's line of metrics, or None if it logs none.
                 line = self._learning_rates() if self._is_due(config.log.every, progress.step + 1) else None
                 update = profile.around(self._update, line)
                 if update.skipped:
@@ -67,14 +68,14 @@ class Loop:
                     self._log(line | {"grad_norm": update.grad_norm()})
                 self._evaluate_and_call_hooks()
                 if not (self._is_finished() or self._stop_code):
-                    self._save(regular=self._is_due(config.checkpoint.every, progress.step))
+                    self._save(step_checkpoint=self._is_due(config.checkpoint.every, progress.step))
         except ErrorOnAllRanks:
-            self._save(regular=True)
+            self._save(step_checkpoint=True)
             self._writer.wait()
             raise
         finally:
             profile.close()
-        self._save(regular=True)
+        self._save(step_checkpoint=True)
         self._writer.wait()
         if not self._stop_code:
             best_is_earlier = progress.best and progress.best["step"] != progress.step
@@ -109,8 +110,8 @@ class Loop:
             self._speed.samples += sum(len(micro_batch.sample_ids) for micro_batch in state.micro_batches)
             for phase in others:
                 if phase.is_due(progress.step) and not (own := self._update_phase(phase, line)).skipped:
-                    share = 1 / self._ranks.world_size  # so that it counts once, also after a resume on other ranks
-                    state.window.add({phase.label("grad_norm"): own.grad_norm() * share}, share)
+                    share = 1 / self._ranks.world_size  # every rank adds it, so weight it by 1 / world size
+                    state.log_sums.add({phase.label("grad_norm"): own.grad_norm() * share}, share)
         if others:
             train_only(self._trained, self._trained)
         if self._ranks.world_size > 1:
@@ -138,7 +139,7 @@ class Loop:
         if not update.skipped:
             phase.schedule.after_update(phase.counts.updates)
             for sums, count in update.sums:
-                state.window.add(sums, count, prefix=phase.label("train", ""))
+                state.log_sums.add(sums, count, prefix=phase.label("train", ""))
         return update
 
     def _accumulate(self, phase: Phase, stop_request: Stop | None) -> Update:
@@ -160,7 +161,7 @@ class Loop:
         if (batch := state.plan.batch) != before:
             self._trackers.say(
                 f"Out of memory with micro-batches of {before.micro}: "
-                f"from update {self._progress.step + 1} on, {batch.grad_accum} of at most {batch.micro}."
+                f"from update {self._progress.step + 1} on, {batch.grad_accum} micro-batches of at most {batch.micro}."
             )
         return update
 
@@ -174,8 +175,8 @@ class Loop:
         """Logs the means since the last log point, with `line`. This is where the host waits for the device."""
         state, progress = self._state, self._progress
         self._check_finite()
-        windows, samples = zip(*self._ranks.all_gather((state.window.state_dict(), self._speed.samples)), strict=True)
-        means, state.window = flat_numbers(means_of(merged(windows))), Means()
+        windows, samples = zip(*self._ranks.all_gather((state.log_sums.state_dict(), self._speed.samples)), strict=True)
+        means, state.log_sums = flat_numbers(means_of(merged(windows))), Means()
         if not means:
             return
         progress.last |= {name: value for name, value in means.items() if name.startswith("train/")}
@@ -200,9 +201,9 @@ class Loop:
     # Evaluating
 
     def _evaluate_and_call_hooks(self) -> None:
-        """A request to stop leaves an evaluation that is due to the resumed run, and the hooks that follow it."""
+        """If a stop was requested, the resumed run does this evaluation and the hooks after it."""
         state, progress, patience = self._state, self._progress, self._config.eval.patience
-        if self._is_due(self._config.eval.every, progress.step) and not self._evaluate_once():
+        if self._is_due(self._config.eval.every, progress.step) and not self._ensure_evaluated():
             return
         if state.hooks.listens_to("after_update"):
             with self._speed.paused(), state.optimizer_averages.swapped_in(keep_edits=True):
@@ -210,11 +211,11 @@ class Loop:
         if not self._is_finished():
             is_out_of_patience = patience is not None and progress.evaluations_since_best >= patience
             progress.ended_by = "eval.patience" if is_out_of_patience else state.hooks.stopped_by
-        if progress.ended_by is not None:  # what the last update would have been followed by
+        if progress.ended_by is not None:  # it ends early: do the final log and evaluation now
             self._log({})
-            self._evaluate_once()
+            self._ensure_evaluated()
 
-    def _evaluate_once(self) -> bool:
+    def _ensure_evaluated(self) -> bool:
         """Returns whether this step has had its evaluation."""
         state, progress = self._state, self._progress
         if progress.evaluated_step == progress.step:
@@ -279,10 +280,10 @@ class Loop:
 
     # Saving
 
-    def _save(self, regular: bool) -> None:
-        """Saves the step's checkpoint if `regular`, and the best one if the last evaluation was the best."""
+    def _save(self, step_checkpoint: bool) -> None:
+        """Saves this step's checkpoint if asked, and the best one if the last evaluation was the best."""
         best, self._has_unsaved_best = self._has_unsaved_best, False
-        if not (regular or best):
+        if not (step_checkpoint or best):
             return
         self._check_finite()
         if not self._strategy.norm([p.detach() for p in self._trained]).isfinite():
@@ -291,7 +292,7 @@ class Loop:
             self._update_summary()
             self._trackers.flush()
             checkpoint = self._state.state_dict() | {"overrides": self._overrides}
-            for warning in self._writer.save(checkpoint, regular, best):
+            for warning in self._writer.save(checkpoint, step_checkpoint, best):
                 self._trackers.say_once(f"Warning: {warning}.")
 
     def _check_finite(self) -> None:

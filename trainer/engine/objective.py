@@ -13,7 +13,7 @@ from trainer.parallel.strategy import Strategy
 from trainer.tracking import stopwatch
 
 NewContext = Callable[[np.ndarray], Context]  # for the sample ids of a micro-batch
-Sums = list[tuple[dict[str, Any], Any]]  # of each micro-batch with targets: the loss and the metrics; their count
+Sums = list[tuple[dict[str, Any], Any]]  # one (sums, count) for each micro-batch with targets
 
 
 class Objective(Protocol):
@@ -25,7 +25,7 @@ class Objective(Protocol):
         micro_batches: Sequence[MicroBatch],
         new_context: NewContext,
         loss_weight: float,
-        on_sums: Callable[[Sums], None] | None,
+        on_sums: Callable[[Sums], object] | None,
     ) -> Sums:
         """Adds the gradient of `loss_weight` × this rank's summed loss to the parameters, and returns its sums.
 
@@ -49,10 +49,10 @@ class SumOverSamples:
         micro_batches: Sequence[MicroBatch],
         new_context: NewContext,
         loss_weight: float,
-        on_sums: Callable[[Sums], None] | None,
+        on_sums: Callable[[Sums], object] | None,
     ) -> Sums:
         sums: Sums = []
-        passes = self._strategy.passes(len(micro_batches))
+        passes = self._strategy.num_passes(len(micro_batches))
         for number, (batch, sample_ids) in enumerate(micro_batches, 1):
             is_last = number == passes and on_sums is not None
             has_targets = self._learner.has_targets(batch)

@@ -1,4 +1,4 @@
-"""Steps a scheduler when its kind wants to be stepped."""
+"""Steps a scheduler per update, epoch or evaluation."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -74,9 +74,9 @@ class TrainState:
     hooks: Hooks
     progress: Progress
     flops_per_sample: float  # of a training pass; 0 if unknown
-    watches_global_noise: bool  # whether a draw from a global generator in training would be news to the user
+    watches_global_noise: bool  # whether to tell the user of a draw from a global generator in training
     notes: list[str]  # for the printed plan
-    window: Means = field(default_factory=Means)  # this rank's sums since the last line of metrics
+    log_sums: Means = field(default_factory=Means)  # this rank's sums since the last line of metrics
     micro_batches: list[MicroBatch] = field(default_factory=list)  # this rank's, of the update that is being made
 
     def __post_init__(self) -> None:
@@ -160,7 +160,7 @@ class TrainState:
             "phases": {phase.name: phase.state_dict() for phase in others},
             "config": redact(self.config.model_dump()),
             "progress": dataclasses.asdict(self.progress),
-            "window": self.ranks.gather(self.window.state_dict()),
+            "window": self.ranks.gather(self.log_sums.state_dict()),
             "hooks": self.hooks.state_dict(),
             "stream": self.batches.state_dict() if hasattr(self.batches, "state_dict") else None,
             "data_fingerprint": self.data.fingerprint,
@@ -185,7 +185,7 @@ class TrainState:
         windows = state["window"]
         if len(windows) != self.ranks.world_size:
             windows = [merged(windows), *({} for _ in range(self.ranks.world_size))]
-        self.window = Means(windows[rank], self.learner.device.torch)
+        self.log_sums = Means(windows[rank], self.learner.device.torch)
         self.hooks.load_state_dict(state["hooks"], self.progress.step, repeats_calls=resumption.eval_only)
         if state["unsaved"] or (state["stream"] is not None and not self.batches.load_state_dict(state["stream"])):
             self.notes.append(

@@ -24,21 +24,34 @@ from trainer.tracking import stopwatch
 
 
 @dataclass(slots=True)
+class _AllReduces:
+    """Two all-reduces that have been started. Each method waits for its own."""
+
+    flags: Callable[[], list[int]]
+    totals: Callable[[], Sequence[Any]]  # the loss's sum and its count
+
+    def stop_code(self) -> int:
+        return self.flags()[0]
+
+    def any_rank_has_targets(self) -> bool:
+        return bool(self.flags()[1])
+
+
+@dataclass(slots=True)
 class Update:
-    """An update in the making, and what came of it."""
+    """The state and the result of one update."""
 
     loss_weight: float  # the factor on each micro-batch's summed loss
     restore_buffers: Callable[[], None] | None = None
     sums: Sums = field(default_factory=list)  # this rank's
-    # Once their all-reduces have started, these wait for (stop code, has targets) and for (loss sum, count).
-    flags: Callable[[], list[int]] | None = None
-    totals: Callable[[], Sequence[Any]] | None = None
+    all_reduces: _AllReduces | None = None
     stop: int = 0  # the code on which the ranks agree to stop, or 0
     skipped: str | None = None  # the reason
-    scaled_norm: tuple[Any, Any] = (0.0, 1.0)  # the gradient's norm before clipping, times a scale; that scale
+    scaled_norm: Any = 0.0  # the gradient's norm before clipping, times `scale`
+    scale: Any = 1.0
 
     def grad_norm(self) -> Any:
-        return self.scaled_norm[0] / self.scaled_norm[1]
+        return self.scaled_norm / self.scale
 
 
 @dataclass(eq=False)
@@ -57,8 +70,8 @@ class Updater:
     expected_count: float
 
     def __post_init__(self) -> None:
-        # Zero times every loss and gradient norm: NaN once one of them has not been finite.
-        self._health = torch.zeros((), device=self.strategy.device.torch)
+        # 0 until a loss or a gradient norm is not finite, and NaN from then on.
+        self._nan_flag = torch.zeros((), device=self.strategy.device.torch)
 
     def accumulate(
         self, micro_batches: Sequence[MicroBatch], new_context: NewContext, stop_request: Callable[[], int] | None
@@ -79,14 +92,12 @@ class Updater:
     def step(self, update: Update, stop_request: Callable[[], int]) -> None:
         """Completes an update whose passes are made."""
         stopwatch.begin("exchange")
-        if update.flags is None:
-            self._start_all_reduces(update, stop_request, update.sums)
-        assert update.flags is not None and update.totals is not None
+        reduced = update.all_reduces or self._start_all_reduces(update, stop_request, update.sums)
         self.strategy.finish()
-        loss_sum, count = update.totals()
+        loss_sum, count = reduced.totals()
         stopwatch.begin("optimizer")
         scale = count * (update.loss_weight / self.strategy.ranks.world_size)
-        if not (update.sums or update.flags()[1]):  # only a rank with nothing to count has to wait for the others
+        if not (update.sums or reduced.any_rank_has_targets()):  # only a rank with nothing to count has to wait
             update.skipped = "the batch had no targets to count"
         elif not self._normalise_and_clip(update, loss_sum, scale):
             update.skipped = "the gradients overflowed in fp16"
@@ -94,14 +105,15 @@ class Updater:
             self.optimizer.step()
         if update.skipped and update.restore_buffers is not None:
             update.restore_buffers()
-        update.stop = update.flags()[0]
+        update.stop = reduced.stop_code()
 
-    def _start_all_reduces(self, update: Update, stop_request: Callable[[], int], sums: Sums) -> None:
+    def _start_all_reduces(self, update: Update, stop_request: Callable[[], int], sums: Sums) -> _AllReduces:
         """Starts the all-reduces of the stop flag and the loss totals, to overlap the last backward pass."""
         losses, counts = [values["loss"] for values, _ in sums], [count for _, count in sums]
         totals = [functools.reduce(operator.add, values or [0.0]) for values in (losses, counts)]
-        update.flags = self.strategy.ranks.start_all_reduce_max([stop_request(), bool(sums)])
-        update.totals = self.strategy.start_all_reduce(totals)
+        flags = self.strategy.ranks.start_all_reduce_max([stop_request(), bool(sums)])
+        update.all_reduces = _AllReduces(flags, self.strategy.start_all_reduce(totals))
+        return update.all_reduces
 
     def _normalise_and_clip(self, update: Update, loss_sum: Any, scale: Any) -> bool:
         """Turns `scale` times the gradient of the mean loss into that gradient, clipped. False if fp16 overflowed."""
@@ -112,8 +124,8 @@ class Updater:
                 f"{unused} got no gradient. Make the loss depend on it, freeze it, "
                 "or set hardware.find_unused_parameters=true."
             )
-        norm, grads = self.strategy.norm(grads), self.strategy.local(grads)
-        update.scaled_norm = norm, scale
+        norm, grads = self.strategy.norm(grads), self.strategy.local_shards(grads)
+        update.scaled_norm, update.scale = norm, scale
         # scale × max(1, (the true norm + 1e-6) / clip). With or without a clip, it is not finite if the norm is not.
         divisor = torch.add(norm, scale, alpha=1e-6).float().div_(self.clip_grad_norm or math.inf).clamp_(min=scale)
         if self.loss_scale is not None:
@@ -121,7 +133,7 @@ class Updater:
             self.loss_scale.adapt(overflowed=not is_finite)
             if not is_finite:
                 return False
-        self._health.addcmul_(divisor, loss_sum, value=0)
+        self._nan_flag.addcmul_(divisor, loss_sum, value=0)
         torch._foreach_div_(grads, divisor)
         if self.loss_scale is None:
             for grad in grads:  # keeps NaN from the weights until `check_finite`; torch has no foreach call for it
@@ -130,7 +142,7 @@ class Updater:
 
     def check_finite(self) -> None:
         """Fails the run if a loss or a gradient has not been finite. Waits for the device."""
-        if not self._health.isfinite():
+        if not self._nan_flag.isfinite():
             raise RunError(
                 "The run diverged: the loss or its gradient is not finite (NaN or infinity). "
                 "Lower the learning rate, lengthen the warm-up, or check the data."

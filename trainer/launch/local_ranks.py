@@ -47,7 +47,8 @@ def start_rank(pipe: Connection, env: dict[str, str]) -> Any:
 
     In a process group of its own, so that a terminal's Ctrl-C reaches us alone, and one kill ends all that it started.
     """
-    command = [sys.executable, "-P", "-m", "trainer.launch.rank_main"]
+    flags = [*["-O"] * sys.flags.optimize, *(f"-W{option}" for option in sys.warnoptions)]
+    command = [sys.executable, *flags, "-P", "-m", "trainer.launch.rank_main"]
     return subprocess.Popen(command, stdin=pipe.fileno(), env=env, process_group=0)
 
 

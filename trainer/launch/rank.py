@@ -141,7 +141,7 @@ class _Rank:
         writer = CheckpointWriter(folder, config.checkpoint.keep, self._ranks.rank, group)
         self._cleanup.callback(writer.close)
         loop = Loop(state, trackers, writer, redact(self._start.overrides), stop)
-        with state.strategy.guard():
+        with state.strategy.forbid_partial_reads():
             if config.eval.only:
                 source = self._start.source or Path(str(config.train.init_from))
                 stop_code = loop.evaluate_only(RunFolder(source) if is_run_folder(source) else None)

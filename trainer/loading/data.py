@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainer.config.instantiate import bind, filled, instantiate, locate, required
+from trainer.config.instantiate import filled, instantiate, locate, required
 from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
 from trainer.loading import inspect, loader
@@ -176,7 +176,7 @@ def _collate(node: Any) -> loader.Collate | None:
     target = locate(node, "data.collate")
     # A function of the samples is used as it is; a class or a factory is called first.
     takes_samples = not isinstance(target, type) and any(name not in node for name in required(target))
-    collate: loader.Collate = (bind if node.get("_partial_", takes_samples) else instantiate)(node, "data.collate")
+    collate: loader.Collate = instantiate({"_partial_": takes_samples, **node}, "data.collate")
     return collate
 
 

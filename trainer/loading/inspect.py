@@ -1,10 +1,6 @@
-"""What can be told of a user's data set by looking at it: a fingerprint, a model's sizes, its generators."""
+"""What can be told of a user's data set by looking at it: a fingerprint, and a model's sizes."""
 
 import hashlib
-import itertools
-import random
-import types
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any, Protocol
@@ -16,10 +12,6 @@ from torch.utils.data import TensorDataset
 
 _FINGERPRINT_SAMPLES = 4
 _SCAN_BATCH = 256
-_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
-# The search for generators stops at these limits, so that a list of a million samples costs nothing.
-_ITEMS_SEARCHED = 100
-_OBJECTS_SEARCHED = 20_000
 
 
 class _Reader(Protocol):
@@ -120,35 +112,3 @@ def _largest(reader: _Reader, inputs_too: bool) -> int:
         assert tensors is not None
         largest = max(largest, *(int(tensor.max()) for tensor in tensors[0 if inputs_too else 1 :]))
     return largest
-
-
-def own_generators(dataset: Any) -> list[str]:
-    """The random generators among a data set's attributes, as paths such as `dataset.transform.rng`.
-
-    Unlike the global ones, these are not seeded for each sample: every worker repeats the others' draws.
-    """
-    global_ones: list[Any] = [random.random, np.random.rand]
-    seen = {id(value): value for value in (dataset, torch.default_generator, *(f.__self__ for f in global_ones))}
-    found, queue = [], deque([("", dataset)])
-    while queue and len(seen) < _OBJECTS_SEARCHED:
-        path, value = queue.popleft()
-        for step, member in _members(value):
-            if id(member) not in seen and not isinstance(member, str | bytes | int | float | types.ModuleType | type):
-                seen[id(member)] = member
-                if isinstance(member, _GENERATORS):
-                    found.append(f"{path}{step}".lstrip("."))
-                else:
-                    queue.append((path + step, member))
-    return found
-
-
-def _members(value: Any) -> Iterator[tuple[str, Any]]:
-    """The items or the attributes of `value`, each with the step that leads to it. No property is run."""
-    if isinstance(value, dict):
-        yield from ((f"[{key!r}]", item) for key, item in itertools.islice(value.items(), _ITEMS_SEARCHED))
-    elif isinstance(value, list | tuple):
-        yield from ((f"[{index}]", item) for index, item in enumerate(value[:_ITEMS_SEARCHED]))
-    else:
-        if isinstance(value, torch.nn.Module):
-            yield from ((f".{name}", child) for name, child in value.named_children())
-        yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())

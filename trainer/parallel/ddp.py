@@ -25,7 +25,6 @@ class _Wrapper:
     """One phase's DistributedDataParallel."""
 
     ddp: DistributedDataParallel
-    anchor: Tensor
     parameters: list[Tensor]
     overlaps: bool | None  # whether the all-reduce runs during the last backward pass. None until one update has shown
 
@@ -51,7 +50,7 @@ class DDP(Strategy):
         if self.hardware.grad_dtype is not None:
             ddp.register_comm_hook(DTYPES[self.hardware.grad_dtype], _all_reduce_in)
         trained: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
-        self._wrappers[phase] = _Wrapper(ddp, anchored.anchor, trained, False if self.hardware.sync_batchnorm else None)
+        self._wrappers[phase] = _Wrapper(ddp, trained, False if self.hardware.sync_batchnorm else None)
 
     def prepare_optimizer(self, optimizer: Optimizer, label: str) -> None:
         if isinstance(optimizer, MuonBase):
@@ -62,7 +61,7 @@ class DDP(Strategy):
         self._in_graph: set[Tensor] = set()
         self._will_reduce = self._has_reduced = False
         # For a parameter without a gradient here, DDP would wait for the GPU to learn whether another rank has one.
-        self._wrapper.anchor.backward()
+        self._wrapper.ddp.module.spare.backward()
 
     def forward(self, *inputs: Any, is_last: bool) -> Any:
         self._will_reduce = is_last and bool(self._wrapper.overlaps)
@@ -83,22 +82,25 @@ class DDP(Strategy):
             wrapper.overlaps = all(p.grad is None or p in self._in_graph for p in wrapper.parameters)
         if not self._has_reduced:
             wrapper.ddp()[0].backward()
-        wrapper.anchor.grad = None
+        wrapper.ddp.module.anchor.grad = wrapper.ddp.module.spare.grad = None
 
 
 class _Anchored(nn.Module):
-    """Adds a parameter that stays zero, and stands in for a loss that has no gradient or for a pass without inputs.
+    """Adds two parameters that stay zero.
 
-    So a rank with no samples, or with nothing to count, still has a backward pass with which to join the all-reduce.
+    `anchor` is added to the loss, and makes a pass by itself if there are no inputs. So a rank with no samples, or with
+    nothing to count, still has a backward pass with which to join the all-reduce. `spare` is in no loss: DDP advises
+    against `find_unused_parameters`, which is not the user's to turn off, whenever it finds none.
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         super().__init__()
-        self.module, self.anchor = module, nn.Parameter(torch.zeros((), device=device))
+        self.module = module
+        self.anchor, self.spare = (nn.Parameter(torch.zeros((), device=device)) for _ in range(2))
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
-        loss, *rest = self.module(*inputs) if inputs else [self.anchor.detach()]
-        return loss if loss.requires_grad else loss + self.anchor, *rest
+        loss, *rest = self.module(*inputs) if inputs else [0.0]
+        return loss + self.anchor, *rest
 
 
 def _all_reduce_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -1,4 +1,4 @@
-"""A strategy is a way to share out an update. It says where the parameters lie, and makes the passes."""
+"""How an update is distributed: parameter placement, and the forward and backward passes."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +19,7 @@ class Strategy:
     """The strategy of a single process, and the interface that DDP and FSDP override.
 
     All ranks call each method together. The exceptions are `forward` and `backward`: between `begin` and `finish`,
-    each rank calls them as often as `passes` has told it. After `finish`, it has the mean of all ranks' gradients.
+    each rank calls them as often as `num_passes` has told it. After `finish`, it has the mean of all ranks' gradients.
     """
 
     shards = 1  # the ranks over which one copy of the model is spread
@@ -42,11 +42,11 @@ class Strategy:
         return model
 
     def distribute(
-        self, module: nn.Module, blocks: Blocks, unregistered: Iterable[Tensor], ema_of: nn.Module | None
+        self, module: nn.Module, blocks: Blocks, keep_replicated: Iterable[Tensor], ema_of: nn.Module | None
     ) -> None:
-        """Puts the parameters of `module` where they lie in training.
+        """Moves `module` to the device, and shards it if the strategy does.
 
-        `unregistered` are those that the user's code holds as plain attributes of an object that is no module.
+        `keep_replicated` are the parameters of a task that is not an `nn.Module`.
         `ema_of` is the part of `module` for which `ema_model` will be called, if any.
         """
         module.to(self.device.torch)
@@ -56,7 +56,7 @@ class Strategy:
         self._modules[phase] = module
 
     def check_can_retry(self) -> None:
-        """Refuses to go on if an update cannot `begin` again after running out of memory."""
+        """Raises if an update cannot be retried after running out of memory."""
 
     def prepare_optimizer(self, optimizer: Optimizer, label: str) -> None:
         """Fits an optimizer to this strategy, or refuses it. `label` names it in messages."""
@@ -70,8 +70,8 @@ class Strategy:
         """Starts an update of `phase`, or starts it again after `any_rank_failed`."""
         self._module = self._modules[phase]
 
-    def passes(self, micro_batches: int) -> int:
-        """Returns how many passes a rank with so many micro-batches must make. The rest have weight zero."""
+    def num_passes(self, micro_batches: int) -> int:
+        """Returns how many passes a rank with so many micro-batches must make. Any further ones are dummies."""
         return micro_batches
 
     def forward(self, *inputs: Any, is_last: bool) -> Any:
@@ -91,7 +91,7 @@ class Strategy:
         """Completes the all-reduce of the gradients."""
 
     def any_rank_failed(self, failed_here: bool) -> bool:
-        """Asked before `finish`, if no pass was marked as the last."""
+        """Whether any rank ran out of memory. Call it before `finish`, in an update with no `is_last` pass."""
         return bool(self.ranks.all_reduce_max([failed_here])[0])
 
     def start_all_reduce(self, values: Sequence[Any]) -> Callable[[], Sequence[Any]]:
@@ -104,7 +104,7 @@ class Strategy:
 
     # The parameters, between updates
 
-    def local(self, tensors: list[Tensor]) -> list[Tensor]:
+    def local_shards(self, tensors: list[Tensor]) -> list[Tensor]:
         """Returns what this rank holds of tensors that are laid out like parameters."""
         return tensors
 
@@ -120,7 +120,7 @@ class Strategy:
         """Inside, each rank may call the model as often as it likes, or not at all, but not train it."""
         return contextlib.nullcontext()
 
-    def guard(self) -> contextlib.AbstractContextManager[Any]:
+    def forbid_partial_reads(self) -> contextlib.AbstractContextManager[Any]:
         """Inside, code that takes one rank's part of a parameter for the whole gets an error."""
         return contextlib.nullcontext()
 

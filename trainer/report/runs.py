@@ -156,7 +156,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Run]:
         if present != {RunFolder.CONFIG} or "choices.optimizer" in run.config:
             yield run
     for child in children:
-        if child.name != "wandb" and not child.name.startswith("."):
+        if child.name != RunFolder.WANDB and not child.name.startswith("."):
             yield from _walk(child, seen)
 
 

@@ -20,30 +20,34 @@ def noop(peak_lr: float, total_steps: int, steps_per_epoch: int | None = None) -
     return _after_warmup(settings, 0, lambda step: peak_lr, f"constant at {peak_lr:.3g}")
 
 
-def constant(peak_lr: float, total_steps: int, **keys: Any) -> Curve:
-    settings = Warmup(peak_lr, total_steps, **keys)
+def constant(peak_lr: float, total_steps: int, *, steps_per_epoch: int | None = None, **keys: Any) -> Curve:
+    settings = Warmup(peak_lr, total_steps, steps_per_epoch, **keys)
     return _after_warmup(settings, settings.length(), lambda step: peak_lr, f"constant at {peak_lr:.3g}")
 
 
-def myle(peak_lr: float, total_steps: int, **keys: Any) -> Curve:
-    settings = Warmup(peak_lr, total_steps, **keys)
+def myle(peak_lr: float, total_steps: int, *, steps_per_epoch: int | None = None, **keys: Any) -> Curve:
+    settings = Warmup(peak_lr, total_steps, steps_per_epoch, **keys)
     warmup = settings.length()
     if warmup == 0:
         raise ValueError("myle's learning rate is peak × √(warm-up / step): set warmup_steps to 1 or more, not 0.")
     return _after_warmup(settings, warmup, lambda step: peak_lr * math.sqrt(warmup / step), "inverse square root decay")
 
 
-def linear(peak_lr: float, total_steps: int, **keys: Any) -> Curve:
-    return _to_final_rate(Decay(peak_lr, total_steps, **keys), _SHAPES["linear"], "linear")
+def linear(peak_lr: float, total_steps: int, *, steps_per_epoch: int | None = None, **keys: Any) -> Curve:
+    return _to_final_rate(Decay(peak_lr, total_steps, steps_per_epoch, **keys), _SHAPES["linear"], "linear")
 
 
-def cosine(peak_lr: float, total_steps: int, **keys: Any) -> Curve:
-    return _to_final_rate(Decay(peak_lr, total_steps, **keys), _SHAPES["cosine"], "cosine")
+def cosine(peak_lr: float, total_steps: int, *, steps_per_epoch: int | None = None, **keys: Any) -> Curve:
+    return _to_final_rate(Decay(peak_lr, total_steps, steps_per_epoch, **keys), _SHAPES["cosine"], "cosine")
 
 
-def polynomial(peak_lr: float, total_steps: int, power: float = 2.0, **keys: Any) -> Curve:
+def polynomial(
+    peak_lr: float, total_steps: int, power: float = 2.0, *, steps_per_epoch: int | None = None, **keys: Any
+) -> Curve:
     check.number("power", power)
-    return _to_final_rate(Decay(peak_lr, total_steps, **keys), lambda p: (1 - p) ** power, f"power-{power:g}")
+    return _to_final_rate(
+        Decay(peak_lr, total_steps, steps_per_epoch, **keys), lambda p: (1 - p) ** power, f"power-{power:g}"
+    )
 
 
 def wsd(
@@ -51,9 +55,11 @@ def wsd(
     total_steps: int,
     stage_ratio: Sequence[float] = (0.05, 0.75, 0.2),
     decay: str = "linear",
+    *,
+    steps_per_epoch: int | None = None,
     **keys: Any,
 ) -> Curve:
-    settings = Decay(peak_lr, total_steps, **keys)
+    settings = Decay(peak_lr, total_steps, steps_per_epoch, **keys)
     is_triple = isinstance(stage_ratio, list | tuple) and len(stage_ratio) == 3
     if not is_triple or not math.isclose(sum(check.number("stage_ratio", r) for r in stage_ratio), 1, abs_tol=1e-6):
         raise ValueError(f"stage_ratio={stage_ratio} must be three shares that sum to 1, as [0.05,0.75,0.2].")

@@ -29,7 +29,8 @@ class RunFolder:
     CONFIG, OVERRIDES, SUMMARY, METRICS = "config.yaml", "overrides.yaml", "summary.json", "metrics.jsonl"
     RECORDS = (CONFIG, OVERRIDES, SUMMARY, METRICS)
     LOCK, ERROR = ".lock", "error.txt"
-    SUBFOLDERS = (_CHECKPOINTS, "media", "predictions", "profile", "tensorboard", "wandb")
+    PROFILE, TENSORBOARD, WANDB = "profile", "tensorboard", "wandb"
+    SUBFOLDERS = (_CHECKPOINTS, "media", "predictions", PROFILE, TENSORBOARD, WANDB)
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -128,8 +129,12 @@ class RunFolder:
 
     def write_error(self, text: str | None) -> None:
         """None removes the error of an earlier attempt."""
-        with disk_errors(path := self.path / self.ERROR):
-            path.unlink(missing_ok=True) if text is None else path.write_text(text + "\n", encoding="utf-8")
+        if text is None:
+            with disk_errors(path := self.path / self.ERROR):
+                path.unlink(missing_ok=True)
+        else:
+            with self._writing(self.ERROR) as file:
+                file.write(f"{text}\n".encode(errors="replace"))
 
     def writing_media(self, step: int, name: str, suffix: str) -> contextlib.AbstractContextManager[IO[bytes]]:
         """Whatever the name, the file lies in media/."""

@@ -40,17 +40,23 @@ class StoredTensor:
 
     def read_into(self, tensor: Tensor, first_row: int = 0) -> None:
         """Fills `tensor` with the rows from `first_row` on. It reads only the pieces that hold some of them."""
+        corner = [first_row, *[0] * (tensor.ndim - 1)][: tensor.ndim]
         for piece in self.pieces:
-            start = piece["offsets"][0]  # FSDP splits by rows
-            low, high = max(start, first_row), min(start + piece["sizes"][0], first_row + len(tensor))
-            if low < high:
-                try:
-                    rows = torch.load(self.content(piece), map_location="cpu", weights_only=True)
-                except OSError as error:
-                    raise read_error(self.folder, error) from None
-                except pickle.UnpicklingError:
-                    raise UsageError(f"{self.folder} holds more than tensors, and loading it could run code.") from None
-                tensor[low - first_row : high - first_row].copy_(rows[low - start : high - start])
+            inside, outside = [], []  # their overlap, as slices of the piece and of `tensor`
+            for offset, size, start, length in zip(piece["offsets"], piece["sizes"], corner, tensor.shape, strict=True):
+                low, high = max(offset, start), min(offset + size, start + length)
+                inside.append(slice(low - offset, high - offset))
+                outside.append(slice(low - start, high - start))
+            if all(part.start < part.stop for part in inside):
+                tensor[tuple(outside)] = self._load(piece)[tuple(inside)]
+
+    def _load(self, piece: dict[str, Any]) -> Tensor:
+        try:
+            return torch.load(self.content(piece), map_location="cpu", weights_only=True)
+        except OSError as error:
+            raise read_error(self.folder, error) from None
+        except pickle.UnpicklingError:
+            raise UsageError(f"{self.folder} holds more than tensors, and loading it could run code.") from None
 
 
 @torch.no_grad()

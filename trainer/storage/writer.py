@@ -22,13 +22,13 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def save(self, state: Mapping[str, Any], regular: bool, best: bool) -> list[str]:
+    def save(self, state: Mapping[str, Any], step_checkpoint: bool, best: bool) -> list[str]:
         """Copies `state`, and starts writing it as its step's checkpoint, the best, or both. Returns any warnings."""
         if self._rank > 0 and self._group is None:
             return []
         self.wait()  # one copy in memory at a time
         copy, warnings = snapshot({"format_version": FORMAT_VERSION, **state})
-        steps = [step for step, wanted in ((None, best), (state["step"], regular)) if wanted]
+        steps = [step for step, wanted in ((None, best), (state["step"], step_checkpoint)) if wanted]
         paths = [self._folder.checkpoint_path(step, is_sharded=self._group is not None) for step in steps]
         self._writing = self._thread.submit(self._write, copy, paths)
         return warnings

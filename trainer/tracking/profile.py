@@ -60,7 +60,7 @@ class Profile:
 
     def _report(self, profiler: torch.profiler.profile) -> None:
         self.close()
-        folder = self._trackers.folder.path / "profile"
+        folder = self._trackers.folder.path / self._trackers.folder.PROFILE
         folder.mkdir(parents=True, exist_ok=True)
         profiler.export_chrome_trace(str(folder / f"rank_{self._ranks.rank}.json"))
         updates = [stopwatch.milliseconds() for stopwatch in self._stopwatches]

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from trainer.errors import UsageError
+from trainer.storage.run_folder import RunFolder
 from trainer.tracking.tracker import RunInfo, Tracker
 
 _EVENT_FILES = "events.out.tfevents."
@@ -30,7 +31,7 @@ class TensorBoard(Tracker):
     def start(self, run: RunInfo) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._folder = run.folder.absolute() / "tensorboard"
+        self._folder = run.folder.absolute() / RunFolder.TENSORBOARD
         self._resumed_at = run.step if run.resumed else None
         # Readers take the files in the order of their names, which tell the time only to the second.
         while any(self._folder.glob(f"{_EVENT_FILES}{int(time.time())}.*")):

@@ -24,6 +24,7 @@ from typing import IO, Any
 from trainer.errors import UsageError
 from trainer.secrets import redact
 from trainer.stop import SIGNALS
+from trainer.storage.run_folder import RunFolder
 from trainer.tracking.tracker import EVALUATION_PREFIXES, RunInfo, Tracker
 
 _LOCAL_SECONDS = 60.0  # to import the client and write its files, on a busy machine
@@ -54,7 +55,7 @@ class WandbTracker(Tracker):
     def start(self, run: RunInfo) -> None:
         if self._mode == "disabled":
             return
-        self._run, self._home, self._cleanup = run, run.folder.absolute() / "wandb", contextlib.ExitStack()
+        self._run, self._home, self._cleanup = run, run.folder.absolute() / RunFolder.WANDB, contextlib.ExitStack()
         with self._warn_on_error():
             self._home.mkdir(parents=True, exist_ok=True)
             upload_seconds = 30.0
@@ -65,7 +66,7 @@ class WandbTracker(Tracker):
             with tempfile.NamedTemporaryFile(dir=self._home) as file:
                 ends = map(Path(file.name).open, ("ab", "rb", "rb"))
                 self._queue, *self._readers = map(self._cleanup.enter_context, ends)
-            job = {"folder": self._home.parent, "name": run.name, "group": run.group, "resumed": run.resumed}
+            job = {"home": self._home, "name": run.name, "group": run.group, "resumed": run.resumed}
             job |= {"settings": dict(self._settings), "config": {**run.config, **run.headline}, "argv": sys.argv}
             self._send("open", job | {"pid": os.getpid(), "signals": SIGNALS, "new_id": os.urandom(6).hex()})
 

@@ -33,7 +33,7 @@ def _main() -> None:
     # W&B's own step only counts rows: given ours, it would drop the updates that a resumed run does again.
     run.define_metric("step", hidden=True)
     run.define_metric("*", step_metric="step")
-    for name, node in job["config"].items():  # an agent's `optimizer=sgd` takes the place of the node `optimizer`
+    for name, node in job["config"].items():  # an agent's `optimizer=sgd` replaces the node `optimizer`
         if isinstance(node, dict) and not isinstance(run.config.get(name), dict):
             run.config.update({f"{name}_config": node}, allow_val_change=True)
     run.summary.update({"status": "running", "error": None})
@@ -82,7 +82,7 @@ def _follow_trainer_out(trainer_pid: int) -> None:
 
 
 def _open_run(job: dict[str, Any]) -> Any:
-    identity_file, saved = job["folder"] / "wandb" / "run.json", {}
+    identity_file, saved = job["home"] / "run.json", {}
     if job["resumed"]:
         with contextlib.suppress(OSError, ValueError):
             saved = json.loads(identity_file.read_text())
@@ -119,8 +119,8 @@ def _open_run(job: dict[str, Any]) -> Any:
 def _set_variables(job: dict[str, Any], saved_id: str | None) -> None:
     """Puts our choices among the WANDB_* variables, so that the client's own rules do the rest."""
     sys.argv, env = job["argv"], os.environ  # W&B shows argv as the run's command
-    env.setdefault("WANDB_DIR", str(job["folder"]))
-    env.setdefault("WANDB_DATA_DIR", str(job["folder"] / "wandb"))  # tables wait here for a sync
+    env.setdefault("WANDB_DIR", str(job["home"].parent))
+    env.setdefault("WANDB_DATA_DIR", str(job["home"]))  # tables wait here for a sync
     env.setdefault("WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL", "1")  # what a lost machine can take with it
     with contextlib.suppress(OSError):  # the client drops a remote's password, but a token can be the user name
         command = ["git", "-C", env["WANDB_DIR"], "config", f"remote.{env.get('WANDB_GIT_REMOTE', 'origin')}.url"]

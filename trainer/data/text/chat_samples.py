@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data._utils.collate import default_collate_fn_map  # torch documents it as the way to extend collation
 
 from trainer.data._checks import check
 from trainer.data.rows import Row
@@ -17,6 +16,7 @@ from trainer.data.text.conversations import ChatTemplate, has_messages, read_con
 from trainer.data.text.hf_tokenizer import HuggingFaceTokenizer
 from trainer.data.text.tokenizers import Bytes
 from trainer.errors import UsageError
+from trainer.torch_internals import COLLATE_FUNCTIONS
 
 FIELDS = ("prompt", "completion", "messages", "tools")
 TOO_LONG, NO_ANSWER = "too long", "no answer"
@@ -44,7 +44,7 @@ def _padded(samples: Sequence[ChatSample], **_: Any) -> tuple[Tensor, Tensor]:
     return pad_sequence(inputs, batch_first=True), pad_sequence(targets, True, _IGNORED_TARGET)  # both (B, T)
 
 
-default_collate_fn_map[ChatSample] = _padded
+COLLATE_FUNCTIONS[ChatSample] = _padded
 
 
 class ChatEncoder:

@@ -6,6 +6,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from trainer.errors import UsageError
+from trainer.torch_internals import never_compile_alone
 
 _READS = ("item", "tolist", "__float__", "__int__", "__index__", "__bool__")
 
@@ -27,3 +28,7 @@ class NoNumbersFromShards(TorchFunctionMode):
 def _reads_a_number(function: Any, tensor: DTensor) -> bool:
     name = getattr(function, "__name__", "")
     return name in _READS or (name == "__format__" and tensor.ndim == 0)
+
+
+never_compile_alone(NoNumbersFromShards.__torch_function__)
+never_compile_alone(_reads_a_number)

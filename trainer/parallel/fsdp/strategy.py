@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 
@@ -85,7 +86,7 @@ class FSDP(Strategy):
         return copy.deepcopy(model, detached_attributes(model))
 
     def distribute(
-        self, module: nn.Module, blocks: Blocks, unregistered: Iterable[Tensor], ema_of: nn.Module | None
+        self, module: nn.Module, blocks: Blocks, keep_replicated: Iterable[Tensor], ema_of: nn.Module | None
     ) -> None:
         if sum(p.nbytes for p in module.parameters()) > _LARGE_BYTES:
             save_memory(True)
@@ -96,7 +97,7 @@ class FSDP(Strategy):
         self._blocks = self_contained(module, blocks)
         for buffer in module.buffers():
             buffer.data = buffer.to(device)
-        replicated = set(unregistered)  # FSDP could not swap them for their shards
+        replicated = set(keep_replicated)  # FSDP could not swap them for their shards
         policy = MixedPrecisionPolicy(reduce_dtype=DTYPES[grad_dtype] if grad_dtype else None)
         for name, unit in [*self._blocks.items(), (_ROOT, self._root)]:
             parameters = [p for p in unit.parameters() if not is_sharded(p)]
@@ -171,7 +172,7 @@ class FSDP(Strategy):
         self._reached: set[Tensor] = set()  # by any pass of this update, on any rank
         self._counted: set[Tensor] = set()  # by one that had targets
 
-    def passes(self, micro_batches: int) -> int:
+    def num_passes(self, micro_batches: int) -> int:
         return self.ranks.all_reduce_max([micro_batches])[0]
 
     def forward(self, *inputs: Any, is_last: bool) -> Any:
@@ -227,7 +228,8 @@ class FSDP(Strategy):
         for p in kept:
             p.grad = None
         self._lockstep.zeroes_gradients = not weight
-        (loss * weight).backward()
+        # A backward pass that starts from a tensor would leave `forbid_partial_reads`, and users' hooks with it.
+        torch.autograd.backward([get_gradient_edge(loss)], [torch.full_like(loss, weight)])
         for p, grad in kept.items():
             p.grad = grad
 
@@ -270,12 +272,16 @@ class FSDP(Strategy):
     # The parameters, between updates
 
     @torch.no_grad()
-    def local(self, tensors: list[Tensor]) -> list[Tensor]:
+    def local_shards(self, tensors: list[Tensor]) -> list[Tensor]:
         return [local(tensor) for tensor in tensors]
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
         def squared_norm(part: list[Tensor]) -> Tensor:
-            return Strategy.norm(self, self.local(part)).square() if part else torch.zeros((), device=self.device.torch)
+            return (
+                Strategy.norm(self, self.local_shards(part)).square()
+                if part
+                else torch.zeros((), device=self.device.torch)
+            )
 
         of_shards = squared_norm([tensor for tensor in tensors if is_sharded(tensor)])
         dist.all_reduce(of_shards, group=self._mesh.get_group("shards"))
@@ -303,7 +309,7 @@ class FSDP(Strategy):
             self._root.reshard()
             self._lockstep.in_inference = False
 
-    def guard(self) -> contextlib.AbstractContextManager[Any]:
+    def forbid_partial_reads(self) -> contextlib.AbstractContextManager[Any]:
         return NoNumbersFromShards()
 
     def new_checkpoint_group(self) -> Any:
