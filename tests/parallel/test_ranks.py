@@ -131,9 +131,8 @@ def test_ddp_exchanges_each_gradient_once_and_during_the_last_backward_pass():
     assert_close_runs("one", "two")
     torch.testing.assert_close(model.state_dict(), checkpoint("two")["model"], rtol=0, atol=0)
     sent = [line.split() for line in Path("sent.1").read_text().splitlines()]
-    assert sum(int(size) for size, _, _ in sent) == 3 * (
-        sum(p.numel() for p in model.parameters()) + 1
-    )  # and the anchor
+    values = sum(p.numel() for p in model.parameters()) + 2  # and the two scalars that our DDP wrapper adds
+    assert sum(int(size) for size, _, _ in sent) == 3 * values
     assert {passes for _, passes, _ in sent} == {"2", "4", "6"}
     assert {passes for _, passes, done in sent if done == "False"} == {"4", "6"}  # the first update only looks
 
