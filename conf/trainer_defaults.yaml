@@ -70,6 +70,7 @@ eval:
   metrics: {}
   patience: null
   predictions: false
+  at_start: auto
 
 log:
   every: 10
@@ -91,6 +92,7 @@ wandb:
   name: null
   tags: []
   upload_best: false
+  upload_samples: false
 
 hydra:
   output_subdir: null  # Hydra would write over a run before we could refuse

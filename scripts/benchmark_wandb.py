@@ -33,7 +33,7 @@ def tracker() -> tuple[Log, Finish]:
     from trainer.tracking.wandb import WandbTracker
 
     names = dict.fromkeys(["project", "entity", "group", "name"])
-    ours = WandbTracker({"mode": "online", "tags": [], "upload_best": False, **names})
+    ours = WandbTracker({"mode": "online", "tags": [], "upload_best": False, "upload_samples": False, **names})
     ours.start(RunInfo(Path.cwd(), "run", None, {}, {}, False, 0, -1, LINES, lambda line: None))
     ours.advance(1)
     return ours.log, lambda hurry: ours.finish({"status": "finished"}, None, hurry)

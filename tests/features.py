@@ -8,7 +8,13 @@ CHAT = TESTS / "fixtures" / "chat.jsonl"  # 17 rows to train on, and 2 held out
 GPT = ["model=gpt", "model.n_layer=1", "model.n_embd=8", "model.n_head=2", "log.sample_tokens=4"]
 FEATURES = {
     "muon and a task's own weights": ["optimizer=gmuon", "task=tempered", "data.train.noisy=true", "data.train.seed=2"],
-    "context noise and hooks": [*POINTS, "task=denoising", hook("sampler", "Sampler"), "eval.metric=val/spread"],
+    "context noise and hooks": [
+        *POINTS,
+        "task=denoising",
+        hook("sampler", "Sampler"),
+        "eval.metric=val/spread",
+        "eval.mode=min",
+    ],
     "phases": [
         *GAN,
         "optimizer=gmuon",

@@ -137,9 +137,54 @@ def test_what_only_sounds_like_a_credential_is_kept(monkeypatch):
         "use_auth_token": True,
         "token": None,
         "label_key": "segmentation_mask_v2",
+        "head": "Wav2Vec2ForSequenceClassification",
+        "weights": "https://localhost/a/resolve/0123456789abcdef0123456789abcdef01234567/model.bin?download=true",
         "credentials": __file__,
         "error": "unexpected token: something",
         "url": "http://localhost:8000/a@b",
         "lines": ["data.tokenizer=chars", "log.sample_tokens=240", "+model.token=null", "+a.token=${oc.env:HF_TOKEN}"],
     }
     assert redact(kept) == kept
+
+
+PLANTED = {
+    "+openai_key=sk-pl4nted0ne": "pl4nted0ne",
+    "+blob='https://localhost/c/data.bin?sv=2024&sig=plantedTwo%3D'": "plantedTwo",
+    "+dsn='Server=localhost;uid=me;pwd=planted3;db=a'": "planted3",
+    "+notify=https://hooks.localhost/services/T0/B0/plantedfour": "plantedfour",
+    "+ping=https://localhost/p/9fX2kQ7mZ4pL8vB3nR6tY1wD": "9fX2kQ7mZ4pL8vB3nR6tY1wD",
+    "+azure=${oc.env:AZURE_SAS}": "plantedfive",
+    "+both='a ${azure} b'": "plantedfive",
+    "+service=Zx8Qw3Er7Ty1Ui5Op9As2Df6Gh4Jk0Lm": "Zx8Qw3Er7Ty1",
+}
+
+
+def test_no_planted_credential_is_stored_and_a_url_is_uploaded_as_its_host(monkeypatch, capsys):
+    monkeypatch.setenv("AZURE_SAS", "plantedfive")
+    plain = "+source=https://localhost/private/set.tar"
+    assert command("hydra.run.dir=run", *PLANTED, plain, "wandb.mode=offline", "wandb.upload_best=true") == 0
+    for secret in PLANTED.values():
+        assert_nowhere(secret, capsys)
+    stored = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert (stored["both"], stored["source"]) == ("a ${oc.env:AZURE_SAS} b", plain.partition("=")[2])
+    uploads = [path.read_bytes() for path in Path("run/wandb").rglob("*") if path.is_file()]
+    assert sum(b"https://localhost/REDACTED" in content for content in uploads) >= 2  # the record and the checkpoint
+    assert not any(b"private/set" in content for content in uploads)
+
+
+def test_a_setting_from_the_environment_is_read_again_and_may_not_change(monkeypatch):
+    for name, value in (("KIND", "a"), ("WIDTH", "8"), ("PRECISION", "fp32")):
+        monkeypatch.setenv(name, value)
+    settings = ["+model.url=${oc.env:KIND}", "model.width='${oc.decode:${oc.env:WIDTH}}'", "+model.cache=a"]
+    fit("run", *MODEL, *settings, "hardware.precision=${oc.env:PRECISION}")
+    assert [stored_model()[key] for key in ("url", "width", "cache")] == ["${oc.env:KIND}", 8, "a"]
+    assert trainer.fit(["resume=run", "train.time_limit=1e-6"])["step"] == 2
+    assert (given[-1], stored_model()["url"]) == ("a", "${oc.env:KIND}")
+    monkeypatch.setenv("KIND", "b")
+    with pytest.raises(UsageError, match=r"changed model\.url: \$KIND"):
+        trainer.fit(["resume=run"])
+    with pytest.raises(UsageError, match="Set KIND as it was"):
+        trainer.load("run")
+    monkeypatch.delenv("PRECISION")
+    with pytest.raises(UsageError, match="PRECISION, which is not set"):
+        trainer.fit(["resume=run"])

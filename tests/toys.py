@@ -135,10 +135,10 @@ class Scripted(Classification):
     def __init__(self, at=0, action="SIGTERM", on_rank=0, once=None, record=None):
         super().__init__()
         self.at, self.action, self.on_rank, self.once, self.record = at, action, on_rank, once, record
-        self.passes = {True: 0, False: -1}  # the engine's first look at the model is no evaluation
+        self.passes = {True: 0, False: 0}
 
     def __call__(self, model, batch):
-        self.passes[model.training] += 1
+        self.passes[model.training] += model.training or self.passes[True] > 0  # not the check before the run
         time.sleep(float(os.environ.get("TOY_PAUSE", 0)))
         if self.record and model.training:
             with Path(f"{self.record}.{rank()}").open("a") as file:

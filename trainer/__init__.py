@@ -33,8 +33,9 @@ def fit(
 
 
 def load(path: str | Path, ema: bool = False) -> "nn.Module":
-    """Returns the trained model of a checkpoint, or of a run folder's newest one, in eval mode and on the CPU.
+    """Returns the trained model of a checkpoint, in eval mode and on the CPU.
 
+    A run folder gives the weights that its test score describes, or without one its newest.
     With `ema` it has the averaged weights. The data is not needed, and the random state is left as it was.
     """
     from trainer.storage.weights import read_checkpoint

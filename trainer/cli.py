@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer.errors import RunError, UsageError
+from trainer.files import local_path
 from trainer.parallel.allocator import keep_freed_memory
 from trainer.parallel.launcher import launcher_rank
 from trainer.secrets import redact
@@ -121,7 +122,7 @@ def export(words: list[str]) -> int:
     from trainer import hf_export
     from trainer.storage import weights
 
-    source, out = arguments.source.expanduser(), arguments.out.expanduser()
+    source, out = arguments.source.expanduser(), local_path(arguments.out, "OUT")
     if arguments.hf or arguments.adapter:
         say(hf_export.export_hf(source, out, arguments.ema, arguments.adapter))
     else:

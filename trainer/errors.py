@@ -8,10 +8,17 @@ from traceback import walk_tb
 from typing import Any
 
 _LIBRARIES = ("trainer", "torch", "torchvision", "timm", "transformers", "peft")
+_LONGEST_MESSAGE = 3000
+_LONGEST_NAME = 200
 
 
 class UsageError(Exception):
     """A user's mistake. The message names the key or file, the bad value and the fix."""
+
+    def __str__(self) -> str:
+        """The bad value may be a whole file. The cause stands before it, and the fix after it."""
+        text, half = super().__str__(), _LONGEST_MESSAGE // 2
+        return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} … {text[-half:]}"
 
 
 class RunError(Exception):
@@ -20,7 +27,7 @@ class RunError(Exception):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """' Did you mean X?' for the nearest known word, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    nearest = difflib.get_close_matches(word, [name for name in known if len(name) <= _LONGEST_NAME], n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

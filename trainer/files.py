@@ -5,6 +5,7 @@ import errno
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +21,13 @@ _WRITE_FIXES = {
     errno.EPERM: "Correct the folder's permissions",
     errno.EROFS: "Move the run to a disk that can be written",
 }
+
+
+def local_path(text: object, key: str) -> Path:
+    """A place to write to. `Path` would turn s3://bucket/run into a local folder named `s3:`."""
+    if url := re.match(r"([A-Za-z][\w+.-]+):/", str(text)):
+        raise UsageError(f"{key} is a URL ({url[1]}://…), and must be a local path. Write there, and copy the result.")
+    return Path(str(text)).expanduser()
 
 
 def make_unique(path: Path) -> Path:

@@ -41,6 +41,8 @@ def export_hf(source: Path, out: Path, ema: bool, adapter: bool) -> str:
                 _save_model(model, state["config"]["model"], info, folder)
             if tokenizer is not None:
                 tokenizer.save_pretrained(folder)
+            for file in filter(Path.is_file, folder.iterdir()):  # safetensors writes for the owner alone
+                file.chmod(folder.stat().st_mode & 0o666)
             folder.replace(out)
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"Cannot write {out}: {getattr(error, 'strerror', None) or error}.") from None

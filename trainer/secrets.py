@@ -1,13 +1,14 @@
 """Keeps credentials out of what a run writes, shows or uploads.
 
-One from the environment is replaced by its reference, `${oc.env:NAME}`, which a resume reads again. Others are hidden.
+A value from the environment is replaced by its reference, `${oc.env:NAME}`, which a resume reads again. Other
+credentials are known by their name or their shape, and are hidden.
 """
 
 import functools
 import netrc
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,14 +18,14 @@ _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 # Names are matched by their last words, in snake case: model.hfToken is model_hf_token.
 _SURE_NAME = re.compile(
-    r"(^|_)(password|passwd|passphrase|db_pass|secret|authorization"
+    r"(^|_)(password|passwd|pwd|passphrase|db_pass|secret|authorization|webhook(_url)?"
     r"|(api|access|secret|private|account|license|wandb)_?key|(hf|hub|api|auth|access|bearer|refresh)_?token)$"
 )
 # Under these, only a value that is no ordinary word is a credential.
 _LIKELY_NAME = re.compile(r"(^|_)(token|auth|cookie|credentials?)$")
 _VOCABULARY = re.compile(r"(^|_)(bos|eos|pad|padding|unk|sep|cls|class|mask|start|end|stop|special|image)_token$")
 
-_NAME = r"(?<![\w.-])([\w.-]*(?:token|key|secret|pass\w*|auth\w*|cookie|credentials?))"
+_NAME = r"(?<![\w.-])([\w.-]*(?:token|key|secret|pwd|pass\w*|auth\w*|cookie|credentials?))"
 _VALUE = r"""('[^']*'|"[^"]*"|\$\{[^}]*\}|[^\s,&'"})\]]+)"""
 _OVERRIDE = re.compile(r"^([+~]*[\w.-]+)(=)(.+)", re.DOTALL)
 _ASSIGNMENTS = (
@@ -32,7 +33,12 @@ _ASSIGNMENTS = (
     re.compile(rf"""(?:(?<=[{{,'"])|(?<=, )){_NAME}(['"]?: ?){_VALUE}""", re.IGNORECASE),  # in a dictionary
 )
 _URL_PASSWORD = re.compile(r"(://[^/\s:@$]*:)[^/\s@{}]+(?=@)")
-_TOKEN_SHAPES = re.compile(r"\b(hf|gh[pousr])_[A-Za-z0-9]{30,}\b")  # Hugging Face's and GitHub's
+_URL = re.compile(r"""(\b[A-Za-z][\w+.-]{0,30}://)([^/\s?#'"]*@)?([^/\s?#'"]*)([^\s'"]*)""")  # scheme, user, host, rest
+_SIGNATURE = re.compile(r"([?&;](?:[\w-]*signature|sig|key|code|x-[\w-]+-credential)=)[^&;$][^&;]*", re.IGNORECASE)
+# Hugging Face's, GitHub's, OpenAI's and Anthropic's, Slack's, Google's, and a JSON Web Token.
+_TOKEN_SHAPES = re.compile(
+    r"\b((hf|gh[pousr])_[A-Za-z0-9]{30,}|(sk|xox[abp])-[\w-]{20,}|AIza[\w-]{35}|eyJ[\w-]{10,}\.[\w-]+\.[\w-]+)"
+)
 # An old-style W&B key is 40 hex digits, like a git commit, so it is known only by its name or value.
 _WANDB_SHAPES = re.compile(r"wandb_v\d+_\w{30,}|\blocal-[0-9a-f]{40}\b")
 _SHORTEST_WANDB_KEY = 40  # A placeholder such as WANDB_API_KEY=x must not blank out every x.
@@ -45,6 +51,8 @@ def redact(value: Any) -> Any:
     variables = {text: name for name, text in sorted(os.environ.items(), reverse=True) if _is_distinctive(text)}
     exported = {text: name for name, text in sorted(os.environ.items(), reverse=True) if _holds_credential(name, text)}
     variables |= exported
+    referred = _referred_keys(value)
+    variables |= {os.environ[name]: name for names in referred.values() for name in names}
     known = sorted(filter(_is_distinctive, {*exported, *_remembered, *_credentials(value)}), key=len, reverse=True)
     wandb_keys = _wandb_keys()
 
@@ -61,6 +69,8 @@ def redact(value: Any) -> Any:
             return items if isinstance(item, list) else tuple(items)
         if not isinstance(item, str):
             return _HIDDEN if is_credential(key, item) else item
+        for name in referred.get(key.removeprefix("."), ()):
+            item = with_reference(item, name)
         if item in variables and is_credential(key, item):
             return stand_in(item)
         for secret in wandb_keys:
@@ -71,14 +81,54 @@ def redact(value: Any) -> Any:
         for assignment in _ASSIGNMENTS:
             item = assignment.sub(_hide_assigned, item)
         item = _TOKEN_SHAPES.sub(_HIDDEN, _URL_PASSWORD.sub(rf"\1{_HIDDEN}", item))
+        item = _URL.sub(_without_capabilities, item)
         return _HIDDEN if is_credential(key, item) else item
 
     return clean(value, "")
 
 
+def for_upload(value: Any) -> Any:
+    """As `redact`, and with every URL cut to its host: any part of the rest may be what grants access."""
+
+    def cut(url: re.Match[str]) -> str:
+        return url[1] + url[3] + (f"/{_HIDDEN}" if url[4].strip("/") else url[4])
+
+    return map_texts(lambda _, text: _URL.sub(cut, text), redact(value))
+
+
+def with_reference(text: str, variable: str) -> str:
+    """`text` with the variable's reference in place of its value."""
+    value = os.environ[variable]
+    pattern = re.escape(value) if len(value) >= 6 else rf"(?<![A-Za-z0-9]){re.escape(value)}(?![A-Za-z0-9])"
+    return re.sub(rf"(\$\{{oc\.env:\w+\}})|{pattern}", lambda match: match[1] or f"${{oc.env:{variable}}}", text)
+
+
+def keyed_texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each text in nested data, with its dotted key. A list's items have the key of the list."""
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from keyed_texts(inner, f"{key}.{name}")
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from keyed_texts(inner, key)
+    elif isinstance(value, str):
+        yield key.removeprefix("."), value
+
+
+def map_texts(change: Callable[[str, str], Any], value: Any, key: str = "") -> Any:
+    """A copy of `value` with `change(key, text)` for each text in it."""
+    if isinstance(value, Mapping):
+        return {name: map_texts(change, item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(change, item, key) for item in value]
+    return change(key, value) if isinstance(value, str) else value
+
+
 def remember(config: Mapping[str, Any]) -> None:
     """From now on, `redact` knows this config's credentials wherever they turn up, as in an error message."""
     _remembered.update(_credentials(config))
+    values = (os.environ.get(name, "") for name in config.get("from_env", ()))
+    _remembered.update(value for value in values if _looks_random(value, 8, 1))
 
 
 def is_credential(key: str, value: Any) -> bool:
@@ -87,10 +137,13 @@ def is_credential(key: str, value: Any) -> bool:
     if not isinstance(value, str):
         return type(value) is int and name.endswith(("password", "passwd"))
     is_reference = "${" in value and not re.search(r",(?! ?null\b)", value)  # a default after a comma may be one
-    if value.lower() in ("", "null", "none", "true", "false") or is_reference or _is_path(value):
+    if value.lower() in ("", "null", "none", "true", "false") or is_reference or _exists(value):
         return False
-    if _SURE_NAME.search(name):
+    is_mixed_case = value not in (value.lower(), value.upper())
+    if _SURE_NAME.search(name) or (is_mixed_case and re.fullmatch(r"[\w-]{32,}", value) and _looks_random(value)):
         return True
+    if re.search("(^|_)key$", name):  # mostly the name of a field
+        return value.startswith("sk-") or _looks_random(value, 12, 1) or bool(re.fullmatch("[0-9a-f]{32,}", value))
     if _VOCABULARY.search(name) or value.startswith(("<", "[")):
         return False
     *sections, last = key.lower().split(".")
@@ -99,12 +152,19 @@ def is_credential(key: str, value: Any) -> bool:
     return bool(_LIKELY_NAME.search(name) or {"secrets", "credentials"} & {*sections}) and _is_distinctive(value)
 
 
-def read_again(key: str, stored: str) -> str:
-    """`stored` with the credentials that it refers to, as far as they are in the environment."""
+def is_path(text: str) -> bool:
+    """Whether `text` names a file or a folder, which need not exist yet. A key in base64 may start with a slash."""
+    looks_like_one = text.startswith(("/", "~/", "./", "../")) and not re.search(r"[?&+]|=$", text)
+    return looks_like_one or os.path.exists(text)  # noqa: PTH110  (it never raises)
+
+
+def read_again(key: str, stored: str, variables: Collection[str]) -> str:
+    """`stored` with the credentials and the `variables` that it refers to, as far as they are in the environment."""
 
     def read(reference: re.Match[str]) -> str:
         text = os.environ.get(reference[1], "")
-        return text if is_credential(key, text) or _holds_credential(reference[1], text) else reference[0]
+        is_meant = reference[1] in variables or is_credential(key, text) or _holds_credential(reference[1], text)
+        return text if text and is_meant else reference[0]
 
     return _REFERENCE.sub(read, stored)
 
@@ -116,7 +176,7 @@ def what_is_withheld(stored: Any) -> str | None:
     for name in _REFERENCE.findall(stored):
         if not os.environ.get(name):
             return f"is read from the environment variable {name}, which is not set. Set that"
-    if re.search(rf"(^|[\s:=/]){_HIDDEN}($|[@&\s])", stored):
+    if re.search(rf"(^|[\s:=/]){_HIDDEN}($|[@&;/?\s])", stored):
         return "holds a credential, which is never saved. Give it again"
     return None
 
@@ -133,20 +193,38 @@ def _hide_assigned(match: re.Match[str]) -> str:
     return f"{name}{sign}{quote}{_HIDDEN}{quote}" if is_credential(name, value.strip("'\"")) else match[0]
 
 
-def _credentials(value: Any, key: str = "") -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for name, inner in value.items():
-            yield from _credentials(inner, f"{key}.{name}")
-    elif isinstance(value, list | tuple):
-        for inner in value:
-            yield from _credentials(inner, key)
-    elif isinstance(value, str) and is_credential(key, value):
-        yield re.sub("^(Bearer|Basic|Token) ", "", value)
+def _without_capabilities(url: re.Match[str]) -> str:
+    """Hides what makes a URL grant access: a signature, a webhook's path, or any random part."""
+    scheme, user, host, rest = url.groups("")
+    if "${" not in rest and rest.strip("/") and (host.startswith("hooks.") or "webhook" in (host + rest).lower()):
+        rest = f"/{_HIDDEN}"
+    parts = re.split("([/?&=@])", _SIGNATURE.sub(rf"\1{_HIDDEN}", rest))
+    hidden = "".join(_HIDDEN if _looks_random(part) else part for part in parts)
+    return scheme + (f"{_HIDDEN}@" if _looks_random(user) else user) + host + hidden
+
+
+def _looks_random(text: str, length: int = 20, numbers: int = 3) -> bool:
+    """Whether so many letters and digits stand in a row, with so many numbers among them. A commit's hash is public."""
+    runs = re.findall(rf"[A-Za-z0-9]{{{length},}}", re.sub(r"\b([0-9a-f]{64}|[0-9a-f]{40})\b", "", text))
+    return any(len(re.findall("[0-9]+", run)) >= numbers and not run.isdigit() for run in runs)
+
+
+def _referred_keys(config: Any) -> dict[str, list[str]]:
+    """If this is a run's config: by key, the variables that it has taken from the environment."""
+    referred: dict[str, list[str]] = {}
+    for name, entry in config.get("from_env", {}).items() if isinstance(config, Mapping) else ():
+        for key in entry["keys"] if os.environ.get(name) else ():
+            referred.setdefault(key, []).append(name)
+    return referred
+
+
+def _credentials(value: Any) -> Iterator[str]:
+    return (re.sub("^(Bearer|Basic|Token) ", "", text) for key, text in keyed_texts(value) if is_credential(key, text))
 
 
 def _holds_credential(variable: str, text: str) -> bool:
-    is_key = variable.upper().endswith("_KEY") and _is_distinctive(text) and not _is_path(text)
-    return is_key or is_credential(variable, text)
+    is_key = variable.upper().endswith("_KEY") and _is_distinctive(text) and not _exists(text)
+    return is_key or (variable != "PWD" and is_credential(variable, text))
 
 
 def _is_distinctive(text: str) -> bool:
@@ -154,7 +232,7 @@ def _is_distinctive(text: str) -> bool:
     return len(text) >= 12 or bool(len(text) >= 6 and re.search("[0-9]", text) and re.search("[A-Za-z]", text))
 
 
-def _is_path(text: str) -> bool:
+def _exists(text: str) -> bool:
     return "/" in text and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111  (these never raise)
 
 

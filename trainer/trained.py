@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import random
 import shlex
 from collections.abc import Iterator, Mapping
@@ -12,10 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainer.config.environment import changed_variables
 from trainer.config.instantiate import instantiate, without_pretrained
 from trainer.errors import UsageError
-from trainer.secrets import what_is_withheld
-from trainer.storage.stored_config import map_texts, restored, unsafe_targets
+from trainer.secrets import map_texts, what_is_withheld
+from trainer.storage.stored_config import restored, unsafe_targets
 from trainer.storage.weights import load_weights, model_weights
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ def trained_model(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
             f"This run's model, a {node.get('given')}, was given to trainer.fit as an object, so only its weights "
             f"are saved. Build it as you did then, and call {by_hand}."
         )
+    _require_settings(path, state["config"]["from_env"])
     with _own_random_state():  # importing the model's code may draw too
         for target in unsafe_targets(node):
             raise UsageError(f"The config in {path} would call {target}. Build the model yourself, and call {by_hand}.")
@@ -65,6 +68,14 @@ def trained_model(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
             model = instantiate(map_texts(_none_if_withheld, without_pretrained(node, True), "model"), "model")
         load_weights(model.cpu(), weights, str(path))
     return model.eval()
+
+
+def _require_settings(path: Path, from_env: Mapping[str, Any]) -> None:
+    """Without a value that is not known as a credential, it might be another model."""
+    for name, entry in from_env.items():
+        keys = [key for key in entry["keys"] if key.startswith("model.")]
+        if keys and entry["digest"] and (not os.environ.get(name) or name in changed_variables(from_env)):
+            raise UsageError(f"In {path}, {keys[0]} is read from the environment. Set {name} as it was for the run.")
 
 
 def _none_if_withheld(key: str, text: str) -> str | None:

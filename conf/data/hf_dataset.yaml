@@ -10,7 +10,10 @@ options: {}  # further arguments of datasets.load_dataset, such as revision
 split: train
 val_split: null  # null: a split named validation, if there is one
 val_path: null
+test_path: null  # scored whole when the run has finished
+all_files: false  # true also trains on files with names such as valid or test
 val_fraction: null  # held out where there is neither; null is 0.1
+split_seed: 0  # draws the held-out rows of chat and images
 streaming: false
 shuffle_rows: 1000  # a stream is shuffled so many rows at a time
 kind: auto  # text, chat or images
@@ -19,6 +22,7 @@ kind: auto  # text, chat or images
 tokenizer: null  # null: a Hugging Face model's own, else bytes
 block_size: null  # null: 64 for text, 1024 for chat
 text_field: text
+max_left_out: 0.05  # the share of chat rows that may be too long or unanswered
 
 # Images, as in data=image_folder
 image_field: null

@@ -4,6 +4,7 @@ defaults:
 
 _target_: trainer.data.image_folder.image_folder
 path: null  # holds the class folders, or train/ and val/ that do
+test_path: null  # scored whole when the run has finished
 train_folder: null  # in path, if it has another name than train; . for path itself
 val_folder: null
 image_size: 224

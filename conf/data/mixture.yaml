@@ -4,3 +4,4 @@ defaults:
 
 _target_: trainer.data.mixture.mixture
 sources: {}
+test_path: null  # scored whole when the run has finished

@@ -5,3 +5,4 @@ defaults:
 _target_: trainer.data.text.python_source
 block_size: 64  # tokens per sample
 val_fraction: 0.03  # held out from the end; 0 for no validation
+test_path: null  # scored whole when the run has finished

@@ -4,6 +4,9 @@ defaults:
 
 _target_: trainer.data.text.text
 path: null
+val_path: null  # validate on this in place of the end of path
+test_path: null  # scored whole when the run has finished
+all_files: false  # true also trains on files with names such as valid or test
 tokenizer: bytes  # bytes, chars, or a Hugging Face name or folder
 block_size: 64  # tokens per sample
 val_fraction: 0.1  # held out from the end; 0 for no validation

@@ -4,6 +4,7 @@ defaults:
 
 _target_: trainer.data.tokens.tokens
 path: null
+test_path: null  # scored whole when the run has finished
 dtype: uint16
 vocab_size: null  # null: the tokenizer's size, else the largest id + 1
 tokenizer: null  # the one that wrote the ids, to show samples as text

@@ -6,6 +6,8 @@ defaults:
   - override /model: convnet
   - override /data: fashion_mnist
 
+from_scratch: true  # so pretrained weights do not get these learning rates
+
 data:
   crop_padding: 1
 task:
@@ -17,10 +19,10 @@ train:
   max_epochs: 6
   effective_batch_size: 128
 eval:
-  every: 468
+  every: 421  # an epoch
   metric: val/accuracy
 checkpoint:
-  every: 468
+  every: 421
 log:
   every: 50
 

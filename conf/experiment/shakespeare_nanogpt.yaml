@@ -6,6 +6,8 @@ defaults:
   - override /model: gpt
   - override /data: text
 
+from_scratch: true  # so pretrained weights do not get these learning rates
+
 data:
   tokenizer: chars
   block_size: 64

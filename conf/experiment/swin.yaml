@@ -5,6 +5,8 @@ defaults:
   - override /model: swin
   - override /data: image_folder
 
+from_scratch: true  # so pretrained weights do not get these learning rates
+
 data:
   train_transform:
     - _target_: torchvision.transforms.v2.RandomResizedCrop

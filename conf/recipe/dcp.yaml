@@ -4,6 +4,8 @@ defaults:
   - override /optimizer: sgd
   - override /scheduler: cosine_annealing
 
+from_scratch: true  # so pretrained weights do not get these learning rates
+
 optimizer:
   lr: 1.0e-2
   momentum: 0.9

@@ -4,6 +4,8 @@ defaults:
   - override /optimizer: muon
   - override /scheduler: constant
 
+from_scratch: true  # so pretrained weights do not get these learning rates
+
 optimizer:
   blr: 1.0e-3
   weight_decay: 0.0

@@ -4,6 +4,8 @@ defaults:
   - override /optimizer: adamw
   - override /scheduler: myle
 
+from_scratch: true  # so pretrained weights do not get these learning rates
+
 optimizer:
   lr: 4.0e-3
   weight_decay: 0.1

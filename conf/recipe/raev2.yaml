@@ -4,6 +4,8 @@ defaults:
   - override /optimizer: gmuon
   - override /scheduler: linear
 
+from_scratch: true  # so pretrained weights do not get these learning rates
+
 optimizer:
   lr: 2.0e-4
   weight_decay: 0.0

@@ -4,6 +4,8 @@ defaults:
   - override /optimizer: adamw
   - override /scheduler: cosine
 
+from_scratch: true  # so pretrained weights do not get these learning rates
+
 optimizer:
   blr: 5.0e-4
   weight_decay: 0.05

@@ -21,9 +21,7 @@ def scenes(path: str | None, split: str, size: int) -> TensorDataset:
 
     No garment is in two splits: `val` is held out of the training images, and `test` has the test images.
     """
-    held_out = None if split == "test" else 0.1
-    splits = fashion_mnist(path, crop_padding=0, flip=False, mean=[0.0], std=[1.0], val_fraction=held_out)
-    source = splits.train if split == "train" else splits.val
+    source = getattr(fashion_mnist(path, crop_padding=0, flip=False, mean=[0.0], std=[1.0]), split)
     generator = torch.Generator().manual_seed(0)
     images, masks = torch.zeros(size, 1, SIDE, SIDE), torch.zeros(size, SIDE, SIDE, dtype=torch.uint8)
     for image, mask in zip(images, masks, strict=True):

@@ -118,7 +118,7 @@ def test_a_later_phase_that_runs_out_is_made_anew_alone(monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["train.batch_size=4"], "do not change the result: train.effective_batch_size=4 train.batch_size=auto"),
+        (["train.batch_size=4"], "do not change the result: train.effective_batch_size=8 train.batch_size=auto"),
         (["train.batch_size=auto", "task.room=0"], "even with a micro-batch of 1"),
         (["train.batch_size=auto", "train.grad_accum=2"], "no grad_accum"),
     ],

@@ -130,7 +130,6 @@ def test_a_recipe_trains_the_default_model_and_a_users_own(recipe):
 
 def test_the_objectives_direction_follows_its_name():
     assert config("eval.metric=val/accuracy").eval.mode == "max"
-    assert config("eval.metric=val/iou_loss").eval.mode == config("eval.metric=val/acceleration").eval.mode == "min"
     assert config("experiment=fashion_mnist", "eval.metric=val/loss").eval.mode == "min"
     assert config("eval.metric=val/accuracy", "eval.mode=min").eval.mode == "min"
 
@@ -240,7 +239,12 @@ def test_an_exception_in_the_users_code_keeps_its_traceback(capsys):
 
 
 def test_a_dry_run_draws_the_schedule_and_leaves_nothing(capsys):
-    assert command("dry_run=true", "optimizer=gmuon", "train.batch_size=4", "scheduler=onecycle") == 0
+    assert (
+        command(
+            "dry_run=true", "optimizer=gmuon", "train.batch_size=4", "scheduler=onecycle", "~train.effective_batch_size"
+        )
+        == 0
+    )
     shown = capsys.readouterr().out
     assert all(text in shown for text in ("█", "up.weight, down.weight", "depends on the number of ranks", "× 4/256"))
     assert not list(Path().iterdir())

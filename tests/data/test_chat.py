@@ -80,6 +80,7 @@ def test_the_plan_marks_a_row_and_counts_those_left_out(capsys):
         f"data.path={path}",
         "data.val_path=b.jsonl",
         "data.block_size=48",
+        "data.max_left_out=0.25",
         "dry_run=true",
     )
     plan = " ".join(capsys.readouterr().out.split())
@@ -87,7 +88,7 @@ def test_the_plan_marks_a_row_and_counts_those_left_out(capsys):
     assert f"2 rows too long for data.block_size=48 (first: {path}, line 10)" in plan
     assert f"1 row with no answer (first: {path}, line 12)" in plan
 
-    sources = {"a": chat(path, block_size=48), "b": text(val, text_field="prompt", block_size=8)}
+    sources = {"a": chat(path, block_size=48, max_left_out=0.25), "b": text(val, text_field="prompt", block_size=8)}
     mixed = mixture({name: {"weight": 1, "dataset": source} for name, source in sources.items()})
     assert mixed.train.block_size == 48 and "block_size" not in mixed.sizes
     assert ("left out", f"a: 1 row with no answer (first: {path}, line 12)") in mixed.details

@@ -4,13 +4,16 @@ import bz2
 import gzip
 import lzma
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pytest
 
+from trainer.data.hf.dataset import hf_dataset
 from trainer.data.rows import read_rows
 from trainer.data.text import text
+from trainer.data.text.chat import chat
 from trainer.errors import UsageError
 
 DOCUMENTS = ['Zoë said "hello", twice;\n\tand left', '"quoted" first', "", "007", "NA", " 世界 ", "x" * 200_000, "text"]
@@ -87,7 +90,7 @@ def test_each_row_knows_where_it_starts(tmp_path):
         ("a.csv", 'id,text\n1,"one\n2,two\n', "line 2: a quoted cell does not end"),
         ("a.tsv", 'id\ttext\n1\t"one" and two\n', "line 2: a quoted cell"),
         ("a.csv", "Reviews,\nid,text\n1,one\n", "no field 'text' .*first line must name the columns"),
-        ("a.csv", "id,Text\n1,one\n", "Did you mean Text"),
+        ("a.csv", "id,texts\n1,one\n", "Did you mean texts"),
         ("a.csv", "text,text\none,two\n", "line 1: 2 columns are named 'text'"),
         ("a.csv", "id,text\n", "is empty"),
         ("a.parquet", "version https://git-lfs", "as Parquet"),
@@ -107,3 +110,36 @@ def test_a_missing_pyarrow_is_named(tmp_path, monkeypatch):
     for name in ("a.parquet", "a.jsonl.zst"):
         with pytest.raises(UsageError, match=f"{name} needs the pyarrow package"):
             text(saved(tmp_path / name, "x"))
+
+
+def typed_text(option, name, content):
+    Path(name).write_text(content)
+    splits = option(name, block_size=1, val_fraction=0)
+    return splits.decode([splits.train[0][0].item(), *(target.item() for _, target in splits.train)])
+
+
+@pytest.mark.parametrize("option", [text, hf_dataset])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "id,text\n1,None\n2,NA\n3,1.50\n"),
+        ("a.csv", "id,TEXT\n1,None\n2,NA\n3,1.50\n"),
+        ("a.csv", "sep=;\nid,a,b;Text\n1;None\n2;NA\n3;1.50\n"),
+        ("a.tsv", 'id\ttext\n1\t"None\n\nNA"\n3\t1.50\n'),
+    ],
+)
+def test_cells_are_read_as_typed(option, name, content):
+    assert typed_text(option, name, content) == "None\n\nNA\n\n1.50"
+
+
+@pytest.mark.parametrize("option", [text, hf_dataset])
+@pytest.mark.parametrize("first", ["", "7\t"])
+def test_quotes_that_would_join_the_rows_of_a_tsv_are_named(option, first):
+    cells = ["text", "one", '"Two, he said', "three", 'a screen of 27"', "five"]
+    with pytest.raises(UsageError, match="line 3: a cell starts with a quote that ends in line 5"):
+        typed_text(option, "a.tsv", "".join(f"{first}{cell}\n" for cell in cells))
+
+
+def test_the_case_of_a_chat_header_does_not_matter():
+    Path("a.csv").write_text("Prompt,COMPLETION\nWhy?,So.\n")
+    assert bytes(chat("a.csv", val_fraction=0).train[0].inputs.tolist()) == b"Why?So.\n"

@@ -119,7 +119,7 @@ def test_batches_are_not_channels_last_on_a_machine_with_an_apple_gpu(monkeypatc
 
 
 def test_a_sample_does_not_depend_on_its_batch(tmp_path):
-    train = cifar10(write_cifar(tmp_path / "c")).train
+    train = cifar10(write_cifar(tmp_path / "c"), val_fraction=0).train
     indices, seeds = np.array([3, 1, 3, 19, 0, 7, 5]), random_seeds(7)
     whole = train.batch(indices, seeds)[0]
     parts = [train.batch(indices[part], seeds[part])[0] for part in (slice(0, 1), slice(1, 1), slice(1, 7))]
@@ -130,12 +130,12 @@ def test_a_sample_does_not_depend_on_its_batch(tmp_path):
 @pytest.mark.skipif(not DEBIAN.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_real_fashion_mnist_agrees_with_torchvision(tmp_path):
     splits = fashion_mnist(str(DEBIAN))
-    assert (len(splits.train), len(splits.val), splits.val_is_test) == (60_000, 10_000, True)
+    assert (len(splits.train), len(splits.val), len(splits.test)) == (54_000, 6_000, 10_000)
     assert splits.sizes == {"num_classes": 10, "in_channels": 1, "image_size": 28}
     assert splits.class_names == datasets.FashionMNIST.classes
     for name in ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"):
         (tmp_path / name).write_bytes(gzip.decompress((DEBIAN / f"{name}.gz").read_bytes()))
-    inputs, targets = splits.val.batch(np.arange(10_000), random_seeds(10_000))
+    inputs, targets = splits.test.batch(np.arange(10_000), random_seeds(10_000))
     expected = datasets.mnist.read_image_file(tmp_path / "t10k-images-idx3-ubyte")[:, None] / 255
     torch.testing.assert_close(inputs, (expected - 0.286) / 0.353)
     assert torch.equal(targets, datasets.mnist.read_label_file(tmp_path / "t10k-labels-idx1-ubyte"))
@@ -154,7 +154,7 @@ def test_fashion_mnist_is_the_same_however_it_was_unpacked(tmp_path):
     assert len({fashion_mnist(folder).fingerprint for folder in folders}) == 1
     assert sorted(tmp_path.rglob("*")) == before
     original = fashion_mnist(folders[0]).fingerprint
-    (folders[0] / "t10k-labels-idx1-ubyte.gz").write_bytes(idx(np.zeros(20, np.uint8)))
+    (folders[0] / "train-labels-idx1-ubyte.gz").write_bytes(idx(np.zeros(100, np.uint8)))
     assert fashion_mnist(folders[0]).fingerprint != original
 
 
@@ -231,8 +231,8 @@ def test_every_form_of_cifar10_agrees_with_torchvision(tmp_path, monkeypatch):
     archive = pack_cifar(original, tmp_path / "cifar-10-python.tar.gz")
     others = [write_cifar(tmp_path / str(form), form) for form in ("binary", 2, 4, 5)]
     for path in (original, original.parent, archive, archive.parent, *others):
-        splits = cifar10(path)
-        for ours, theirs in ((splits.train, train), (splits.val, test)):
+        splits = cifar10(path, val_fraction=0)
+        for ours, theirs in ((splits.train, train), (splits.test, test)):
             assert np.array_equal(ours.images, theirs.data) and ours.labels.tolist() == theirs.targets
     archive.write_bytes(archive.read_bytes()[:-4])
     with pytest.raises(UsageError, match=r"cifar-10-python\.tar\.gz: it is not a whole"):

@@ -75,7 +75,7 @@ def test_training_noise_is_new_at_every_visit_and_evaluation_noise_is_always_the
         return model(batch[0]).square().sum(), len(batch[0]), {}
 
     fit("run", *with_task(monkeypatch, task), "eval.batch_size=21")
-    training, evaluation = [call for call in calls if call[0]], [call for call in calls[1:] if not call[0]]
+    training, evaluation = [call for call in calls if call[0]], [call for call in calls if call[1] and not call[0]]
     assert [call[1:4] for call in training] == [(step, 12, "main") for step in range(12)]
     assert len({value for call in training for value in call[4]}) == 12 * 8
     assert [call[1] for call in evaluation] == [4, 8, 12] and len({tuple(call[4]) for call in evaluation}) == 1

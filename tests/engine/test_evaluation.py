@@ -54,7 +54,15 @@ def test_metrics_equal_scikit_learns_on_the_whole_set(split):
 
 
 def test_finalize_and_the_predictions_have_each_sample_once_in_order():
-    result = fit("run", *POINTS, "model.outputs=3", "task=ranking", "eval.predictions=true", "eval.metric=val/drift")
+    result = fit(
+        "run",
+        *POINTS,
+        "model.outputs=3",
+        "task=ranking",
+        "eval.predictions=true",
+        "eval.metric=val/drift",
+        "eval.mode=min",
+    )
     val, written = toys.Points(21, seed=1), outputs("run")[0]
     chances = outputs_of(checkpoint("run")["model"], val).softmax(1)
     torch.testing.assert_close(written, {"val": {"preds": chances, "target": val.y, "inputs": val.x}})
@@ -66,9 +74,11 @@ def test_finalize_and_the_predictions_have_each_sample_once_in_order():
 def test_further_sets_are_logged_by_name_and_the_test_takes_the_best_weights():
     model, other = research.mlp(5, 3), "data.val_sets.other={_target_:toys.Points,size:9,seed:4}"
     result = fit("run", "data=points", "task=classification", TEST, other, WORSENING, "eval.max_samples=9", model=model)
-    torch.testing.assert_close(model.state_dict(), checkpoint("run")["model"], rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), checkpoint("run", "best*")["model"], rtol=0, atol=0)
     data, test = toys.Points(9, seed=4), toys.Points(19, seed=6)
-    assert result["val/other/loss"] == pytest.approx(F.cross_entropy(model(data.x), data.y).item())
+    assert result["val/other/loss"] == pytest.approx(
+        F.cross_entropy(outputs_of(checkpoint("run")["model"], data), data.y).item()
+    )
     best = torch.load("run/checkpoints/best.pt")
     assert best["step"] == 4
     assert result["test/loss"] == pytest.approx(F.cross_entropy(outputs_of(best["model"], test), test.y).item())

@@ -46,10 +46,10 @@ def test_the_view_shows_the_run_and_the_events_come_in_order(monkeypatch):
         return {"own": run.metrics["val/loss"] * 0 + abs(run.step - 4), "vector": torch.tensor([1, 2])}
 
     own = with_hook(monkeypatch, after_update=after_update, after_evaluation=after_evaluation)
-    result = fit("run", *DENOISING, own, "train.max_steps=5", "eval.every=2", "eval.metric=val/own")
+    result = fit("run", *DENOISING, own, "train.max_steps=5", "eval.every=2", "eval.metric=val/own", "eval.mode=min")
     assert [(step, event[0], value) for step, event, value in seen] == [
-        *[(1, "u", None), (2, "e", None), (2, "u", 2), (3, "u", 2)],
-        *[(4, "e", None), (4, "u", 0), (5, "e", None), (5, "u", 1)],
+        *[(1, "u", None), (2, "u", None), (2, "e", None), (3, "u", 2)],
+        *[(4, "u", 2), (4, "e", None), (5, "u", 0), (5, "e", None)],
     ]
     assert result["best"]["step"] == torch.load("run/checkpoints/best.pt")["step"] == 4
     assert (result["val/vector/0"], result["val/vector/1"]) == (1, 2)

@@ -20,7 +20,10 @@ from torch.utils.data import TensorDataset
 
 import trainer
 from trainer import UsageError
+from trainer.config.compose import Composer
 from trainer.config.direction import direction
+from trainer.config.resolve import resolve
+from trainer.errors import RunError
 
 ON_POINTS = ["data=points", "task=classification"]
 
@@ -33,21 +36,23 @@ def with_task(monkeypatch, task):
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
-        ("auroc top1 top_5 miou mIoU precision ssim psnr f1 r2 mAP50 BinaryAUROC rougeL exact_match loss/auc", "max"),
-        ("loss fid lpips top1_error iou_loss rmse l1 wer perplexity accuracy/loss", "min"),
-        ("acceleration sharpness", None),
+        ("auroc top1 top_5 miou mIoU precision ssim psnr f1 r2 mAP50 iou/3 rougeL exact_match loss/auc", "max"),
+        ("loss fid lpips top1_error rmse l1 wer perplexity accuracy/loss", "min"),
+        ("acceleration score neg_log_likelihood accuracy_drop loss_scale win_loss", None),
     ],
 )
 def test_the_usual_names_go_the_right_way(names, expected):
     assert {name: direction(f"val/{name}", {}) for name in names.split()} == dict.fromkeys(names.split(), expected)
 
 
-@pytest.mark.parametrize("name", ["auroc", "sharpness"])
-def test_the_best_checkpoint_follows_the_name_and_the_plan_says_when_it_cannot_tell(name, monkeypatch, capsys):
-    task = with_task(monkeypatch, lambda m, b: (loss := toys.plain_task(m, b)[0], len(b[0]), {name: -loss}))
-    best = fit("run", *task, f"eval.metric=val/{name}")["best"][f"val/{name}"]
-    assert best == (max if name == "auroc" else min)(column("run", f"val/{name}"))
-    assert ("so set eval.mode=max if that is wrong" in capsys.readouterr().out) == (name == "sharpness")
+@pytest.mark.parametrize("name", ["score", "neg_log_likelihood"])
+def test_the_best_checkpoint_follows_a_known_name_and_any_other_needs_a_direction(name, monkeypatch):
+    task = with_task(monkeypatch, lambda m, b: (x := toys.plain_task(m, b)[0], len(b[0]), {name: x, "auroc": -x}))
+    assert fit("known", *task, "eval.metric=val/auroc")["best"]["val/auroc"] == max(column("known", "val/auroc"))
+    with pytest.raises(UsageError, match=r"Add eval\.mode=min or eval\.mode=max"):
+        fit("run", *task, f"eval.metric=val/{name}")
+    best = fit("run", *task, f"eval.metric=val/{name}", "eval.mode=min")["best"]
+    assert best[f"val/{name}"] == min(column("run", f"val/{name}"))
 
 
 def test_a_metric_of_some_batches_is_the_mean_over_those_and_a_vector_is_logged_by_parts(monkeypatch):
@@ -138,7 +143,7 @@ class ActNorm(nn.Module):
 def test_the_first_look_at_the_model_leaves_no_trace(flag_is_buffer):
     fit("run", *ON_POINTS, "train.max_steps=1", "optimizer.lr=1e-9", model=(model := ActNorm(flag_is_buffer)))
     batch, *draws = model.first
-    assert len(batch) == 8 and model.sizes == model.helper.deep[0]["calls"].sizes == [8, 8, 8, 5]
+    assert len(batch) == 8 and model.sizes == model.helper.deep[0]["calls"].sizes == [8, 8, 8, 5, 16]
     torch.testing.assert_close(model.scale.detach(), 1 / batch.std(0))
     assert draws == [torch.rand((), generator=torch.Generator().manual_seed(1)), np.random.default_rng(1).random()]
 
@@ -191,12 +196,6 @@ def test_the_class_axis_is_the_one_that_fits_and_is_asked_for_when_both_do(task)
         given = pixels(height)
         result, (x, y) = fit(f"run{height}", f"task={task}", *keys, **given), given["val_data"].tensors
         assert result["val/loss"] == pytest.approx(F.cross_entropy(given["model"](x), y).item(), rel=1e-5)
-
-
-def test_a_data_set_with_a_generator_of_its_own_gets_a_warning(capsys):
-    (data := toys.Tokens()).rng = np.random.default_rng(0)
-    fit("run", "dry_run=true", train_data=data)
-    assert "warning: data.train has a random generator of its own (rng)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("cause", ["overflow", "nothing to count"])
@@ -277,3 +276,76 @@ def test_objects_given_to_fit_are_part_of_a_runs_identity():
     for index, model in enumerate(models):
         fit(index, "data=points", "train.max_steps=1", model=model)
     assert summary("0")["given"] == summary("1")["given"] != summary("2")["given"]
+
+
+def unfreezing(model, batch, context):
+    model[0].requires_grad_(context.step >= 2)
+    return toys.plain_task(model, batch)
+
+
+def freezing(model, batch, context):
+    model[2].requires_grad_(context.step < 2)
+    return toys.plain_task(model, batch)
+
+
+def pausing(model, batch, context):
+    model[0].requires_grad_(context.step >= 2)
+    result = toys.plain_task(model, batch)
+    model[0].requires_grad_(True)
+    return result
+
+
+class Freezing:
+    def after_update(self, run):
+        run.model[0].requires_grad_(run.step < 2 or not run.is_first_rank)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ([f"task._target_={__name__}.unfreezing"], "True on 0.weight in mid-run, but no optimizer"),
+        ([f"task._target_={__name__}.freezing"], "False on 2.weight"),
+        ([f"task._target_={__name__}.freezing", "hardware=fsdp_cpu"], "False on 2.weight"),
+        ([f"hooks.a._target_={__name__}.Freezing", "hardware=ddp_cpu"], "hooks.a.after_update.*False on 0.weight"),
+        ([f"hooks.a._target_={__name__}.Freezing", "hardware=fsdp_cpu"], "hooks.a.after_update.*False on 0.weight"),
+    ],
+)
+def test_a_change_of_requires_grad_stops_the_run_with_the_cause(overrides, cause):
+    with pytest.raises(RunError, match=cause):
+        fit("run", "data=points", "model=small", "task=denoising", *overrides)
+    assert summary("run")["step"] == 2
+
+
+def test_a_layer_that_a_task_freezes_only_during_its_call_is_trained_as_asked():
+    fit(
+        "run", "data=points", "model=small", "task=denoising", f"task._target_={__name__}.pausing", "checkpoint.every=1"
+    )
+    first, second, third = (checkpoint("run", f"step_*0{step}.pt")["model"]["0.weight"] for step in (1, 2, 3))
+    assert torch.equal(first, second) and not torch.equal(second, third)
+
+
+@pytest.mark.parametrize("typed", ["train.batch_size=3", "train.grad_accum=7"])
+@pytest.mark.parametrize("file", ["experiment/mine", "recipe/mine", "data/mine", "config"])
+def test_an_effective_batch_that_any_file_states_stays(file, typed):
+    start = "defaults: [trainer_defaults, _self_]" if file == "config" else "# @package _global_"
+    data = "data: {train: {_target_: toys.Tokens}}" if file == "data/mine" else ""
+    (path := Path(f"conf/{file}.yaml")).parent.mkdir(parents=True)
+    path.write_text(f"{start}\ntrain: {{effective_batch_size: 21}}\n{data}")
+    words = [*([] if file == "config" else [file.replace("/", "=")]), typed]
+    composer = Composer("conf")
+    assert resolve(composer.request(words))[0].train.effective_batch_size == 21
+    assert resolve(Composer().request([typed]))[0].train.effective_batch_size is None
+
+
+def test_a_binary_metric_on_two_outputs_is_refused_at_once_and_they_get_no_top_five():
+    two = {"model": nn.Linear(5, 2), "train_data": [(torch.randn(5), n % 2) for n in range(16)]}
+    two["val_data"] = two["train_data"]
+    with pytest.raises(UsageError, match="task: multiclass, num_classes: 2"):
+        fit("run", "task=classification", "eval.metrics.a={_target_:torchmetrics.AUROC,task:binary}", **two)
+    assert [name for name in fit("run", "task=classification", **two) if "accuracy" in name] == ["val/accuracy"]
+
+
+@pytest.mark.parametrize("model", [["model=gpt", "model.n_layer=100000000"], ["model=mlp", "model.depth=100000000"]])
+def test_an_absurd_depth_is_refused(model):
+    with pytest.raises(UsageError, match="to 4096"):
+        fit("run", *model, "dry_run=true")

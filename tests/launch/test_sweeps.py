@@ -1,7 +1,9 @@
+import contextlib
 import gc
 import os
 import shlex
 import signal
+import sqlite3
 import threading
 import time
 from pathlib import Path
@@ -104,6 +106,13 @@ def test_a_sweep_of_cooldowns():
     branch = ["resume=base/checkpoints/step_00000008.pt", "scheduler=linear", "train.max_steps=10,12"]
     assert command(*SWEEP, *branch) == 0
     assert column("sweep/0", "lr") == [0.01, 0.005] and len(column("sweep/1", "lr")) == 4
+
+
+def test_a_search_keeps_its_study_in_a_database():
+    search = ["hydra/sweeper=lr_search", "hydra.sweeper.n_trials=2", "hydra.sweeper.storage=sqlite:///study.db"]
+    assert command(*SWEEP, *search, "train.max_steps=1") == 0
+    with contextlib.closing(sqlite3.connect("study.db")) as study:
+        assert study.execute("select count(*) from trials").fetchone() == (2,)
 
 
 def test_a_search_takes_a_diverged_trial_as_bad_and_goes_on():

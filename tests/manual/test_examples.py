@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 import trainer
+from trainer.data.images.options import draw_held_out
 
 EXAMPLES = ROOT / "examples"
 TINY = {
@@ -46,7 +47,7 @@ def command_of(source):
 def run(tmp_path_factory):
     """Runs the command in an example's docstring, once for any overrides, and returns the run folder."""
     data, generator = tmp_path_factory.mktemp("garments"), np.random.default_rng(0)
-    for split, count in (("train", 300), ("t10k", 50)):
+    for split, count in (("train", 600), ("t10k", 50)):
         labels = np.arange(count, dtype=np.uint8) % 10
         images = (255 * PATTERNS[labels] * generator.uniform(0.7, 1, (count, 28, 28))).astype(np.uint8)
         (data / f"{split}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 2051, *images.shape) + images.tobytes())
@@ -106,7 +107,9 @@ def test_the_autoencoder_is_scored_and_shown_on_both_validation_sets(run):
     assert len(seen) == len(bags) == 3 and seen[-1] < 0.8 * seen[0] and bags != seen
     assert len(list(folder.glob("media/reconstructions_*.png"))) == 3
     shown = np.square(tiles(folder)[[0, 4], :5, None] - PATTERNS).sum((3, 4)).argmin(2)
-    assert shown.tolist() == [[0, 1, 2, 3, 4], [8] * 5]
+    labels = np.arange(600) % 10
+    held_out = labels[draw_held_out(labels, 0.1, 0)]
+    assert shown[0].tolist() == held_out[held_out != 8][:5].tolist() and shown[1].tolist() == [8] * 5
 
 
 def test_segmentation_stops_early_and_scores_every_pixel_of_each_set(run):

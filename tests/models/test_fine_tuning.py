@@ -146,7 +146,7 @@ def test_the_examples_three_commands_end_in_the_answer(bases, monkeypatch, capsy
 def test_the_tokenizer_is_the_models_own_and_another_is_noticed(bases):
     text = ["model=hf_causal_lm", f"model.name={bases['llama']}", "data=text", f"data.path={CHAT}"]
     text += ["data.text_field=completion", "data.block_size=4", "train.max_steps=1", "log.sample_tokens=0"]
-    fit("run", *text)
+    fit("run", *text, "optimizer.lr=1e-3")
     assert trainer.load_info("run")["tokenizer"] == str(bases["llama"])
     other = save_tokenizer("other", texts=[(row["prompt"] + row["completion"]).upper() for row in ROWS])
     assert len(other) == trainer.load_info("run")["vocab_size"]

@@ -26,6 +26,12 @@ EXPECTED = RELEASE / "expected"
 INTERFACE = yaml.safe_load((EXPECTED / "interface.yaml").read_text())
 SMALL = ["--config-dir", str(RELEASE / "conf"), "experiment=small"]
 STOPPED = ["ema_batchnorm", "own_metrics", "fp16", "stream", "text", "two_ranks"]
+NEW_DEFAULTS = {
+    "trainer.data.image_sets.cifar10": {"val_fraction": 0.1},  # see the changelog
+    "trainer.data.image_sets.fashion_mnist": {"val_fraction": 0.1},
+    "trainer.data.text.text": {"block_size": None},  # which is 64, or in a further set the run's
+    "trainer.data.tokens.tokens": {"block_size": None},
+}
 NOT_REPEATABLE = ("samples_per_s", "tokens_per_s", "train_seconds", "mfu", "versions", "git_commit", "folder")
 
 
@@ -39,6 +45,8 @@ def flat(tree, prefix=""):
 def assert_holds(found, released, tolerance=0.0):
     """Keys may have been added since."""
     for key, value in released.items():
+        if key.endswith("accuracy_top5") and value == 1:  # of five classes or fewer, for which it is logged no more
+            continue
         assert key in found
         items = value if isinstance(value, list) else [value]
         is_inexact = tolerance and all(isinstance(item, float) for item in items)
@@ -56,7 +64,8 @@ def test_released_calls_are_accepted_with_the_same_defaults(name):
     by_position = signature.bind_partial(*released["positional"]).arguments
     assert by_position == {argument: argument for argument in released["positional"]}
     defaults = {key: signature.parameters[key].default for key in released["defaults"]}
-    assert json.loads(json.dumps(defaults)) == released["defaults"]
+    changed = {key: value for key, value in NEW_DEFAULTS.get(name, {}).items() if key in defaults}
+    assert json.loads(json.dumps(defaults)) == released["defaults"] | changed
 
 
 @pytest.mark.parametrize("name", INTERFACE["targets"])
@@ -79,7 +88,12 @@ def shown(command, capsys):
 def test_released_options_keep_their_keys_and_defaults(command, capsys):
     default, released = INTERFACE["configs"]["--cfg job"]["values"], INTERFACE["configs"][command]
     inherited = {key: value for key, value in default.items() if key not in released["lacks"]}
-    assert_holds(shown(command, capsys), inherited | released["values"])
+    values = inherited | released["values"]
+    if "image_sets" in values.get("data._target_", ""):
+        values["data.val_fraction"] = 0.1
+    if "experiment=fashion_mnist" in command:
+        values |= {"eval.every": 421, "checkpoint.every": 421}  # still an epoch
+    assert_holds(shown(command, capsys), values)
 
 
 @pytest.mark.parametrize("command", INTERFACE["hydra"])

@@ -37,6 +37,10 @@ def test_a_stopped_run_resumes_to_the_end_of_the_unbroken_one(name, overrides):
     assert summary(folder)["status"] == "stopped"
     assert train([f"resume={folder}", *overrides]) == 0
     loose = (*NOT_REPEATABLE, *(["world_size"] if overrides else []))
+    if name == "phases_and_hook":  # an evaluation now comes after its step's after_update, and so counts one norm more
+        last = load_file(expected / "model.safetensors")["head.weight"].norm().item()
+        assert summary(folder)["val/norms"] == pytest.approx(summary(expected)["val/norms"] + last, rel=1e-3)
+        loose += ("val/norms", "best.val/norms")
     for found, released in [*zip(lines(folder), lines(expected), strict=True), (summary(folder), summary(expected))]:
         assert_holds(flat(found), {k: v for k, v in flat(released).items() if not k.startswith(loose)}, 1e-3)
     assert_exports(folder, expected, 1e-4)

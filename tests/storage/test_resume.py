@@ -148,7 +148,7 @@ def test_resuming_reads_no_earlier_data(monkeypatch):
     read = toys.Tokens.__getitem__
     monkeypatch.setattr(toys.Tokens, "__getitem__", lambda self, i: reads.append(i) or read(self, i))
     resume("run")
-    assert len(reads) < 8 + 21 + 16  # one update, the validation set, and a look at the data
+    assert len(reads) < 8 + 21 + 100  # one update, the validation set, and the fingerprints and checks
 
 
 def test_a_changed_rate_and_length_take_effect_and_are_shown(capsys):
@@ -354,8 +354,11 @@ def test_export_init_from_and_eval_only_agree_on_the_weights():
     before = snapshot("run")
     assert resume("run", "eval.only=true", "hydra.run.dir=again")["val_ema/loss"] == trained["val_ema/loss"]
     assert snapshot("run") == before
-    fit("tuned", "model.tied=true", "train.init_from=run")
-    assert lines("tuned")[0]["step"] == 1 and column("tuned", "train/loss")[0] < column("run", "train/loss")[0]
+    fit("tuned", "model.tied=true", "train.init_from=run", "optimizer.lr=1e-3")
+    assert (
+        column("tuned", "val/loss")[0] == trained["val/loss"]
+        and column("tuned", "train/loss")[0] < column("run", "train/loss")[0]
+    )
     with pytest.raises(UsageError, match=r"does not fit the model: embedding\.weight has shape"):
         fit("wider", "model.width=16", "train.init_from=run")
     assert export(["tuned", "no.safetensors", "--ema"]) == 2

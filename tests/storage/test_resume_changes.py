@@ -38,7 +38,7 @@ def runs(tmp_path_factory):
     """Runs of one update, by their objective."""
     folder = tmp_path_factory.mktemp("runs")
     for name in ("loss", "other/loss", "score"):
-        fit(folder / name, *EVERYTHING, f"eval.metric=val/{name}", "train.max_steps=1")
+        fit(folder / name, *EVERYTHING, f"eval.metric=val/{name}", "eval.mode=min", "train.max_steps=1")
     return folder
 
 

@@ -100,7 +100,7 @@ def test_a_hugging_face_model_loads_without_its_pretrained_weights():
         vocab_size=toys.VOCAB, n_layer=1, n_head=1, n_embd=4, bos_token_id=0, eos_token_id=0
     )
     transformers.GPT2LMHeadModel(shape).save_pretrained("hub")
-    fit("run", "model=hf_causal_lm", "model.name=hub", "train.max_steps=1")
+    fit("run", "model=hf_causal_lm", "model.name=hub", "train.max_steps=1", "optimizer.lr=1e-3")
     Path("hub/model.safetensors").unlink()
     assert_equal(trainer.load("run").state_dict(), checkpoint("run")["model"])
 
@@ -192,7 +192,7 @@ def test_a_buffer_that_takes_its_shape_in_training_is_resumed_and_loaded():
     trainer.fit(["resume=run"])
     assert_same_run("unbroken", "run")
     assert trainer.load("run").seen.shape == (4,)
-    fit("tuned", *model, "train.init_from=run")
+    fit("tuned", *model, "train.init_from=run", "optimizer.lr=1e-3")
     assert checkpoint("tuned")["model"]["seen"].shape == (8,)
 
 

@@ -27,7 +27,12 @@ from trainer.tracking.wandb import WandbTracker
 
 pytestmark = pytest.mark.usefixtures("server", "forked_clients")
 
-SETTINGS = dict.fromkeys(["project", "entity", "group", "name"]) | {"mode": "auto", "tags": [], "upload_best": False}
+SETTINGS = dict.fromkeys(["project", "entity", "group", "name"]) | {
+    "mode": "auto",
+    "tags": [],
+    "upload_best": False,
+    "upload_samples": False,
+}
 CONFIG = {"choices": {"optimizer": "gmuon"}, "optimizer": {"blr": 0.01}}
 FINISHED = {"status": "finished"}
 

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import command, fit, launch, lines, summary
+from helpers import POINTS, command, fit, hook, launch, lines, summary
 from wandb_standin import KEY, forked_clients, read_offline, server  # noqa: F401
 
 import trainer
@@ -53,7 +53,7 @@ def test_a_sweeps_jobs_share_a_group_and_are_named_by_what_differs(capsys):
 
 def test_two_ranks_make_one_run_with_a_table_of_predictions():
     data = ["data=points", "model=mlp", "task=classification"]
-    fit("run", *SHORT, *data, "wandb.mode=offline", "hardware=ddp_cpu", "hardware.processes=2")
+    fit("run", *SHORT, *data, "wandb.mode=offline", "wandb.upload_samples=true", "hardware=ddp_cpu")
     (run,) = read_offline(Path("run"))
     assert run.config["world_size"] == 2 and run.summary["val/loss"] == summary("run")["val/loss"]
     (table,) = Path("run").glob("wandb/offline-run-*/files/media/table/samples/*.json")
@@ -70,3 +70,14 @@ def test_disabled_imports_no_wandb():
     imported = {line.split("|")[-1].strip() for line in process.communicate()[0].splitlines()}
     assert process.returncode == 0 and "torch" in imported and "wandb" not in imported
     assert not Path("run/wandb").exists()
+
+
+def test_samples_of_the_data_stay_in_the_run_folder_unless_asked_and_a_hooks_media_does_not():
+    Path("a.txt").write_text("confidential " * 200)
+    text = ["model=gpt", "model.n_layer=1", "data=text", "data.path=a.txt", "log.sample_tokens=2"]
+    fit("text", *SHORT, *text, "wandb.mode=offline")
+    fit("table", *SHORT, *POINTS, "task=classification", hook("a", "Sampler"), "wandb.mode=offline")
+    assert "confidential" in next(Path("text/media").iterdir()).read_text()
+    assert len(json.loads(next(Path("table/media").glob("samples_predictions*")).read_text())) == 16
+    assert not any(b"confidential" in path.read_bytes() for path in Path("text/wandb").rglob("*") if path.is_file())
+    assert {path.name for path in Path("table").glob("wandb/offline-run-*/files/media/*")} == {"html", "images"}

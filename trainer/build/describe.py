@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainer.build.memory import describe_memory
-from trainer.config.direction import direction
 from trainer.engine.phase import MAIN, Phase, config_key, group_names
 from trainer.engine.schedule import Schedule
 from trainer.engine.state import TrainState
@@ -149,15 +148,13 @@ def _groups(state: TrainState, phase: Phase) -> str:
 def _evaluation(state: TrainState) -> Iterator[tuple[str, str]]:
     settings = state.config.eval
     if settings.metric != "val/loss" or settings.mode != "min" or settings.patience:
-        way, other = ("lower", "max") if settings.mode == "min" else ("higher", "min")
-        usual, doubt = direction(settings.metric, settings.metrics), ""
-        if usual != settings.mode:
-            reason = "its name does not tell" if usual is None else "usually it is the other way"
-            doubt = f": {reason}, so set eval.mode={other} if that is wrong"
+        way = "lower" if settings.mode == "min" else "higher"
         patience = (
             f"; finish after {_some(settings.patience, 'evaluation')} with no new best" if settings.patience else ""
         )
-        yield "objective", f"{settings.metric}, {way} is better{doubt or ' (eval.mode)'}{patience}"
+        yield "objective", f"{settings.metric}, {way} is better (eval.mode){patience}"
+    if size := state.evaluator.group_size:
+        yield "evaluation", f"in groups of {size}, since the loss couples samples"
     for label, names in (("metrics", settings.metrics), ("hooks", state.config.hooks)):
         if names:
             yield label, ", ".join(names)

@@ -1,6 +1,8 @@
 """Builds the evaluator and its metrics, and checks that `eval.metric` will be among their results."""
 
+import contextlib
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,8 +30,9 @@ def build_evaluator(
         raise UsageError("eval.predictions has nothing to write. Call context.collect(...) in the task.")
     metrics = {} if collected is None else _metrics(settings.metrics, collected, strategy.device.torch)
     micro = None if config.train.batch_size == "auto" else config.train.batch_size
-    batch_size = settings.batch_size or micro or plan.batch.micro
-    return Evaluator(learner, strategy, config.seed, plan.max_steps, batch_size, metrics, settings.predictions)
+    couples = strategy.ranks.broadcast(preflight.couples_samples)
+    batch_size = settings.batch_size or (plan.batch.effective if couples else micro or plan.batch.micro)
+    return Evaluator(learner, strategy, config.seed, plan.max_steps, batch_size, metrics, settings.predictions, couples)
 
 
 def _metrics(nodes: Mapping[str, Any], example: Rows, device: torch.device) -> dict[str, Any]:
@@ -49,12 +52,25 @@ def _metrics(nodes: Mapping[str, Any], example: Rows, device: torch.device) -> d
                 f"{', '.join(example) or 'nothing'}. Call context.collect(...) in the task, with those names."
             )
         try:
-            Collector({name: copy.deepcopy(metric)}, False, device).add(example)
+            _try_metric(copy.deepcopy(metric), example, device)
         except (ValueError, RuntimeError, IndexError) as error:
             shapes = ", ".join(f"{column} {tuple(rows.shape)} {rows.dtype}" for column, rows in example.items())
             raise UsageError(f"{key} does not fit what the task collects ({shapes}): {error}") from None
         metrics[name] = metric
     return metrics
+
+
+def _try_metric(metric: Any, example: Rows, device: torch.device) -> None:
+    shapes = {example[name].shape for name in ("preds", "target") if name in example}
+    if type(metric).__name__.startswith("Binary") and len(shapes) > 1:
+        raise ValueError(
+            "a binary metric takes one score a sample. For two outputs, use task: multiclass, num_classes: 2."
+        )
+    collector = Collector({"": metric}, False, device)
+    collector.add(example)
+    # Many metrics refuse so few samples, or warn of them. An IndexError is a misfit at any number.
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError, RuntimeError, ZeroDivisionError):
+        collector.compute()
 
 
 def check_eval_metric(

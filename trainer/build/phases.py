@@ -15,6 +15,7 @@ from trainer.config.schema import Config, Rule, Scheduler
 from trainer.engine.learner import Learner
 from trainer.engine.objective import SumOverSamples
 from trainer.engine.phase import MAIN, Phase, config_key, train_only
+from trainer.engine.requires_grad import RequiresGrad
 from trainer.engine.update import Updater
 from trainer.errors import UsageError, suggest
 from trainer.loading.data import Data
@@ -48,7 +49,8 @@ def build_phases(
     trained = {p: aliases for p, aliases in names.items() if p not in frozen}
     expected_count = strategy.ranks.broadcast(preflight.count_per_sample) * plan.batch.effective
     module = _compiled(learner, data) if hardware.compile and not is_on_meta(learner) else learner
-    objective = SumOverSamples(learner, strategy, data.example)
+    all_names = learner.parameter_names()
+    untrained = [p for p in all_names if p not in trained]
 
     phases = []
     for name, parameters in _share_out(config, trained).items():
@@ -76,7 +78,7 @@ def build_phases(
             strategy.add_phase(name, module)
         updater = Updater(
             phase=name,
-            objective=objective,
+            objective=SumOverSamples(learner, strategy, data.example, RequiresGrad(all_names, parameters, untrained)),
             strategy=strategy,
             optimizer=optimizer,
             names={p: names[p][0] for p in parameters},

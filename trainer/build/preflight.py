@@ -1,10 +1,11 @@
-"""The check before a run: one small forward pass. It finds a misfit early, starts lazy modules, and leaves no trace."""
+"""The check before a run: a few small forward passes that find mistakes, start lazy modules, and leave no trace."""
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from trainer.build import sums
 from trainer.build.no_trace import leaving_no_trace, unsaved_modules
 from trainer.config.instantiate import own_method
 from trainer.config.schema import Config
@@ -21,6 +23,7 @@ from trainer.engine.metrics import finalizes_rows
 from trainer.errors import UsageError, passed_through_users_code
 from trainer.loading.data import Data
 from trainer.loading.seeding import derive, generator_states, seed_all
+from trainer.parallel.device import using_tf32
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Preflight:
     collected: dict[str, Tensor] | None = None
     draws_globally: bool = False  # noise from a global generator, although dropout is off
     norms_without_gradients: set[nn.Module] = field(default_factory=set)  # the norm layers that only ran under no_grad
+    couples_samples: bool = False  # found by the check, or declared by `per_micro_batch`
     flops_per_sample: float = 0.0  # of a training pass; 0 if nobody asks, or they cannot be counted
 
 
@@ -66,9 +70,47 @@ def run_preflight(
             raise misfit(config, str(error).partition("\n")[0]) from None
         draws = not was_lazy and generator_states(device.torch) != before
         flops = _flops(lambda: learner.score(copy.deepcopy(batch), new_context())) if device.peak_flops() else 0.0
+        couples = _couples_samples(config, learner, data)
     per_sample = float(count) / len(ids) if 0 < float(count) < math.inf else 1.0
     without_gradients = {layer for layer, _ in grad_modes if (layer, True) not in grad_modes}
-    return Preflight(per_sample, metrics, context.collected, draws, without_gradients, flops / len(ids))
+    return Preflight(per_sample, metrics, context.collected, draws, without_gradients, couples, flops / len(ids))
+
+
+def _couples_samples(config: Config, learner: Learner, data: Data) -> bool:
+    is_declared, device = bool(getattr(learner.task, "per_micro_batch", False)), learner.device
+    has_16_bits = any(p.dtype in (torch.float16, torch.bfloat16) for p in learner.parameters())
+
+    def measure(phase: str, precision: str, rows: Sequence[int], data_key: int, noise_key: int) -> sums.Totals:
+        seed_all(derive("sums", noise_key))  # for a stream's collate function
+        batch, ids = data.trial_batch(rows, sums.SAMPLES, data_key)
+        seed_all(derive("sums", noise_key), device.torch)
+        context = Context(0, config.train.max_steps or 1, False, phase, config.seed, ids, device)
+        with dataclasses.replace(device, precision=precision).autocast():
+            loss, count, metrics = learner(device.put(batch), context)
+        totals = {name: float(torch.as_tensor(value).sum()) for name, value in metrics.items()}
+        return sums.Totals(float(loss), float(count), totals) if count else sums.Totals(0, 0, {})
+
+    def check(phase: str) -> bool:
+        for precision in dict.fromkeys(["fp32", device.precision]):  # some models only run under autocast
+            tolerance = 3e-2 if has_16_bits or precision != "fp32" else 1e-3
+            trial = functools.partial(_or_no_verdict, functools.partial(measure, phase, precision))
+            with contextlib.suppress(_NoVerdict):
+                return sums.couples_samples(trial, tolerance, allows_constant_count=is_declared)
+        return False
+
+    with torch.no_grad(), using_tf32(False):
+        return any([check(phase) for phase in ("main", *config.phases)]) or is_declared  # noqa: C419
+
+
+class _NoVerdict(Exception):
+    """A batch of another size than the run's may fail for reasons of its own, such as its memory."""
+
+
+def _or_no_verdict(measure: sums.Measure, *arguments: Any) -> sums.Totals:
+    try:
+        return measure(*arguments)
+    except Exception as error:
+        raise _NoVerdict from error
 
 
 def misfit(config: Config, cause: str) -> UsageError:

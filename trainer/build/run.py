@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.build import checks
+from trainer.build import checks, pretrained
 from trainer.build.evaluator import build_evaluator, check_eval_metric
 from trainer.build.learner import build_learner, is_on_meta
 from trainer.build.optimizer import settle_ns_dtype
@@ -15,6 +15,7 @@ from trainer.engine.averaging import Ema
 from trainer.engine.hooks import EVENTS, Hooks
 from trainer.engine.learner import Learner, has_dropout
 from trainer.engine.phase import MAIN, config_key
+from trainer.engine.requires_grad import RequiresGrad
 from trainer.engine.state import Progress, TrainState
 from trainer.errors import UsageError
 from trainer.loading.data import Data
@@ -22,25 +23,31 @@ from trainer.loading.seeding import derive, seed_all
 from trainer.parallel.device import Device
 from trainer.parallel.strategy import Strategy
 from trainer.plan.run import Plan, plan_batch, plan_run
-from trainer.storage.reopen import Resumption
-from trainer.storage.snapshot import revived
+from trainer.storage.reopen import Resumption, best_is_reset
+from trainer.storage.resume import Start
 from trainer.storage.weights import load_weights, read_weights
 
 
-def build(config: Config, given: Mapping[str, Any], strategy: Strategy, resumed: Resumption | None) -> TrainState:
+def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: Resumption | None) -> TrainState:
     """`given` has the objects that were passed to `trainer.fit`. All ranks call this, and it writes nothing."""
     ranks, device, notes = strategy.ranks, strategy.device, list[str]()
+    config = start.config if start.stated is None else pretrained.with_models_normalisation(start.config, start.stated)
     initial = None if resumed or config.train.init_from is None else _read_initial(Path(config.train.init_from))
     data = Data(config, given, ranks, device)
+    if initial is not None:
+        pretrained.check_same_meaning(initial[1].get("inference") or {}, data.splits.inference, config.eval.only)
     plan = _plan(config, data, ranks.world_size, resumed)
     config = _settled(config, plan, data, device, notes)
 
     learner, preflight = build_learner(config, given.get("model"), data, strategy, notes)
     if resumed:
         for module, part in ((learner.model, "model"), (learner.task_module, "task")):
-            load_weights(module, revived(resumed.state[part]), str(resumed.path))
+            load_weights(module, resumed.state[part], str(resumed.path))
     has_all_weights = initial is not None and _start_from(learner, *initial, notes)
     phases = build_phases(config, plan, learner, strategy, data, preflight, resumed, notes)
+    trained_before = pretrained.pretrained_parameters(config, learner, has_all_weights)
+    if start.stated is not None and not config.eval.only:
+        pretrained.check_learning_rates(config, start.stated, learner, phases, trained_before)
     ranks.broadcast_tensors(learner.buffers())  # DDP and FSDP have done so for the parameters
 
     moving = {p for phase in phases for p in phase.moving_parameters()}
@@ -48,7 +55,9 @@ def build(config: Config, given: Mapping[str, Any], strategy: Strategy, resumed:
         notes.append(f"{len(frozen)} frozen norm layer(s) keep their statistics, the first being {frozen[0]}")
     trained, decay = [p for p in learner.parameters() if p.requires_grad], config.train.ema_decay
     ema = None if decay is None else Ema(trained, learner.saved_buffers, decay, strategy)
-    evaluator, hooks = build_evaluator(config, plan, learner, strategy, preflight), _hooks(config, strategy)
+    evaluator, hooks = build_evaluator(config, plan, learner, strategy, preflight), _hooks(config, learner, strategy)
+    if evaluator.couples_samples:
+        checks.check_coupling(config, plan, learner.task)
     if not is_on_meta(learner):
         check_eval_metric(config, data, evaluator, preflight, hooks, phases)
 
@@ -63,8 +72,9 @@ def build(config: Config, given: Mapping[str, Any], strategy: Strategy, resumed:
         ema_model=strategy.ema_model(learner.model, ema) if ema and config.hooks and not is_on_meta(learner) else None,
         evaluator=evaluator,
         hooks=hooks,
-        progress=_progress(resumed) if resumed else Progress(),
+        progress=_progress(resumed, evaluator.group_size, notes) if resumed else Progress(),
         flops_per_sample=preflight.flops_per_sample,
+        evaluates_at_start=_evaluates_at_start(config, data, any(p.requires_grad for p in trained_before)),
         watches_global_noise=not (preflight.draws_globally or has_dropout(learner)),
         notes=[*notes, *strategy.notes, *checks.cautions(config, plan, data, preflight)],
     )
@@ -72,13 +82,17 @@ def build(config: Config, given: Mapping[str, Any], strategy: Strategy, resumed:
         state.restore(resumed)
     elif initial is not None and config.eval.only and has_all_weights:
         state.load_ema(initial[1])
+    if not config.eval.only:
+        checks.check_can_be_saved(state)
     return state
 
 
 def _plan(config: Config, data: Data, world_size: int, resumed: Resumption | None) -> Plan:
     batch = plan_batch(config, world_size)
     if resumed:
-        resumed.check_data(data.fingerprint, config.choices["data"])
+        # With generators of its own, a data set's fingerprint depends on how they are seeded. The hashes cover it.
+        changed = data.changed_sets(resumed.state["fingerprints"])
+        resumed.check_data(data.fingerprint, data.has_own_generators, changed, config.choices["data"])
         if found := resumed.found_batch_size(config):
             batch = batch.with_micro(found)
     plan = plan_run(config, batch, data.samples)
@@ -88,7 +102,13 @@ def _plan(config: Config, data: Data, world_size: int, resumed: Resumption | Non
     return plan
 
 
-def _hooks(config: Config, strategy: Strategy) -> Hooks:
+def _evaluates_at_start(config: Config, data: Data, is_pretrained: bool) -> bool:
+    if config.eval.at_start is True and not data.validations:
+        raise UsageError("eval.at_start needs validation data, and this data has none. Add a validation set.")
+    return bool(data.validations) and (is_pretrained if config.eval.at_start == "auto" else config.eval.at_start)
+
+
+def _hooks(config: Config, learner: Learner, strategy: Strategy) -> Hooks:
     hooks = {}
     for name, node in config.hooks.items():
         seed_all(derive("hook", config.seed, name))
@@ -98,7 +118,9 @@ def _hooks(config: Config, strategy: Strategy) -> Hooks:
                 f"hooks.{name} is a {type(hook).__name__}, which has neither after_update(run) nor "
                 "after_evaluation(run). Give it one of the two."
             )
-    return Hooks(hooks, config.seed, strategy)
+    names = learner.parameter_names()
+    flags = RequiresGrad(names, [p for p in names if p.requires_grad], [p for p in names if not p.requires_grad])
+    return Hooks(hooks, config.seed, strategy, flags)
 
 
 def _settled(config: Config, plan: Plan, data: Data, device: Device, notes: list[str]) -> Config:
@@ -124,22 +146,27 @@ def _read_initial(path: Path) -> tuple[Path, dict[str, Any]]:
 
 def _start_from(learner: Learner, path: Path, saved: Mapping[str, Any], notes: list[str]) -> bool:
     """Loads the weights of `train.init_from`. Returns whether those of the task were among them."""
-    load_weights(learner.model, revived(saved["model"]), f"train.init_from={path}", same_model=False)
+    load_weights(learner.model, saved["model"], f"train.init_from={path}", same_model=False)
     notes.append(f"weights from {path}")
     own, task = learner.task_module.state_dict(), saved.get("task") or {}
     if own and task.keys() != own.keys():
         notes.append("the task's own weights are not in that file, and start anew")
         return False
-    load_weights(learner.task_module, revived(task) if own else {}, f"train.init_from={path}", same_model=False)
+    load_weights(learner.task_module, task if own else {}, f"train.init_from={path}", same_model=False)
     return True
 
 
-def _progress(resumed: Resumption) -> Progress:
-    progress = Progress(**resumed.state["progress"] | {"best": resumed.best})
+def _progress(resumed: Resumption, eval_group_size: int | None, notes: list[str]) -> Progress:
+    progress = Progress(**resumed.state["progress"] | {"best": resumed.best, "stretches": resumed.stretches})
+    if progress.best and resumed.best_group_size != eval_group_size:
+        progress.best = None
+        notes.append(best_is_reset("the loss is now evaluated in groups of another size", resumed.best_step))
+    if resumed.was_finished and progress.step not in progress.finished_at:
+        progress.finished_at.append(progress.step)
     if resumed.was_finished or not resumed.in_place:  # whoever resumes a finished run wants it to go on
         progress.ended_by = None
     if not resumed.in_place:
-        progress.evaluated_step = progress.step
-    if resumed.best is None:
+        progress.evaluated_step, progress.finished_at = progress.step, []
+    if progress.best is None:
         progress.evaluations_since_best = 0
     return progress

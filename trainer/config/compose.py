@@ -16,14 +16,25 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.hydra_bridge import Composition, File, Loader, literal, plain_list, search_path
-from trainer.config.layers import GROUPS, LAYER_GROUPS, OPEN_KEYS, OPTION_GROUPS, Layer, Request, Typed, combine, merge
+from trainer.config.layers import (
+    GROUPS,
+    LAYER_GROUPS,
+    OPEN_KEYS,
+    OPTION_GROUPS,
+    Layer,
+    Request,
+    Typed,
+    combine,
+    flatten,
+    merge,
+)
 from trainer.config.overrides import parse_lines
 from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
 from trainer.secrets import redact
 
 DEFAULTS = "trainer_defaults"
-_OURS = {*Config.model_fields, "per_option"}
+_OURS = {*Config.model_fields, "per_option", "from_scratch"}
 _EXTRAS = {"submitit": "slurm", "joblib": "joblib", "optuna": "optuna"}
 
 
@@ -212,7 +223,8 @@ class Composer(Loader):
         base = combine(_ours(file.values) for file in files if _is_base(file))
         base |= OmegaConf.to_container(OmegaConf.masked_copy(config, own), enum_to_str=True)  # type: ignore[arg-type]
         stated = {key: _stated(files, key, choices) for key in picked}
-        request = Request(base, self._layers(files, choices), [], choices, picked, [], stated)
+        own_base = {key for f in files if _is_base(f) and not f.is_shipped for key, _ in flatten(f.values)}
+        request = Request(base, self._layers(files, choices), [], choices, picked, [], stated, own_base)
         schemas = [
             key for key in own if OmegaConf.get_type(config, key) not in (dict, list, str, int, float, bool, None)
         ]

@@ -1,40 +1,43 @@
 """Whether a metric should go up or down."""
 
-import re
+import difflib
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from trainer.config.instantiate import instantiate
+from trainer.errors import UsageError
 
-# A name with words of both kinds, such as iou_loss or top1_error, is minimised.
-_LOWER_IS_BETTER = re.compile(
-    "[a-z]*loss|seconds|error|err|perplexity|ppl|nll|ce|xent|kl|kld|divergence|distance|dist|cost|regret|penalty"
-    "|mse|rmse|msle|rmsle|mae|mape|smape|l1|l2|bpb|bpc|bpd|wer|cer|ter|eer|fpr|fnr|ece|brier|crps"
-    "|fid|kid|fvd|fad|lpips|epe|hausdorff|hd|chamfer|absrel"
+# Whole names only: a part says nothing, as in neg_log_likelihood or accuracy_drop.
+_LOWER_IS_BETTER = (
+    "loss dice_loss perplexity ppl nll cross_entropy error error_rate top1_error top5_error l1 l2 mse rmse mae mape "
+    "bpb bpc bpd wer cer ece fid kid fvd lpips train_seconds"
 )
-_HIGHER_IS_BETTER = re.compile(
-    "[a-z]*accuracy|acc|top|correct|precision|prec|recall|sensitivity|specificity|tpr|f1|fscore|fbeta|mcc|kappa"
-    "|auc|auroc|rocauc|auprc|aupr|prauc|ap|map|ar|iou|miou|jaccard|dice|pq|ndcg|mrr|hits|hit|em|match|pass"
-    "|bleu|sacrebleu|rouge|rougel|rougelsum|meteor|cider|chrf|bertscore|psnr|ssim|msssim|snr|sdr|sisdr|sisnr|pesq|stoi"
-    "|r2|pearson|spearman|kendall|corr|corrcoef|correlation|similarity|likelihood|reward|return|success|win"
+_HIGHER_IS_BETTER = (
+    "accuracy acc accuracy_top5 top1 top5 top_1 top_5 precision recall f1 f1_score mcc auc auroc roc_auc auprc "
+    "average_precision map map50 iou miou dice ndcg mrr exact_match bleu rougel psnr ssim r2 pearson spearman "
+    "samples_per_s tokens_per_s mfu"
 )
+_KNOWN: dict[str, Literal["min", "max"]] = {
+    **dict.fromkeys(_LOWER_IS_BETTER.split(), "min"),
+    **dict.fromkeys(_HIGHER_IS_BETTER.split(), "max"),
+}
+
+
+def unknown_direction(metric: str) -> UsageError:
+    usual = [f"{metric.rpartition('/')[0]}/{name}" for name in _KNOWN]
+    slips = difflib.get_close_matches(metric, usual, n=1, cutoff=0.9)
+    hint = f" Did you mean {slips[0]}?" if slips else ""
+    return UsageError(
+        f"eval.metric={metric} does not tell which way is better.{hint} Add eval.mode=min or eval.mode=max."
+    )
 
 
 def direction(metric: str, metrics: Mapping[str, Any]) -> Literal["min", "max"] | None:
-    """Asks the metric itself if it is one of `metrics` (the config's `eval.metrics`), else goes by its name."""
-    parts = metric.split("/")[1:] or [metric]
-    for name in parts:
+    """Asks the metric itself if it is one of `metrics` (the config's `eval.metrics`). None if nothing tells."""
+    parts = [part for part in metric.split("/") if not part.isdigit()] or [metric]  # val/iou/3 is a part of val/iou
+    for name in parts[1:]:
         if metrics.get(name):
             is_higher = getattr(instantiate(metrics[name], f"eval.metrics.{name}"), "higher_is_better", None)
             if is_higher is not None:
                 return "max" if is_higher else "min"
-    # From the end, as in val/SET/loss the name of the set says nothing.
-    return next(filter(None, map(_by_name, reversed(parts))), None)
-
-
-def _by_name(name: str) -> Literal["min", "max"] | None:
-    spellings = f"{name} {re.sub('(?<=[a-z])(?=[A-Z])', ' ', name)}".lower()  # mIoU is one word, BinaryAUROC two
-    words = re.findall("[a-z]+", spellings) + re.findall("[a-z]+[0-9]+", spellings)  # top for top5, but f1 whole
-    if any(map(_LOWER_IS_BETTER.fullmatch, words)):
-        return "min"
-    return "max" if any(map(_HIGHER_IS_BETTER.fullmatch, words)) else None
+    return _KNOWN.get(parts[-1].lower())

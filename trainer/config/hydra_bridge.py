@@ -85,6 +85,7 @@ class File:
     package: str
     values: dict[str, Any]  # placed in their package
     picks: dict[str, str]  # the options that its defaults list picks, by group
+    is_shipped: bool
 
 
 @dataclass(frozen=True)
@@ -200,7 +201,8 @@ class Loader(ConfigLoaderImpl):
             values: Any = {} if is_hydras else OmegaConf.to_container(loaded.config, enum_to_str=True)
             if not default.package and not isinstance(values, dict):
                 raise UsageError(f"{default.config_path}.yaml must hold keys with their values, and holds a list.")
-            file = File(tuple(lineage[:-1]), default.package, nested(default.package, values), picks)
+            is_shipped = loaded.path == f"file://{CONF}"
+            file = File(tuple(lineage[:-1]), default.package, nested(default.package, values), picks, is_shipped)
             by_file[id(file)] = default
             self._files.append(file)
             is_file = loaded.path.startswith("file://")

@@ -64,6 +64,7 @@ class Request:
     picked: set[str]  # the groups that were chosen on the command line
     lines: list[str]  # the overrides, but for Hydra's own
     picked_values: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each picked option's files state
+    stated_in_base: set[str] = field(default_factory=set)  # the keys of `base` that a file of the user's states
     notes: list[str] = field(default_factory=list)
     cache: dict[str, Any] = field(default_factory=dict)  # what resolvers such as ${now:...} have answered already
 
@@ -75,21 +76,27 @@ class Merged:
     values: dict[str, Any]
     notes: list[str]
     cache: dict[str, Any]
+    stated: set[str]  # the keys whose values are the user's choice, and no default for training from scratch
 
 
 def merge(request: Request, strict: bool = True, keep_batch: bool = False) -> Merged:
     """Puts each layer over the one before. Unless `strict`, mistakes are passed over.
 
-    With `keep_batch`, a new micro-batch size leaves the effective batch as it is.
+    A micro-batch size replaces the default effective batch: not one that a file states, nor any with `keep_batch`.
     """
     values, notes = copy.deepcopy(request.base), list(request.notes)
     for group in _ENGINE_KEYS:
         _add_engine_keys(values.setdefault(group, {}), group)
     history = [("the chosen options", copy.deepcopy(values))]
+    stated = set(request.stated_in_base)
+    keep_batch = keep_batch or "train.effective_batch_size" in stated
     for layer in request.layers:
         own = _own_values(layer, request.choices, notes)
+        is_from_scratch, keys = own.pop("from_scratch", False), {key for key, _ in flatten(own)}
+        stated = stated - keys if is_from_scratch else stated | keys
         _apply_rules(values, own, keep_batch)
         _update(values, own)
+        keep_batch = keep_batch or "train.effective_batch_size" in keys
         history.append((layer.name, own))
 
     top = combine(nested(typed.key, None if typed.deletes else typed.value) for typed in request.typed)
@@ -108,7 +115,7 @@ def merge(request: Request, strict: bool = True, keep_batch: bool = False) -> Me
         for section, alternatives in _ALTERNATIVES:
             _choose(_section(values, prefix + section), prefix + section, alternatives, history, strict)
     values["choices"] = dict(request.choices)
-    return Merged(values, notes, request.cache)
+    return Merged(values, notes, request.cache, stated | {key for key, _ in flatten(top)})
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -183,6 +190,8 @@ def _apply_rules(below: dict[str, Any], layer: Mapping[str, Any], keep_batch: bo
     train = _section(below, "train")
     given = {key for key, value in _section(layer, "train").items() if value is not None}
     keep_batch = keep_batch or _section(layer, "train").get("batch_size") == "auto"
+    if "effective_batch_size" in _section(layer, "train").keys() - given or train.get("effective_batch_size") is None:
+        keep_batch = False  # there is none to keep
     if "effective_batch_size" in given or (keep_batch and given & {"batch_size", "grad_accum"}):
         train["batch_size" if "grad_accum" in given else "grad_accum"] = None
     elif given & {"batch_size", "grad_accum"}:

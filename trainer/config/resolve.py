@@ -11,7 +11,8 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.direction import direction
+from trainer.config.direction import direction, unknown_direction
+from trainer.config.environment import taken_from_environment
 from trainer.config.layers import Merged, Request, Typed, flatten, merge
 from trainer.config.own_tokenizer import use_own_tokenizer
 from trainer.config.schema import Config, switched_on, validate
@@ -40,13 +41,16 @@ def finish(merged: Merged, typed: list[Typed], is_stored: bool = False) -> tuple
         except ValueError as error:
             raise UsageError(f"data.val_sets {error}.") from None
         values["data"] = {key: value for key, value in data.items() if value or key not in ("test", "val_sets")}
+    values["from_env"] = taken_from_environment(merged.values, values)
     needs_mode = isinstance(values["eval"], dict) and values["eval"].get("mode") is None
     if needs_mode:
         values["eval"]["mode"] = "min"
     config = validate(values)
     _check_together(config, {t.key for t in typed if t.value is not None})
-    if needs_mode and direction(config.eval.metric, config.eval.metrics) == "max":
-        config = config.with_values({"eval.mode": "max"})
+    if needs_mode:
+        if (mode := direction(config.eval.metric, config.eval.metrics)) is None:
+            raise unknown_direction(config.eval.metric)
+        config = config.with_values({"eval.mode": mode})
     return config, merged.notes
 
 
@@ -71,7 +75,7 @@ def _portable(value: Any, key: str) -> Any:
     if isinstance(value, dict):
         node = {name: _portable(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
         is_shipped_data = f"{key}.".startswith("data.") and str(node.get("_target_")).startswith("trainer.")
-        paths = ("path", "val_path") if is_shipped_data else ("init_from",) if key == "train" else ()
+        paths = ("path", "val_path", "test_path") if is_shipped_data else ("init_from",) if key == "train" else ()
         may_be_a_name = str(node.get("_target_")).endswith(".hf_dataset")  # of a data set on the Hub
         given = {name: _absolute(node[name]) for name in paths if node.get(name) is not None}
         return node | {name: path for name, path in given.items() if not may_be_a_name or glob.glob(str(path))}  # noqa: PTH207

@@ -102,7 +102,9 @@ class Scheduler(_Option):
 _OPTIMIZER = Arguments({"adamw_lr": Role.SCHEDULE} | dict.fromkeys(("betas", "eps", "momentum"), Role.TRAINING))
 # The fingerprint judges data that has moved.
 _DATA = Arguments(
-    {"test.*": Role.TEST, "val_sets.*": Role.TRAINING} | dict.fromkeys(("*path", "*root", "*dir", "*folder"), Role.FREE)
+    dict.fromkeys(("*all_files", "*max_left_out"), Role.RECORDING)  # they say what is refused, and change no data
+    | {"test.*": Role.TEST, "test_path": Role.TEST, "val_sets.*": Role.TRAINING}
+    | dict.fromkeys(("*path", "*root", "*dir", "*folder"), Role.FREE)
 )
 
 
@@ -180,6 +182,7 @@ class Eval(_Section):
     metrics: Annotated[dict[str, Node], _Named]
     patience: Count | None
     predictions: Annotated[bool, Role.OUTPUT]
+    at_start: Annotated[bool | Literal["auto"], Role.RECORDING]
 
 
 class Log(_Section):
@@ -205,6 +208,7 @@ class Wandb(_Section):
     name: str | None
     tags: list[str]
     upload_best: bool
+    upload_samples: bool
 
 
 class Config(_Section):
@@ -213,6 +217,7 @@ class Config(_Section):
     model_config = ConfigDict(extra="allow")
 
     choices: Annotated[dict[str, str | None], Role.FREE]
+    from_env: Annotated[dict[str, dict[str, Any]], Role.FREE]  # see environment.py
     seed: Annotated[Whole, Field(lt=2**63), Role.FIXED]
     resume: Annotated[str | None, Role.COMMAND]
     dry_run: Annotated[bool, Role.COMMAND]

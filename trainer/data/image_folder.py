@@ -5,9 +5,10 @@ import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -15,8 +16,8 @@ from torch.utils.data import Dataset
 
 from trainer.data._checks import check
 from trainer.data.images.files import ImageError, find_damaged, load_image
-from trainer.data.images.listing import ImageFile, Listing, list_splits
-from trainer.data.images.options import facts, held_out
+from trainer.data.images.listing import ImageFile, Listing, list_splits, list_whole
+from trainer.data.images.options import draw_held_out, facts, normalisation
 from trainer.data.images.transforms import Pipeline, Transforms, build_pipelines
 from trainer.errors import RunError, UsageError, suggest
 from trainer.loading.datasets import Splits
@@ -41,6 +42,9 @@ def image_folder(
     train_folder: str | None = None,
     val_folder: str | None = None,
     erase_probability: float | None = None,
+    test_path: str | None = None,
+    held_out: Sequence[str] = (),
+    like: Mapping[str, Any] | None = None,
 ) -> Splits:
     if path is None or not (root := Path(str(path)).expanduser().absolute()).is_dir():
         raise UsageError(
@@ -53,7 +57,25 @@ def image_folder(
     check.flag("skip_damaged", skip_damaged)
     if skip_damaged and not check_images:
         raise UsageError("data.skip_damaged=true needs data.check_images=true, to find what to skip.")
-    listings = list_splits(root, train_folder, val_folder)
+    mean, std = normalisation(mean, std, like)
+    pipelines = build_pipelines(train_transform, val_transform, image_size, mean, std, erase_probability)
+    shape = pipelines[0].channels, image_size, (mean, std) if pipelines[0].normalises else None
+
+    def whole(folder: Path, class_names: list[str] | None) -> Splits:
+        listing = list_whole(folder, val_folder if like is not None else None)
+        if check_images:
+            _drop_damaged([listing], skip_damaged, max_pixels)
+        names = class_names or _class_names(listing)
+        return Splits(
+            None, test=_ImageFiles(_samples(listing, names), pipelines[1], max_pixels), **facts(names, *shape)
+        )
+
+    if like is not None:
+        return whole(root, like.get("class_names"))
+    others = [Path(other).expanduser().absolute() for other in (test_path, *held_out) if other]
+    if test_path and not others[0].is_dir():
+        raise UsageError(f"data.test_path={test_path} is not a folder. Name one that holds a folder for each class.")
+    listings = list_splits(root, train_folder, val_folder, others)
     if listings[1:] and val_fraction is not None:
         raise UsageError(
             f"data.val_fraction={val_fraction} has no effect, as {listings[1].folder} exists. Leave it out."
@@ -66,16 +88,16 @@ def image_folder(
         val = _samples(listings[1], class_names)
     else:
         fraction = _DEFAULT_VAL_FRACTION if val_fraction is None else val_fraction
-        mask = held_out(np.array([label for _, label in train]), fraction, split_seed)
+        mask = draw_held_out(np.array([label for _, label in train]), fraction, split_seed)
         train, val = list(compress(train, ~mask)), list(compress(train, mask))
 
-    pipelines = build_pipelines(train_transform, val_transform, image_size, mean, std, erase_probability)
     return Splits(
         train=_ImageFiles(train, pipelines[0], max_pixels),
         val=_ImageFiles(val, pipelines[1], max_pixels) if val else None,
+        test=whole(others[0], class_names).test if test_path else None,
         fingerprint=_fingerprint(class_names, train, val),
         description=_describe(listings, len(val), skipped),
-        **facts(class_names, pipelines[0].channels, image_size, (mean, std) if pipelines[0].normalises else None),
+        **facts(class_names, *shape),
     )
 
 

@@ -2,7 +2,7 @@
 
 import socket
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from trainer.data._checks import check
 from trainer.data.cache import cached
 from trainer.data.images.batches import InMemoryImages
 from trainer.data.images.formats import Labelled, read_cifar10, read_fashion_mnist
-from trainer.data.images.options import facts, held_out
+from trainer.data.images.options import draw_held_out, facts, normalisation
 from trainer.errors import UsageError
 from trainer.loading.datasets import Splits
 
@@ -28,13 +28,16 @@ def fashion_mnist(
     flip: bool = True,
     mean: Sequence[float] = (0.286,),
     std: Sequence[float] = (0.353,),
-    val_fraction: float | None = None,
+    val_fraction: float | None = 0.1,
     split_seed: int = 0,
     train_transform: Any = None,
     erase_probability: float | None = None,
+    test_path: str | None = None,
+    like: Mapping[str, Any] | None = None,
 ) -> Splits:
+    mean, std = normalisation(mean, std, like)
     folder = cached("fashion_mnist", _download_fashion_mnist) if path is None else _existing(path)
-    data = read_fashion_mnist(folder)
+    data = _with_test(read_fashion_mnist, folder, test_path)
     pipeline = _pipeline(data[0], train_transform, erase_probability, mean, std)
     return _splits(*data, _FASHION_MNIST_CLASSES, crop_padding, flip, pipeline, mean, std, val_fraction, split_seed)
 
@@ -45,14 +48,26 @@ def cifar10(
     flip: bool = True,
     mean: Sequence[float] = (0.4914, 0.4822, 0.4465),
     std: Sequence[float] = (0.247, 0.2435, 0.2616),
-    val_fraction: float | None = None,
+    val_fraction: float | None = 0.1,
     split_seed: int = 0,
     train_transform: Any = None,
     erase_probability: float | None = None,
+    test_path: str | None = None,
+    like: Mapping[str, Any] | None = None,
 ) -> Splits:
-    data = read_cifar10(cached("cifar10", _download_cifar10) if path is None else _existing(path))
+    mean, std = normalisation(mean, std, like)
+    data = _with_test(
+        read_cifar10, cached("cifar10", _download_cifar10) if path is None else _existing(path), test_path
+    )
     pipeline = _pipeline(data[0], train_transform, erase_probability, mean, std)
     return _splits(*data, _CIFAR10_CLASSES, crop_padding, flip, pipeline, mean, std, val_fraction, split_seed)
+
+
+def _with_test(
+    read: Callable[[Path], tuple[Labelled, Labelled]], path: Path, test_path: str | None
+) -> tuple[Labelled, Labelled]:
+    train, test = read(path)
+    return train, read(_existing(test_path))[1] if test_path else test
 
 
 def _existing(path: str) -> Path:
@@ -83,7 +98,7 @@ def _pipeline(
 
 def _splits(
     train: Labelled,
-    val: Labelled,
+    test: Labelled,
     classes: str,
     crop_padding: int,
     flip: bool,
@@ -96,13 +111,15 @@ def _splits(
     _, size, _, channels = train.images.shape
     check.whole("crop_padding", crop_padding, 0, size // 2)
     check.flag("flip", flip)
+    val = test
     if val_fraction is not None:
-        mask = held_out(train.labels, val_fraction, split_seed)
+        mask = draw_held_out(train.labels, val_fraction, split_seed)
         train, val = (Labelled(train.images[part], train.labels[part]) for part in (~mask, mask))
     class_names = classes.split(",")
     return Splits(
         train=InMemoryImages(*train, mean, std, crop_padding, flip, pipeline),
         val=InMemoryImages(*val, mean, std) if len(val.labels) else None,
+        test=None if val is test else InMemoryImages(*test, mean, std),
         fingerprint="".join(f"{zlib.crc32(np.ascontiguousarray(part).data):08x}" for part in (*train, *val)),
         description=f"{len(class_names)} classes of {size} × {size} images, in memory",
         val_is_test=val_fraction is None,

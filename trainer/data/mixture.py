@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from trainer.config.instantiate import locate, parameters
 from trainer.data._checks import check
 from trainer.errors import UsageError, suggest
 from trainer.loading import inspect
 from trainer.loading.datasets import BatchedDataset, Splits
+from trainer.loading.further_sets import build_option, further_set, paths_of
 from trainer.loading.loader import Reader
 from trainer.loading.mixture_order import Share
 
@@ -22,11 +24,16 @@ _KEYS = ("weight", "dataset", "val")
 _IGNORED_TARGET = -100
 
 
-def mixture(sources: Mapping[str, Any] | None = None) -> Splits:
+def mixture(
+    sources: Mapping[str, Any] | None = None, test_path: str | None = None, held_out: Sequence[str] = ()
+) -> Splits:
     """Each source has a `weight`, and a `dataset`: a data option, or a data set with perhaps another as `val`."""
     nodes = {str(name): node for name, node in sources.items()} if isinstance(sources, Mapping) else {}
     # By name, so that the order in which they were written changes nothing.
-    parts = {name: _source(name, nodes[name]) for name in sorted(nodes) if nodes[name] is not None}
+    nodes = {name: nodes[name] for name in sorted(nodes) if nodes[name] is not None}
+    vals = [node.get("val") for node in nodes.values() if isinstance(node, Mapping)]
+    others = [*held_out, *paths_of(vals), *filter(None, [test_path])]
+    parts = {name: _source(name, node, others) for name, node in nodes.items()}
     if not (weights := {name: float(nodes[name]["weight"]) for name in parts if nodes[name]["weight"]}):
         raise UsageError(
             "data=mixture needs a source with a weight above 0, such as "
@@ -39,7 +46,7 @@ def mixture(sources: Mapping[str, Any] | None = None) -> Splits:
     stated = _agreed({name: part.sizes for name, part in parts.items()})
     if limits := [part.train.block_size for part in parts.values() if "answer_ends" in part.inference]:
         train.block_size = max(stated.pop("block_size", 0), *limits)  # rows of chat have a limit, but no one length
-    return Splits(
+    splits = Splits(
         train=train,
         val=val,
         val_sets={name: part.val for name, part in parts.items() if part.val is not None},
@@ -52,29 +59,60 @@ def mixture(sources: Mapping[str, Any] | None = None) -> Splits:
         description=f"{sum(sizes):,} samples" + (f", {len(val):,} for validation in the same shares" if val else ""),
         details=[(label, f"{name}: {line}") for name, part in parts.items() for label, line in part.details],
         val_is_test=any(part.val_is_test for part in parts.values()),
+        unfingerprinted={key: set_ for part in parts.values() for key, set_ in part.unfingerprinted.items()},
+        summary={f"{key}/{name}": value for name, part in parts.items() for key, value in part.summary.items()},
     )
+    if test_path:
+        first, *rest = (node["dataset"] for node in nodes.values())
+        if any(node["_target_"] != first["_target_"] for node in rest) or "like" not in parameters(
+            locate(first, "data")
+        ):
+            raise UsageError("data.test_path needs sources of one shipped kind, by which to read it. Use data.test.")
+        splits.test = further_set({**first, "path": test_path}, "data.test", splits)
+    return splits
 
 
-def _source(name: str, node: Any) -> Splits:
+vars(mixture)["_recursive_"] = False  # it builds its sources itself, as each has to know of the others' files
+
+
+def _source(name: str, node: Any, held_out: Sequence[str]) -> Splits:
     key = f"sources.{name}"
     if name in ("val", "test"):
         raise UsageError(f"data.{key} has the name of another set. Rename it.")
     for unknown in set(node if isinstance(node, Mapping) else ()) - set(_KEYS):
         raise UsageError(f"Unknown key data.{key}.{unknown}.{suggest(unknown, _KEYS)} A source has {', '.join(_KEYS)}.")
-    if not isinstance(node, Mapping) or "weight" not in node or isinstance(node.get("dataset"), dict | str | None):
+    if (
+        not isinstance(node, Mapping)
+        or "weight" not in node
+        or not (_is_node(node.get("dataset")) or _is_built(node.get("dataset")))
+    ):
         raise UsageError(f"data.{key} needs a weight, and a dataset with a _target_.")
     weight, dataset, val = node["weight"], node["dataset"], node.get("val")
     check.require(f"{key}.weight", weight, type(weight) in (int, float) and 0 <= weight < math.inf, "at least 0")
+    if _is_node(dataset) and dataset.get("test_path"):
+        raise UsageError(f"data.{key}.dataset.test_path has no effect in a source. Use data.test_path.")
+    dataset = build_option(dataset, f"data.{key}.dataset", held_out=held_out) if _is_node(dataset) else dataset
     if isinstance(dataset, Splits) and dataset.shares:
         raise UsageError(f"data.{key} is itself a mixture. List its sources beside the others.")
     splits = dataset if isinstance(dataset, Splits) else Splits(dataset, class_names=inspect.class_names(dataset))
     if val is not None:
-        splits.val = val.val if isinstance(val, Splits) else val
+        val = further_set(val, f"data.{key}.val", splits) if _is_node(val) else val
+        splits.val = splits.unfingerprinted[f"data.{key}.val"] = val.val if isinstance(val, Splits) else val
+    if splits.fingerprint is None:
+        splits.unfingerprinted[f"data.{key}.dataset"] = splits.train
     for part, held in (("dataset", splits.train), ("val", splits.val)):
         is_indexed = hasattr(held, "__len__") and not isinstance(held, IterableDataset | dict | str)
         if held is not None and not (is_indexed and len(held)):
             raise UsageError(f"data.{key}.{part} must be a data set with a length above 0, and no stream.")
     return splits
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, Mapping) and "_target_" in value
+
+
+def _is_built(value: Any) -> bool:
+    return not isinstance(value, Mapping | str | None)
 
 
 def _fingerprint(splits: Splits) -> str:
@@ -125,7 +163,10 @@ class _JoinedBatches(BatchedDataset):
     """Asks each data set for its part of a batch at once, and pads rows of tokens to the longest."""
 
     def __init__(self, datasets: Sequence[Any], picks: Sequence[np.ndarray] | None) -> None:
-        self._readers, self._picks = [Reader(dataset, None) for dataset in datasets], picks
+        self._readers, self._picks = (
+            [Reader(dataset, None, str(number)) for number, dataset in enumerate(datasets)],
+            picks,
+        )
         self._starts = np.cumsum([0, *map(len, picks or datasets)])
 
     def __len__(self) -> int:

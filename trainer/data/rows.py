@@ -3,8 +3,9 @@
 import csv
 import itertools
 import json
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class Row(NamedTuple):
             names = list(self.fields)
             choose = f"Set {key} to the one that holds it" if key else "Rename it"
             raise UsageError(
-                f"{self.location}: no field {field!r} among {names[:12]}.{suggest(field, names)} "
+                f"{self.location}: no field {field!r} among {shown_names(names)}.{suggest(field, names)} "
                 f"{choose}, or correct the file. In a table, the first line must name the columns."
             )
         return self.fields[field]
@@ -52,6 +53,25 @@ class Row(NamedTuple):
         return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def shown_names(names: Iterable[str]) -> list[str]:
+    """For a message. A file that is no table may have megabytes in its first line."""
+    return [name if len(name) <= 60 else f"{name[:60]}…" for name in itertools.islice(names, 12)]
+
+
+def as_wanted(names: Collection[str], wanted: Collection[str]) -> dict[str, str]:
+    """The names that are a wanted one but for their case, such as TEXT, each with that one."""
+    missing = {name.casefold(): name for name in wanted if name not in names}
+    alike = [name for name in names if name.casefold() in missing]
+    counts = Counter(name.casefold() for name in alike)
+    return {name: missing[name.casefold()] for name in alike if counts[name.casefold()] == 1}
+
+
+def renamed(row: Row, wanted: Collection[str]) -> Row:
+    if not (new := as_wanted(row.fields, wanted)):
+        return row
+    return Row({new.get(name, name): value for name, value in row.fields.items()}, row.location)
+
+
 def has_rows(file: Path) -> bool:
     return content_suffix(file) in _READERS
 
@@ -63,7 +83,7 @@ def read_rows(file: Path, advance: Advance = lambda count: None, wanted: Collect
     """
     if not has_rows(file):
         raise UsageError(f"{file} is not named as a file of rows. Its suffix must be one of {', '.join(_READERS)}.")
-    return _READERS[content_suffix(file)](file, advance, wanted)
+    return (renamed(row, wanted) for row in _READERS[content_suffix(file)](file, advance, wanted))
 
 
 def _json_rows(file: Path, advance: Advance, wanted: Collection[str]) -> Iterator[Row]:
@@ -91,13 +111,13 @@ def _table_rows(file: Path, advance: Advance, wanted: Collection[str]) -> Iterat
     names = [name.strip() for name in header]
     for name, count in Counter(filter(None, names)).items():
         if count > 1 and (name in wanted or not wanted):
-            raise UsageError(f"{location}: {count} columns are named {name!r}. Rename all but one.")
+            raise UsageError(f"{location}: {count} columns are named {name!r:.60}. Rename all but one.")
     for cells, location in records:
         if cells == header and header[1:]:  # files joined with `cat`; a lone cell may be a document
             continue
         if len(cells) < len(names) or any(cells[len(names) :]):
             raise UsageError(
-                f"{location}: {len(cells)} cells, but the first line names {len(names)} columns, {names[:12]}. "
+                f"{location}: {len(cells)} cells, but the first line names {len(names)} columns, {shown_names(names)}. "
                 f"Nothing may stand above that line. {_QUOTING}"
             )
         yield Row(dict(zip(names, cells, strict=False)), location)
@@ -108,18 +128,41 @@ def _table_records(file: Path, advance: Advance) -> Iterator[tuple[list[str], st
     lines = (f"{line}\n" for line in read_lines(file, advance))
     head = list(itertools.islice(lines, 100))
     header = next((line for line in head if line.strip()), "")
-    # Where decimals have a comma, spreadsheets save CSV with semicolons.
-    separator = "\t" if content_suffix(file) == ".tsv" else max(",;\t", key=header.count)
+    if stated := re.fullmatch(r'"?sep=([,;|\t])"?[,;\t]*\n', header):  # Excel's
+        head[head.index(header)], separator = "\n", stated[1]
+    else:  # where decimals have a comma, spreadsheets save CSV with semicolons
+        separator = "\t" if content_suffix(file) == ".tsv" else max(",;\t", key=header.count)
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    reader = csv.reader(itertools.chain(head, lines), delimiter=separator, strict=True)
-    name, number = str(file), 1
+    record: list[str] = []  # its lines
+    reader = csv.reader(_noted(itertools.chain(head, lines), record), delimiter=separator, strict=True)
+    name, number, columns = str(file), 1, 0
     try:
         for cells in reader:
+            columns = columns or len(cells)
+            # Many a TSV is written with no quoting at all.
+            if content_suffix(file) == ".tsv" and _could_be_rows(record, columns):
+                raise UsageError(
+                    f"{name}, line {number}: a cell starts with a quote that ends in line {reader.line_num}, but each "
+                    "of these lines is also a whole row. If they are one cell, name the file *.csv. If the quotes are "
+                    f"text, quote those cells. {_QUOTING}"
+                )
             if any(cell.strip() for cell in cells):
                 yield cells, f"{name}, line {number}"
             number = reader.line_num + 1
+            record.clear()
     except csv.Error as error:
         raise UsageError(f"{name}, line {number}: a quoted cell does not end properly ({error}). {_QUOTING}") from None
+
+
+def _noted(lines: Iterable[str], notes: list[str]) -> Iterator[str]:
+    for line in lines:
+        notes.append(line)
+        yield line
+
+
+def _could_be_rows(lines: list[str], columns: int) -> bool:
+    filled = [line for line in lines if line.strip()]
+    return len(filled) > 1 and all(line.count("\t") == columns - 1 for line in filled)
 
 
 def _parquet_rows(file: Path, advance: Advance, wanted: Collection[str]) -> Iterator[Row]:
@@ -130,7 +173,8 @@ def _parquet_rows(file: Path, advance: Advance, wanted: Collection[str]) -> Iter
         with parquet.ParquetFile(file, buffer_size=_PARQUET_BUFFER, pre_buffer=False) as table:
             size, total = file.stat().st_size, table.metadata.num_rows
             # If none of the wanted ones is there, all are read, for the message that lists them.
-            columns = [column for column in table.schema_arrow.names if column in wanted] or None
+            names = table.schema_arrow.names
+            columns = [column for column in names if column in {*wanted, *as_wanted(names, wanted)}] or None
             for batch in table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
                 for number, fields in enumerate(batch.to_pylist(), done + 1):
                     yield Row(fields, f"{name}, row {number}")

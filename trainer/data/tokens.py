@@ -1,6 +1,8 @@
 """`data=tokens`: token ids that are already on disk, as nanoGPT's train.bin and val.bin."""
 
 import hashlib
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ from trainer.data.decoding import Advance
 from trainer.data.pickles import load_inert
 from trainer.data.text.token_cache import prepared
 from trainer.data.text.token_formats import locate_ids
-from trainer.data.text.tokenizers import Characters, Tokenizer, named_tokenizer
-from trainer.data.text.windows import check_window_keys, hold_out, window_splits
+from trainer.data.text.tokenizers import Characters, Tokenizer, named_tokenizer, tokenizer_name
+from trainer.data.text.windows import check_window_keys, hold_out, whole_windows, window_splits
 from trainer.errors import UsageError
 from trainer.loading.datasets import Splits
+from trainer.loading.further_sets import agreeing
 
 _DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
 _LARGEST_ID = 1 << 21  # beyond any real vocabulary
@@ -25,15 +28,24 @@ def tokens(
     dtype: str = "uint16",
     vocab_size: int | None = None,
     tokenizer: str | None = None,
-    block_size: int = 64,
+    block_size: int | None = None,
     val_fraction: float | None = None,
+    test_path: str | Path | None = None,
+    held_out: Sequence[str] = (),
+    like: Mapping[str, Any] | None = None,
 ) -> Splits:
     """A folder with train.bin and perhaps val.bin, or one file of ids."""
+    block_size = (like or {}).get("block_size", 64) if block_size is None else block_size
     check_window_keys(block_size, 0 if val_fraction is None else val_fraction)
     check.choice("dtype", dtype, _DTYPES)
     if vocab_size is not None:
         check.whole("vocab_size", vocab_size)
     files = _find_files(path, val_fraction)
+    if like is not None:
+        return _whole(files[-1], dtype, tokenizer, block_size, like)
+    for other in filter(None, [test_path, *held_out]):
+        if Path(other).exists() and _held_out_file(other).samefile(files[0]):
+            raise UsageError(f"{files[0]} is the training data, and also a validation or test set. Give two files.")
     dtypes, spans = zip(*(locate_ids(file, dtype) for file in files), strict=True)
     if (dtype := dtypes[0]) != dtypes[-1]:
         raise UsageError(f"{files[0]} holds {dtype} ids and {files[1]} holds {dtypes[1]}. Prepare them alike.")
@@ -62,7 +74,7 @@ def tokens(
         train, val = (files[0], kept), None if held is None else (files[0], held)
     elif len(val[1]) < 2:
         raise UsageError(f"{files[1]} has only one token. Set data.val_fraction=0 to train without it.")
-    return window_splits(
+    splits = window_splits(
         train,
         val,
         source=f"{files[0].parent.name}/{files[0].name}",
@@ -72,6 +84,28 @@ def tokens(
         digest=" ".join(found["digest"] for found in scans),
         tokenizer=decoder,
     )
+    if test_path:
+        test = _whole(_held_out_file(test_path), dtype, None, block_size, splits.inference)
+        splits.test = agreeing(test, "data.test_path", splits)
+    return splits
+
+
+def _whole(file: Path, dtype: str, tokenizer: str | None, block_size: int, like: Mapping[str, Any]) -> Splits:
+    """All ids of a file as a test set for the run that `like` describes."""
+    dtype, span = locate_ids(file, dtype)
+    scan = prepared(["tokens", dtype, str(file)], [file], lambda _, on: {"files": [_scan(file, span, dtype, on)]})
+    if (largest := scan.facts["files"][0]["largest"]) >= like.get("vocab_size", math.inf):
+        raise UsageError(
+            f"{file} has the token id {largest}, beyond the run's vocabulary. Write it with the same tokenizer."
+        )
+    tokenizer_name(tokenizer, like)
+    decoder = _decoder(None, file.with_name("meta.pkl"))
+    test = whole_windows(str(file), file, dtype, span, block_size)
+    return Splits(None, test=test, inference=decoder.stored if decoder else {})
+
+
+def _held_out_file(path: str | Path) -> Path:
+    return _find_files(path, None)[-1]
 
 
 def _find_files(path: str | Path | None, val_fraction: float | None) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from trainer.engine.metrics import Collector, Means, Rows, finalizes_rows, flat_
 from trainer.loading.data import HeldOut
 from trainer.loading.order import MicroBatch
 from trainer.loading.seeding import derive, seed_all
-from trainer.parallel.failures import Failures
+from trainer.parallel.failures import ErrorOnAllRanks, Failures
 from trainer.parallel.strategy import Strategy
 
 
@@ -41,12 +42,17 @@ class Evaluator:
     batch_size: int
     metrics: Mapping[str, Any]  # those of `eval.metrics`
     keeps_predictions: bool
+    couples_samples: bool  # then the score depends on `batch_size`
 
     def __post_init__(self) -> None:
         self._ranks = self.strategy.ranks
         self._finalize: Any = getattr(self.learner.task, "finalize", lambda means: None)
         self._finalizes_rows = finalizes_rows(self.learner.task)
         self._is_collecting = bool(self.metrics) or self.keeps_predictions or self._finalizes_rows
+
+    @property
+    def group_size(self) -> int | None:
+        return self.batch_size if self.couples_samples else None
 
     def __call__(
         self, sets: Sequence[HeldOut], ema: Ema | None, step: int, stop_request: Callable[[], int]
@@ -60,6 +66,7 @@ class Evaluator:
                     for held_out in sets:
                         if (result := self._evaluate(held_out, step, stop_request)) is None:
                             return None
+                        _check_finite(result[0]["loss"], held_out, bool(averaged))
                         evaluation.metrics |= flat_numbers(result[0], held_out.prefix(ema=bool(averaged)))
                         if self.keeps_predictions:
                             evaluation.predictions[held_out.name + ("_ema" if averaged else "")] = result[1]
@@ -126,6 +133,15 @@ class Evaluator:
             if rows is not None and self._ranks.world_size > 1:
                 rows = {name: tensor.to("cpu", copy=True) for name, tensor in rows.items()}
             yield from (part for part in self._ranks.gather(rows) if part is not None)
+
+
+def _check_finite(loss: float, held_out: HeldOut, ema: bool) -> None:
+    if not math.isfinite(loss):
+        key = held_out.name if held_out.name in ("val", "test") else f"val_sets.{held_out.name}"
+        raise ErrorOnAllRanks(
+            f"{held_out.prefix(ema)}loss is not finite ({loss}). Either data.{key} has a sample with NaN or infinity, "
+            "or no targets at all, or the model has diverged. The run is saved."
+        )
 
 
 def _if_counted(value: Any, count: Any) -> Any:

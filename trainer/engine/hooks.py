@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from trainer.engine.learner import Learner
 from trainer.engine.metrics import flat_numbers
+from trainer.engine.requires_grad import RequiresGrad
 from trainer.errors import UsageError
 from trainer.loading.seeding import derive, seed_all
 from trainer.parallel.ema_model import EmaModel
 from trainer.parallel.failures import Failures
 from trainer.parallel.strategy import Strategy
+from trainer.storage.snapshot import revived
 from trainer.tracking.tracker import EVALUATION_PREFIXES
 from trainer.tracking.trackers import Trackers
 
@@ -104,8 +106,9 @@ class RunView:
 class Hooks:
     """Calls the hooks in order, on every rank, without gradients and with random generators seeded for each call."""
 
-    def __init__(self, hooks: Mapping[str, Any], seed: int, strategy: Strategy) -> None:
+    def __init__(self, hooks: Mapping[str, Any], seed: int, strategy: Strategy, flags: RequiresGrad) -> None:
         self._hooks, self._seed, self._strategy, self._ranks = hooks, seed, strategy, strategy.ranks
+        self._flags = flags
         self._listeners = {e: [name for name, hook in self._hooks.items() if hasattr(hook, e)] for e in EVENTS}
         # For each event and hook, the step of its last call and what it returned. A resumed run repeats no call.
         self._done: dict[str, tuple[int, dict[str, float]]] = {}
@@ -134,6 +137,9 @@ class Hooks:
                     raise UsageError(f"it returned a {type(returned).__name__}. Return a dict of numbers, or nothing.")
                 results = flat_numbers(returned, "val/")
         run._restore()
+        if not failures:
+            with failures.catching(f"hooks.{name}.{event}"):
+                self._flags.check()
         has_failed, wants_stop = self._ranks.all_reduce_max([bool(failures), run._wants_stop])
         if has_failed:
             failures.raise_on_all_ranks()
@@ -141,10 +147,12 @@ class Hooks:
             self.stopped_by = self.stopped_by or f"hooks.{name}"
         return self._ranks.broadcast(results) if event == "after_evaluation" else results
 
+    def own_states(self) -> dict[str, Any]:
+        return {name: hook.state_dict() for name, hook in self._hooks.items() if hasattr(hook, "load_state_dict")}
+
     def state_dict(self) -> dict[str, Any]:
         """All ranks call this, and rank 0's result has every rank's states."""
-        states = {name: hook.state_dict() for name, hook in self._hooks.items() if hasattr(hook, "load_state_dict")}
-        return {"names": list(self._hooks), "done": self._done, "ranks": self._ranks.gather(states)}
+        return {"names": list(self._hooks), "done": self._done, "ranks": self._ranks.gather(self.own_states())}
 
     def load_state_dict(self, state: Mapping[str, Any], step: int, repeats_calls: bool) -> None:
         """On another number of ranks, each gets rank 0's states. A new hook is first called after the next update."""
@@ -153,7 +161,8 @@ class Hooks:
             self._done |= state["done"]
         states = state["ranks"][self._ranks.rank if len(state["ranks"]) == self._ranks.world_size else 0]
         for name in states.keys() & self._hooks.keys():
-            self._hooks[name].load_state_dict(states[name])
+            hook = self._hooks[name]
+            hook.load_state_dict(revived(states[name], hook.state_dict()))
 
 
 def _pixels(images: Tensor) -> np.ndarray:

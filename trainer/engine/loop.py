@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from trainer.engine.auto_batch import fit_into_memory
 from trainer.engine.context import GLOBAL_NOISE, Context
 from trainer.engine.diagnostics import Speedometer, measure_update
@@ -52,8 +54,10 @@ class Loop:
         profile = Profile(to_profile, self._device.torch, self._ranks, self._trained, self._trackers)
         try:
             if progress.step:  # a run that was stopped here may have left these undone
-                self._evaluate_and_call_hooks()
+                self._call_hooks_and_evaluate()
                 self._save(step_checkpoint=False)
+            elif state.evaluates_at_start:
+                self._evaluate_at_start()
             while not (self._is_finished() or self._stop_code):
                 # The start of this update's line of metrics, or None if it logs none.
                 line = self._learning_rates() if self._is_due(config.log.every, progress.step + 1) else None
@@ -66,7 +70,7 @@ class Loop:
                 self._trackers.advance(progress.step)
                 if line is not None:
                     self._log(line | {"grad_norm": update.grad_norm()})
-                self._evaluate_and_call_hooks()
+                self._call_hooks_and_evaluate()
                 if not (self._is_finished() or self._stop_code):
                     self._save(step_checkpoint=self._is_due(config.checkpoint.every, progress.step))
         except ErrorOnAllRanks:
@@ -75,6 +79,8 @@ class Loop:
             raise
         finally:
             profile.close()
+        if not self._stop_code and progress.step not in progress.finished_at:
+            progress.finished_at.append(progress.step)
         self._save(step_checkpoint=True)
         self._writer.wait()
         if not self._stop_code:
@@ -200,14 +206,14 @@ class Loop:
 
     # Evaluating
 
-    def _evaluate_and_call_hooks(self) -> None:
-        """If a stop was requested, the resumed run does this evaluation and the hooks after it."""
+    def _call_hooks_and_evaluate(self) -> None:
+        """Hooks come first, so that what is scored is what is saved. After a stop, the resumed run evaluates."""
         state, progress, patience = self._state, self._progress, self._config.eval.patience
-        if self._is_due(self._config.eval.every, progress.step) and not self._ensure_evaluated():
-            return
         if state.hooks.listens_to("after_update"):
             with self._speed.paused(), state.optimizer_averages.swapped_in(keep_edits=True):
                 state.hooks.call("after_update", self.view())
+        if self._is_due(self._config.eval.every, progress.step) and not self._ensure_evaluated():
+            return
         if not self._is_finished():
             is_out_of_patience = patience is not None and progress.evaluations_since_best >= patience
             progress.ended_by = "eval.patience" if is_out_of_patience else state.hooks.stopped_by
@@ -226,20 +232,23 @@ class Loop:
             self._evaluate()
         return not self._stop_code
 
+    def _evaluate_at_start(self) -> None:
+        """It shows where the model began, and is no candidate for the best."""
+        with self._speed.paused():
+            if (metrics := self._validate()) is not None:
+                self._progress.at_start = metrics
+                self._write(metrics)
+
     def _evaluate(self) -> None:
         state, progress, metric = self._state, self._progress, self._config.eval.metric
         self._check_finite()
         with self._speed.paused():
-            with state.optimizer_averages.swapped_in():
-                metrics = self._score(state.data.validations)
-            if metrics is None:
+            if (metrics := self._validate()) is None:
                 return
-            view = self.view()
-            view.metrics |= metrics
-            with state.optimizer_averages.swapped_in(keep_edits=True):
-                metrics |= state.hooks.call("after_evaluation", view)
-            if metric not in {*metrics, "train/loss"}:
-                raise ErrorOnAllRanks(unknown_metric(metric, list(metrics)))
+            if math.isnan(metrics.get(metric, 0)):
+                raise ErrorOnAllRanks(
+                    f"eval.metric={metric} is NaN, so no checkpoint can be the best. Mend or change it."
+                )
             self._has_unsaved_best = progress.record_evaluation(metrics, metric, self._config.eval.mode)
             for phase in state.phases:
                 if phase.counts.updates:
@@ -247,6 +256,24 @@ class Loop:
             self._update_summary()
             if metrics:
                 self._write(metrics)
+
+    def _validate(self) -> dict[str, float] | None:
+        """The scores on the validation sets, with those of the hooks. None if the run was asked to stop meanwhile."""
+        state, metric = self._state, self._config.eval.metric
+        with state.optimizer_averages.swapped_in():
+            metrics = self._score(state.data.validations)
+        if metrics is not None and state.hooks.listens_to("after_evaluation"):
+            view = self.view()
+            view.metrics |= metrics
+            with state.optimizer_averages.swapped_in(keep_edits=True):
+                before = state.weights_checksum()
+                of_hooks = state.hooks.call("after_evaluation", view)
+                if self._ranks.all_reduce_max([not torch.equal(before, state.weights_checksum())])[0]:
+                    metrics = self._score(state.data.validations)  # of the weights that will be saved
+            metrics = None if metrics is None else metrics | of_hooks
+        if metrics is not None and metric not in {*metrics, "train/loss"}:
+            raise ErrorOnAllRanks(unknown_metric(metric, list(metrics)))
+        return metrics
 
     def _test(self, folder: RunFolder | None) -> None:
         """Evaluates `data.test` with the weights of the best checkpoint in `folder`, or else the present ones."""
@@ -292,8 +319,11 @@ class Loop:
             self._update_summary()
             self._trackers.flush()
             checkpoint = self._state.state_dict() | {"overrides": self._overrides}
-            for warning in self._writer.save(checkpoint, step_checkpoint, best):
-                self._trackers.say_once(f"Warning: {warning}.")
+            if left_out := self._writer.save(checkpoint, step_checkpoint, best):
+                self._trackers.say_once(
+                    f"Warning: a checkpoint cannot hold {left_out[0]}. All else is saved, and a resume starts that "
+                    "anew."
+                )
 
     def _check_finite(self) -> None:
         for phase in self._state.phases:

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainer.engine.context import Context
 from trainer.engine.learner import Learner, Scores
+from trainer.engine.requires_grad import RequiresGrad
 from trainer.loading.order import MicroBatch
 from trainer.parallel.strategy import Strategy
 from trainer.tracking import stopwatch
@@ -37,9 +38,9 @@ class Objective(Protocol):
 class SumOverSamples:
     """A loss that is a sum over samples: one forward and one backward pass for each micro-batch."""
 
-    def __init__(self, learner: Learner, strategy: Strategy, filler: MicroBatch) -> None:
+    def __init__(self, learner: Learner, strategy: Strategy, filler: MicroBatch, flags: RequiresGrad) -> None:
         """A rank that has to make a pass without samples of its own makes it on `filler`, at weight zero."""
-        self._learner, self._strategy, self._filler = learner, strategy, filler
+        self._learner, self._strategy, self._filler, self._flags = learner, strategy, filler, flags
 
     def may_be_empty(self, micro_batches: Sequence[MicroBatch]) -> bool:
         return not any(self._learner.has_targets(batch) for batch, _ in micro_batches)
@@ -76,6 +77,7 @@ class SumOverSamples:
         if self._strategy.hardware.compile:
             context.prepare_to_compile()
         scores = self._learner.score(batch, context, self._strategy.forward, is_last=is_last)
+        self._flags.check()
         stopwatch.begin("backward")
         return scores
 

@@ -13,6 +13,7 @@ from trainer.engine.update import Update, Updater
 from trainer.errors import RunError
 from trainer.plan.run import Plan
 from trainer.storage.shards import materialize_all
+from trainer.storage.snapshot import lacks_anything, revived
 
 MAIN = "main"
 _MAX_SKIPPED_IN_A_ROW = 50
@@ -86,7 +87,7 @@ class Phase:
         self.optimizer.load_state_dict(_materialized(state["optimizer"], self.optimizer))
         for group, settings in zip(self.optimizer.param_groups, typed, strict=True):
             group.update(settings)
-        self.schedule.load_state_dict(state["scheduler"])
+        self.schedule.load_state_dict(revived(state["scheduler"]))
         scale, saved = self.updater.loss_scale, state["loss_scale"]
         if scale and saved and scale.dynamic and saved["dynamic"]:
             scale.value, scale.good_updates = saved["value"], saved["good_updates"]
@@ -97,8 +98,10 @@ def _materialized(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, A
     """An optimizer's saved state, with each tensor laid out as its parameter is here."""
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     owners = dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
-    states = saved["state"].items()
-    return {**saved, "state": {n: materialize_all(state, owners.get(n)) for n, state in states}}
+    states, fresh = saved["state"].items(), optimizer.state_dict()
+    # Of a state that was not saved whole, the optimizer makes a new one.
+    whole = {n: materialize_all(revived(state), owners.get(n)) for n, state in states if not lacks_anything(state)}
+    return {"state": whole, **{key: revived(saved[key], fresh.get(key)) for key in saved.keys() - {"state"}}}
 
 
 def config_key(phase: str, part: str) -> str:

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainer.schedules import CurveLR
-from trainer.storage.snapshot import is_plain
+from trainer.storage.snapshot import unsaveable
 
 
 class Schedule:
@@ -44,7 +44,7 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Any]:
         """Less the functions that some schedulers keep, which the config rebuilds."""
-        return {key: value for key, value in self.scheduler.state_dict().items() if is_plain(value)}
+        return {key: value for key, value in self.scheduler.state_dict().items() if not unsaveable(value)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scheduler.load_state_dict(state)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainer.config.schema import Config
 from trainer.engine.averaging import Ema, OptimizerAverages
 from trainer.engine.evaluate import Evaluator
@@ -17,6 +19,7 @@ from trainer.engine.metrics import Means, merged
 from trainer.engine.phase import Phase
 from trainer.loading.data import Data
 from trainer.loading.order import MicroBatch
+from trainer.loading.stream import StreamBatches
 from trainer.parallel.ema_model import EmaModel
 from trainer.parallel.strategy import Strategy
 from trainer.plan.batch import BatchSplit
@@ -24,7 +27,7 @@ from trainer.plan.run import Plan
 from trainer.secrets import redact
 from trainer.storage import checkpoint
 from trainer.storage.reopen import Resumption
-from trainer.storage.snapshot import revived, snapshot
+from trainer.storage.snapshot import lacks_anything, revived, snapshot
 from trainer.storage.weights import load_weights
 
 
@@ -40,6 +43,9 @@ class Progress:
     best: dict[str, float] | None = None  # the best evaluation, with its step
     evaluations_since_best: int = 0
     ended_by: str | None = None  # the key that finished the run before its last update
+    at_start: dict[str, float] | None = None  # the evaluation before the first update
+    finished_at: list[int] = field(default_factory=list)  # the steps at which it has finished, and then been extended
+    stretches: list[dict[str, Any]] = field(default_factory=list)  # each version of the code, with its `from_step`
 
     def record_evaluation(self, metrics: Mapping[str, float], metric: str, mode: str) -> bool:
         """Takes in an evaluation of this step. Returns whether it is the best so far."""
@@ -74,6 +80,7 @@ class TrainState:
     hooks: Hooks
     progress: Progress
     flops_per_sample: float  # of a training pass; 0 if unknown
+    evaluates_at_start: bool
     watches_global_noise: bool  # whether to tell the user of a draw from a global generator in training
     notes: list[str]  # for the printed plan
     log_sums: Means = field(default_factory=Means)  # this rank's sums since the last line of metrics
@@ -89,7 +96,8 @@ class TrainState:
         self.plan = dataclasses.replace(self.plan, batch=batch)
         self.batches = self.data.repeat_last(self.batches, self.plan, self.progress.position - 1)
         self.micro_batches = next(self.batches)
-        self.evaluator.batch_size = self.config.eval.batch_size or batch.micro
+        if not self.evaluator.couples_samples:
+            self.evaluator.batch_size = self.config.eval.batch_size or batch.micro
 
     def headline(self) -> dict[str, Any]:
         return {
@@ -103,6 +111,8 @@ class TrainState:
         progress = self.progress
         optional: dict[str, Any] = {"class_names": self.data.splits.class_names, "ended_by": progress.ended_by}
         optional["micro_batch_size"] = self.config.train.batch_size == "auto" and self.plan.batch.micro
+        optional |= {"at_start": progress.at_start, "eval_group_size": self.evaluator.group_size}
+        optional |= {"stretches": progress.stretches, "code_changed": len(progress.stretches) > 1}
         return {
             "step": progress.step,
             "max_steps": self.plan.max_steps,
@@ -113,6 +123,8 @@ class TrainState:
             **progress.last,
             "best": progress.best,
             "data_fingerprint": self.data.fingerprint,
+            **self.data.splits.summary,
+            **{key: value for first in progress.stretches[:1] for key, value in first.items() if key != "from_step"},
             **{key: value for key, value in optional.items() if value},
         }
 
@@ -125,14 +137,20 @@ class TrainState:
             "task_ema": ema and ema.state_of(task),
         }
 
+    def weights_checksum(self) -> torch.Tensor:
+        """Of this rank's parameters and buffers. It is in bits, so that NaN equals itself."""
+        tensors = self.strategy.local_shards([*self.learner.parameters(), *self.learner.saved_buffers.tensors()])
+        sums = [part for t in tensors for part in (t.detach().float().sum(), t.detach().float().norm())]
+        return torch.stack([value.to(sums[0].device) for value in sums]).view(torch.int32)
+
     def load_ema(self, state: Mapping[str, Any]) -> None:
         if self.ema is not None and state.get("ema") is not None:
             self.ema.load(self.learner.model, state["ema"])
             self.ema.load(self.learner.task_module, state["task_ema"])
 
     def load_weights(self, state: Mapping[str, Any], source: str) -> None:
-        load_weights(self.learner.model, revived(state["model"]), source)
-        load_weights(self.learner.task_module, revived(state["task"]), source)
+        load_weights(self.learner.model, state["model"], source)
+        load_weights(self.learner.task_module, state["task"], source)
         self.load_ema(state)
 
     @contextlib.contextmanager
@@ -162,8 +180,10 @@ class TrainState:
             "progress": dataclasses.asdict(self.progress),
             "window": self.ranks.gather(self.log_sums.state_dict()),
             "hooks": self.hooks.state_dict(),
-            "stream": self.batches.state_dict() if hasattr(self.batches, "state_dict") else None,
+            "stream": self.batches.state_dict() if isinstance(self.batches, StreamBatches) else None,
             "data_fingerprint": self.data.fingerprint,
+            "fingerprints": self.data.sample_hashes,
+            "eval_group_size": self.evaluator.group_size,
             "class_names": self.data.splits.class_names,
             "inference": self.data.splits.inference,
             "world_size": self.ranks.world_size,
@@ -172,7 +192,7 @@ class TrainState:
 
     def restore(self, resumption: Resumption) -> None:
         """Puts back all but the raw weights and the progress, which the run was built with."""
-        state, rank = revived(resumption.state), self.ranks.rank
+        state, rank = resumption.state, self.ranks.rank
         self.load_ema(state)
         if "training_weights" in state:
             self.load_weights(state["training_weights"], str(resumption.path))
@@ -187,7 +207,5 @@ class TrainState:
             windows = [merged(windows), *({} for _ in range(self.ranks.world_size))]
         self.log_sums = Means(windows[rank], self.learner.device.torch)
         self.hooks.load_state_dict(state["hooks"], self.progress.step, repeats_calls=resumption.eval_only)
-        if state["unsaved"] or (state["stream"] is not None and not self.batches.load_state_dict(state["stream"])):
-            self.notes.append(
-                "not an exact resume: the stream starts anew, as no state for these ranks and workers was saved"
-            )
+        if isinstance(self.batches, StreamBatches) and not resumption.eval_only:
+            self.batches.resume(revived(state["stream"]), is_complete=not lacks_anything(state["stream"]))

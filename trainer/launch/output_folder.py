@@ -9,14 +9,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.errors import UsageError
-from trainer.files import make_unique
+from trainer.files import local_path, make_unique
 from trainer.launch.job import is_rank_zero
 
 
 def configured_folder(config: DictConfig, key: str) -> tuple[Path, bool]:
     """The folder at `key`, such as hydra.run.dir, and whether the user has named it."""
     try:
-        folder = Path(str(OmegaConf.select(config, key, throw_on_missing=True))).expanduser()
+        folder = local_path(OmegaConf.select(config, key, throw_on_missing=True), key)
     except OmegaConfBaseException as error:
         raise UsageError(f"{key}: {str(error).splitlines()[0]}") from None
     return folder.absolute(), is_named(folder, config)

@@ -1,6 +1,7 @@
 """One rank's whole life in a run: join, build, claim the folder, train, report."""
 
 import contextlib
+import math
 import shlex
 import traceback
 from collections.abc import Callable, Mapping
@@ -28,12 +29,12 @@ from trainer.parallel.ranks import Ranks
 from trainer.secrets import redact
 from trainer.stop import Stop, catch_signals
 from trainer.storage.reopen import reopen
-from trainer.storage.run_folder import RunFolder, is_run_folder, strict_json
+from trainer.storage.run_folder import RunFolder, is_run_folder, strict_json, tested_step
 from trainer.storage.writer import CheckpointWriter
 from trainer.torch_internals import uncompiled
 from trainer.tracking.console import Console, say, show_metrics
 from trainer.tracking.folder import FolderTracker
-from trainer.tracking.provenance import provenance
+from trainer.tracking.provenance import add_stretch, provenance
 from trainer.tracking.tracker import RunInfo
 from trainer.tracking.trackers import Trackers
 from trainer.tracking.wandb import WandbTracker
@@ -92,8 +93,11 @@ class _Rank:
             model = uncompiled(given["model"])
             given["model"] = model if self._has_parent else strategy.adopt_model(model)
             cleanup.enter_context(keeping_forwards(model))
-        self._state = state = build(self._start.config, given, strategy, self._resumption)
+        self._state = state = build(self._start, given, strategy, self._resumption)
         cleanup.callback(lambda: state.batches.close())
+        code = ranks.broadcast(provenance() if ranks.rank == 0 else None)
+        if note := add_stretch(state.progress.stretches, state.progress.step, code):
+            state.notes.append(note)
         return state
 
     def _claim_folder(self) -> None:
@@ -128,7 +132,7 @@ class _Rank:
             self._trackers = Trackers(info, None, [], {})
         else:
             optional = {"given": identify_given(self._job.given, state), "submitit_job": submitit_job()}
-            facts = {"folder": str(path), **provenance(), **{key: value for key, value in optional.items() if value}}
+            facts = {"folder": str(path), **{key: value for key, value in optional.items() if value}}
             recorder = FolderTracker(folder, start.overrides, start.in_place)
             self._trackers = Trackers(info, recorder, [console, *self._chosen_trackers], facts)
         self._trackers.start(info)
@@ -138,7 +142,8 @@ class _Rank:
     def _train(self, state: TrainState, trackers: Trackers) -> Outcome:
         config, folder, stop = state.config, trackers.folder, self._stop
         group = state.strategy.new_checkpoint_group()
-        writer = CheckpointWriter(folder, config.checkpoint.keep, self._ranks.rank, group)
+        former_best = self._resumption.best_step if self._resumption and state.progress.best is None else None
+        writer = CheckpointWriter(folder, config.checkpoint.keep, self._ranks.rank, group, former_best)
         self._cleanup.callback(writer.close)
         loop = Loop(state, trackers, writer, redact(self._start.overrides), stop)
         with state.strategy.forbid_partial_reads():
@@ -157,7 +162,8 @@ class _Rank:
         # A sweep's next job must not start on one rank while another has been told to stop.
         stop_code = self._ranks.all_reduce_max([stop_code or stop.code])[0]
         given = self._job.given.get("model")
-        if given is not None and uncompiled(given) is not state.learner.model:  # the strategy has trained a copy
+        is_copy = given is not None and uncompiled(given) is not state.learner.model  # which the strategy has trained
+        if is_copy or (given is not None and tested_step(summary) not in (None, summary["step"])):
             take_trained_weights(given, folder.path)
         summary, path = strict_json(trackers.with_facts(summary)), self._folder.path if self._folder else None
         return Outcome(summary["status"], path, summary, stop_code, signals=frozenset(stop.signals))
@@ -211,4 +217,13 @@ def _closing_words(job: Job, state: TrainState, summary: Mapping[str, Any], fold
     skipped = f", {summary['skipped_updates']} skipped" if summary["skipped_updates"] else ""
     early = f" (early, by {summary['ended_by']})" if "ended_by" in summary else ""
     done = f"Finished {step:,} updates{early}{skipped} in {summary['train_seconds']:.1f} s"
-    return f"{'Evaluated' if job.config.eval.only else done}: {show_metrics(state.progress.last)}\nRun folder: {folder}"
+    lines = [f"{'Evaluated' if job.config.eval.only else done}: {show_metrics(state.progress.last)}"]
+    goal, progress = job.config.eval, state.progress
+    first, last = (progress.at_start or {}).get(goal.metric, math.nan), progress.last.get(goal.metric, math.nan)
+    if (last > first if goal.mode == "min" else last < first) and not goal.only:
+        lines.append(f"It ended worse than it began: {goal.metric} went from {first:.4f} to {last:.4f}.")
+    if (tested := tested_step(summary)) not in (None, step) and not goal.only:
+        lines.append(
+            f"The test is of the best weights, those of step {tested}. Loading or exporting the run gives those."
+        )
+    return "\n".join([*lines, f"Run folder: {folder}"])

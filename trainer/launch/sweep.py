@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any, cast
 
@@ -179,6 +180,10 @@ class _Grid:
         return config
 
 
+def _major(package: str) -> int:
+    return int(metadata.version(package).partition(".")[0])
+
+
 def _kill_workers() -> None:
     for worker in multiprocessing.active_children():
         with contextlib.suppress(OSError):
@@ -203,6 +208,8 @@ class _Search(_Grid):
         _refuse_in_place_resume(resume)
         if "direction" not in sweeper:
             return
+        if sweeper.get("storage") and _major("optuna") < 3 and _major("sqlalchemy") >= 2:
+            raise UsageError("hydra.sweeper.storage needs SQLAlchemy 1 with this Optuna: pip install 'sqlalchemy<2'.")
         goal = resolve(self._composer.request([x for x in self._lines if not x.startswith("lr_scaling.")]))[0].eval
         direction = "minimize" if goal.mode == "min" else "maximize"
         is_typed = any(line.startswith("hydra.sweeper.direction=") for line in self._lines)

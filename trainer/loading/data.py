@@ -1,6 +1,7 @@
 """Builds a run's data, and hides whether it is map-style or a stream."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,9 +14,11 @@ from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
 from trainer.loading import inspect, loader
 from trainer.loading.datasets import Splits
+from trainer.loading.fingerprint import has_changed, sample_hashes
+from trainer.loading.further_sets import build_option, check_classes, further_set, paths_of
 from trainer.loading.mixture_order import MixtureOrder
 from trainer.loading.order import MicroBatch, Order
-from trainer.loading.seeding import seed_all
+from trainer.loading.seeding import derive, mix, seed_all
 from trainer.loading.stream import Stream, StreamBatches
 from trainer.parallel.device import Device
 from trainer.parallel.ranks import Ranks
@@ -50,11 +53,18 @@ class Data:
         seed_all(config.seed)
         with ranks.rank_zero_first():
             collate, further = _collate(option.pop("collate", None)), _take_further_sets(option)
-            self.splits = Splits(given["train"], given.get("val")) if "train" in given else _splits(option)
-            sets = {"train": self.splits.train, "val": self.splits.val}
+            held_out = paths_of(list(further.values()))
+            self.splits = Splits(given["train"], given.get("val")) if "train" in given else _splits(option, held_out)
+            sets = {"train": self.splits.train, "val": self.splits.val, "test": self.splits.test}
             sets |= {f"val_sets.{name}": set_ for name, set_ in self.splits.val_sets.items()}
-            sets |= {key: _one_set(node, f"data.{key}") for key, node in further.items()}
+            self.splits.class_names = self.splits.class_names or inspect.class_names(self.splits.train)
+            sets |= {key: further_set(node, f"data.{key}", self.splits) for key, node in further.items()}
+        check_classes(self.splits.val, "data.val", self.splits)
         readers = {key: _open(set_, collate, ranks, f"data.{key}") for key, set_ in sets.items() if set_ is not None}
+        # A test set is scored once, at the end, so it may change. An option's own fingerprint covers what it gives.
+        unchecked = readers.keys() & further.keys() if self.splits.fingerprint else readers.keys()
+        self._hashed = {f"data.{key}": readers[key] for key in readers if key in unchecked and key != "test"}
+        self._hashed |= {key: _open(set_, list, ranks, key) for key, set_ in self.splits.unfingerprinted.items()}
         self.train, self.val = readers.pop("train"), readers.get("val")
         # A subset makes frequent evaluations cheap. The one test is of all samples.
         self.tests = [self._held_out("test", readers.pop("test"), None)] if "test" in readers else []
@@ -75,6 +85,10 @@ class Data:
             self.example = MicroBatch(self.train.fixed(sample_ids), sample_ids)
             # Rank 0's, as the ranks must agree on whether to refuse a resume.
             self.fingerprint = ranks.broadcast(self.splits.fingerprint or inspect.fingerprint(self.train))
+        self.sample_hashes: dict[str, list[str]] = ranks.broadcast(
+            {key: sample_hashes(source) for key, source in self._hashed.items()} if ranks.rank == 0 else None
+        )
+        self.has_own_generators = ranks.broadcast(any(source.own_generators for source in self._hashed.values()))
         if len(sizes := set(ranks.all_gather(self.samples))) > 1:
             raise UsageError(
                 f"The ranks have data sets of different lengths ({', '.join(map(str, sizes))}). "
@@ -92,6 +106,22 @@ class Data:
     def with_sizes(self, node: Mapping[str, Any], key: str) -> dict[str, Any]:
         """Returns a model's or a task's node with the sizes that it leaves to the data."""
         return filled(node, key, lambda name: self.size(name) if name in DATA_SIZES else None)
+
+    def changed_sets(self, hashes_before: Mapping[str, list[str]]) -> list[str]:
+        """The keys of the sets whose samples are not those of a checkpoint's `sample_hashes`."""
+        keys = [key for key in self._hashed if key in hashes_before] if self._ranks.rank == 0 else []
+        changed = [key for key in keys if has_changed(self._hashed[key], self.sample_hashes[key], hashes_before[key])]
+        return self._ranks.broadcast(changed)
+
+    def trial_batch(self, rows: Sequence[int], of: int, key: int) -> MicroBatch:
+        """The batch of these `rows` of so many spaced training samples. Each `key` gives other augmentation."""
+        if isinstance(self.train, Stream):
+            samples = self.train.first
+            return MicroBatch(
+                self.train.collate(copy.deepcopy([samples[row % len(samples)] for row in rows])), np.array(rows)
+            )
+        indices = np.array(rows) * len(self.train.dataset) // of
+        return MicroBatch(self.train.read(indices, mix(indices, derive("trial", key))), np.array(rows))
 
     def spaced_batch(self, count: int) -> Any:
         """Returns `count` evenly spaced validation samples, or else training samples. None for a stream."""
@@ -141,20 +171,14 @@ def _take_further_sets(option: dict[str, Any]) -> dict[str, Any]:
             raise UsageError(f"data.val_sets.{name} has the name of another set. Rename it, or make it data.{name}.")
     if isinstance(option.get("test"), Mapping | None):  # a plain value is the option's own business
         nodes["test"] = option.pop("test", None)
+    if nodes.get("test") and option.get("test_path") and "_target_" in option:
+        raise UsageError("data.test and data.test_path both name the test set. Set one of them to null.")
     return {key: node for key, node in nodes.items() if node is not None}
 
 
-def _one_set(node: Any, key: str) -> Any:
-    """A data option stands for its held-out part."""
-    dataset = instantiate(node, key)
-    if isinstance(dataset, Splits) and dataset.val is None:
-        raise UsageError(f"{key} is a data option with no held-out part. Give a data set.")
-    return dataset.val if isinstance(dataset, Splits) else dataset
-
-
-def _splits(node: Mapping[str, Any]) -> Splits:
+def _splits(node: Mapping[str, Any], held_out: list[str]) -> Splits:
     if "_target_" in node:
-        splits = instantiate(node, "data")
+        splits = build_option(node, "data", held_out=held_out)
         if not isinstance(splits, Splits):
             raise UsageError("A data option names its data sets under train and val: train: {_target_: ...}.")
         return splits
@@ -166,7 +190,7 @@ def _splits(node: Mapping[str, Any]) -> Splits:
             raise UsageError(f"Unknown key data.{key}: a data option has train, val, val_sets, test and collate.")
     train = instantiate(node["train"], "data.train")
     val = None if node.get("val") is None else instantiate(node["val"], "data.val")
-    return Splits(train, val, class_names=inspect.class_names(train))
+    return Splits(train, val)
 
 
 def _collate(node: Any) -> loader.Collate | None:
@@ -190,4 +214,4 @@ def _open(dataset: Any, collate: loader.Collate | None, ranks: Ranks, key: str) 
     if len(dataset) == 0:
         hint = "; null means no validation" if key == "data.val" else ""
         raise UsageError(f"{key} has no samples. Check its source{hint}.")
-    return loader.Reader(dataset, collate)
+    return loader.Reader(dataset, collate, key)

@@ -1,14 +1,17 @@
-"""Random generator objects of the user's own: finding them, and reading and setting their state."""
+"""Random generator objects of the user's own: finding them, seeding them, and reading and setting their state."""
 
 import itertools
+import pickle
 import random
 import types
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from trainer.loading.seeding import derive
 
 GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
 # The search stops at these limits, so that a list of a million samples costs nothing.
@@ -35,33 +38,51 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state) if isinstance(generator, random.Random) else generator.set_state(state)
 
 
-def own_generators(dataset: Any) -> list[str]:
-    """The random generators among a data set's attributes, as paths such as `dataset.transform.rng`.
+class OwnGenerator(NamedTuple):
+    """A generator that is an attribute of a data set. Its `salt` keeps its draws apart from those of others."""
 
-    Unlike the global ones, these are not seeded for each sample: every worker repeats the others' draws.
+    generator: Any
+    salt: int
+
+    def seed(self, seed: int) -> None:
+        generator, seed = self.generator, (seed ^ self.salt) % 2**64
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        elif isinstance(generator, random.Random):
+            generator.seed(seed)
+        elif isinstance(generator, np.random.RandomState):
+            generator.seed(seed % 2**32)
+        else:
+            bits = getattr(generator, "bit_generator", generator)
+            bits.state = type(bits)(seed).state
+
+    def state(self) -> bytes:
+        state = get_state(self.generator)
+        return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+
+
+def own_generators(owner: Any, key: str) -> list[OwnGenerator]:
+    """The random generators among the attributes of the data set at the config's `key`, at any depth.
+
+    Those that are in one state stay in step, as twins for an image and its mask must.
     """
     global_ones: list[Any] = [random.random, np.random.rand]
-    seen = {id(value): value for value in (dataset, torch.default_generator, *(f.__self__ for f in global_ones))}
-    found, queue = [], deque([("", dataset)])
+    seen = {id(value): value for value in (owner, torch.default_generator, *(f.__self__ for f in global_ones))}
+    found, queue, numbers = [], deque([owner]), dict[bytes, int]()
     while queue and len(seen) < _OBJECTS_SEARCHED:
-        path, value = queue.popleft()
-        for step, member in _members(value):
+        for member in _members(queue.popleft()):
             if id(member) not in seen and not isinstance(member, str | bytes | int | float | types.ModuleType | type):
                 seen[id(member)] = member
                 if isinstance(member, GENERATOR_TYPES):
-                    found.append(f"{path}{step}".lstrip("."))
+                    number = numbers.setdefault(OwnGenerator(member, 0).state(), len(numbers))
+                    found.append(OwnGenerator(member, derive("own generator", key, number)))
                 else:
-                    queue.append((path + step, member))
+                    queue.append(member)
     return found
 
 
-def _members(value: Any) -> Iterator[tuple[str, Any]]:
-    """The items or the attributes of `value`, each with the step that leads to it. No property is run."""
-    if isinstance(value, dict):
-        yield from ((f"[{key!r}]", item) for key, item in itertools.islice(value.items(), _ITEMS_SEARCHED))
-    elif isinstance(value, list | tuple):
-        yield from ((f"[{index}]", item) for index, item in enumerate(value[:_ITEMS_SEARCHED]))
-    else:
-        if isinstance(value, torch.nn.Module):
-            yield from ((f".{name}", child) for name, child in value.named_children())
-        yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())
+def _members(value: Any) -> Iterable[Any]:
+    """The items or the attributes of `value`. No property is run."""
+    if isinstance(value, dict | list | tuple):
+        return itertools.islice(value.values() if isinstance(value, dict) else value, _ITEMS_SEARCHED)
+    return getattr(value, "__dict__", {}).values()

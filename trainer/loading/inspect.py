@@ -55,7 +55,7 @@ def fingerprint(reader: _Reader) -> str:
         return f"{size} samples, {digest(reader.dataset.tensors)}"
     indices = np.unique(np.linspace(0, size - 1, _FINGERPRINT_SAMPLES).astype(np.int64))
     first, second = ([reader.fixed(indices[i : i + 1]) for i in range(len(indices))] for _ in range(2))
-    # A data set with a generator of its own differs each time: only its length can tell.
+    # Of data that is other at each reading, only the length can tell.
     return f"{size} samples, {digest(first)}" if digest(first) == digest(second) else f"{size} samples"
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from trainer.loading.datasets import BatchedDataset, RaggedDataset
+from trainer.loading.generators import OwnGenerator, own_generators
 from trainer.loading.mixture_order import MixtureOrder
 from trainer.loading.order import MicroBatch, Order, micro_batch_slices, share
 from trainer.loading.seeding import GENERATORS, derive, mix
@@ -29,10 +30,12 @@ def take_own_rows(read: Callable[[np.ndarray], Any], rows: slice, size: int, pos
 class Reader:
     """Makes batches in which each sample's randomness comes from its own seed."""
 
-    def __init__(self, dataset: Any, collate: Collate | None) -> None:
-        self.dataset, self.collate = dataset, collate
+    def __init__(self, dataset: Any, collate: Collate | None, key: str = "") -> None:
+        """`key` is where the data set stands in the config."""
+        self.dataset, self.collate, self._key = dataset, collate, key
+        self.own_generators: list[OwnGenerator] | None = None  # found after the first read, which may make them
         self._seeded: list[Any] = []
-        self._unseeded: list[Any] = list(range(len(GENERATORS)))
+        self._unseeded: list[Any] = list(GENERATORS)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Any:
         if isinstance(self.dataset, BatchedDataset):
@@ -44,13 +47,16 @@ class Reader:
         # Seeding per sample can cost more than a small sample does, so a generator is seeded only once it
         # has been seen to move. That batch is read again, which gives what seeding all along would have.
         while True:
-            before = [GENERATORS[i][1]() for i in self._unseeded]
+            before = [generator.state() for generator in self._unseeded]
             batch = (self.collate or default_collate)(self._samples(indices.tolist(), seeds.tolist()))
-            moved = [i for i, state in zip(self._unseeded, before, strict=True) if GENERATORS[i][1]() != state]
-            if not moved:
+            moved = [one for one, state in zip(self._unseeded, before, strict=True) if one.state() != state]
+            if is_first := self.own_generators is None:
+                self.own_generators = own_generators([self.dataset, self.collate], self._key)
+                self._unseeded += self.own_generators
+            if not (moved or (is_first and self.own_generators)):
                 return batch
             self._seeded += moved
-            self._unseeded = [i for i in self._unseeded if i not in moved]
+            self._unseeded = [one for one in self._unseeded if one not in moved]
 
     def _samples(self, indices: list[int], seeds: list[int]) -> list[Any]:
         if not self._seeded:
@@ -58,8 +64,8 @@ class Reader:
             return read_many(indices) if read_many else [self.dataset[index] for index in indices]
         samples = []
         for index, seed in zip(indices, seeds, strict=True):
-            for i in self._seeded:
-                GENERATORS[i][0](seed)
+            for generator in self._seeded:
+                generator.seed(seed)
             samples.append(self.dataset[index])
         return samples
 

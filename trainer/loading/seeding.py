@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,11 +30,31 @@ def _numpy_state() -> object:
     return np.asarray(key).tobytes(), rest
 
 
-# The global generators, each as (seed it, read its state).
+class GlobalGenerator(NamedTuple):
+    seed: Callable[[int], object]
+    state: Callable[[], object]
+
+
+def _seed_torch(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+
+
+def _torch_state() -> bytes:
+    return torch.get_rng_state().numpy().tobytes()
+
+
+def _seed_python(seed: int) -> None:
+    random.seed(seed)  # this method, once pickled for a worker, would be that of a copy
+
+
+def _python_state() -> object:
+    return random.getstate()
+
+
 GENERATORS = (
-    (torch.default_generator.manual_seed, lambda: torch.get_rng_state().numpy().tobytes()),
-    (random.seed, random.getstate),
-    (_seed_numpy, _numpy_state),
+    GlobalGenerator(_seed_torch, _torch_state),
+    GlobalGenerator(_seed_python, _python_state),
+    GlobalGenerator(_seed_numpy, _numpy_state),
 )
 
 

@@ -1,5 +1,6 @@
 """Reads an IterableDataset, whether or not it shares itself out over the ranks."""
 
+import contextlib
 import copy
 import itertools
 import warnings
@@ -10,6 +11,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from trainer.errors import RunError, UsageError
+from trainer.loading.generators import own_generators
 from trainer.loading.inspect import digest
 from trainer.loading.loader import Collate, Take, take_own_rows
 from trainer.loading.order import MicroBatch, micro_batch_slices, share
@@ -19,14 +21,16 @@ from trainer.parallel.ranks import Ranks
 from trainer.plan.batch import BatchSplit
 from trainer.torch_internals import stop_loader_workers
 
-_PEEK = 8
+_PEEK = 16
 
 
 class _Chunks(IterableDataset[list[Any]]):
     """One epoch in lists of samples, each sample seeded. Resumes by the stream's state, else by replay."""
 
-    def __init__(self, stream: Any, size: int, key: int) -> None:
-        self.stream, self.size, self.key = stream, size, key
+    def __init__(self, source: "Stream", size: int, key: int, epoch_key: int | None = None) -> None:
+        """`key` may differ by rank. Without an `epoch_key`, the stream's own generators draw alike in all readers."""
+        self.stream, self._own_generators = source.dataset, source.own_generators
+        self.size, self.key, self._epoch_key = size, key, epoch_key
         self._taken = 0
         self._samples: Any = None
         self._ended = False  # a stream may rewind its own state when it ends
@@ -42,6 +46,7 @@ class _Chunks(IterableDataset[list[Any]]):
         if self._ended:
             return iter(())
         seed_all(key - 1)
+        self._seed_own_generators(self._epoch_key or 0)
         self._samples = iter(self.stream)
         if state is not None and not hasattr(self.stream, "load_state_dict"):
             self._samples.load_state_dict(state)
@@ -54,6 +59,8 @@ class _Chunks(IterableDataset[list[Any]]):
     def _seeded(self, key: int) -> Iterator[Any]:
         while True:
             seed_all(key + self._taken)
+            if self._taken:  # up to the first sample all readers draw alike, as they may be dealing out the files
+                self._seed_own_generators((0 if self._epoch_key is None else key) + self._taken)
             try:
                 sample = next(self._samples)
             except StopIteration:
@@ -61,6 +68,10 @@ class _Chunks(IterableDataset[list[Any]]):
                 return
             self._taken += 1
             yield sample
+
+    def _seed_own_generators(self, seed: int) -> None:
+        for generator in self._own_generators:
+            generator.seed(seed)
 
     def state_dict(self) -> dict[str, Any]:
         owners = [owner for owner in (self.stream, self._samples) if hasattr(owner, "load_state_dict")]
@@ -76,7 +87,9 @@ class Stream:
 
     def __init__(self, dataset: Any, collate: Collate | None, ranks: Ranks, key: str) -> None:
         self.dataset, self.collate, self._ranks = dataset, collate or default_collate, ranks
-        self.first = self._peek()
+        # A stream that saves its state answers for its generators.
+        self.own_generators = [] if hasattr(dataset, "load_state_dict") else own_generators(dataset, key)
+        self.first = self.peek()
         firsts = ranks.all_gather(self.first)
         self.first = next((samples for samples in firsts if samples), [])
         if not self.first:
@@ -84,17 +97,16 @@ class Stream:
         # Where all ranks see the same samples, each must take only its slice of them.
         self.is_split_by_rank = len({digest(samples) for samples in firsts}) > 1
 
-    def _peek(self) -> list[Any]:
-        try:
-            dataset = copy.deepcopy(self.dataset)
-        except Exception:  # it holds an open file, say: then it has to start anew on each iter()
-            dataset = self.dataset
-        return next(iter(_Chunks(dataset, _PEEK, derive("peek"))), [])
+    def peek(self) -> list[Any]:
+        chunks = _Chunks(self, _PEEK, derive("peek"))
+        with contextlib.suppress(Exception):  # it holds an open file, say: then it has to start anew on each iter()
+            chunks = copy.deepcopy(chunks)
+        return next(iter(chunks), [])
 
     def check_workers(self, workers: int) -> None:
         if workers < 2:
             return
-        chunks = iter(DataLoader(_Chunks(self.dataset, _PEEK, 0), **worker_options(workers)))
+        chunks = iter(DataLoader(_Chunks(self, _PEEK, 0), **worker_options(workers)))
         with awaiting_worker_death(workers):
             firsts = [digest(chunk) for chunk in itertools.islice(chunks, 2)]
         stop_loader_workers(chunks)
@@ -109,9 +121,7 @@ class Stream:
         rank, ranks = self._ranks.rank, self._ranks.world_size
         if self.is_split_by_rank and max_samples is not None:
             max_samples = len(range(max_samples)[share(max_samples, rank, ranks)])
-        samples = itertools.islice(
-            itertools.chain.from_iterable(_Chunks(self.dataset, 1, derive("fixed"))), max_samples
-        )
+        samples = itertools.islice(itertools.chain.from_iterable(_Chunks(self, 1, derive("fixed"))), max_samples)
         for number, chunk in enumerate(iter(lambda: list(itertools.islice(samples, batch_size)), [])):
             sample_ids = number * batch_size + np.arange(len(chunk))
             if self.is_split_by_rank or number % ranks == rank:
@@ -204,7 +214,7 @@ class StreamBatches:
             size, rank = len(range(size)[share(size, self._ranks.rank, self._ranks.world_size)]), self._ranks.rank
         if hasattr(stream.dataset, "set_epoch"):
             stream.dataset.set_epoch(self.epoch)
-        chunks = _Chunks(stream.dataset, size, derive("stream", self._seed, self.epoch, rank))
+        chunks = _Chunks(stream, size, derive("stream", self._seed, self.epoch, rank), derive(self._seed, self.epoch))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torchdata's own deprecations, which a user cannot act on
             from torchdata.stateful_dataloader import StatefulDataLoader
@@ -230,12 +240,27 @@ class StreamBatches:
             "ranks": states if self._stream.is_split_by_rank else states[:1],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """False if the state was saved with other ranks or workers: then the next epoch starts."""
-        readers, reader = (self._ranks.world_size, self._ranks.rank) if self._stream.is_split_by_rank else (1, 0)
-        if (state["workers"], len(state["ranks"])) != (self._workers, readers):
-            self.epoch = state["epoch"] + 1
-            return False
+    def resume(self, state: dict[str, Any] | None, is_complete: bool) -> None:
+        """Goes on where `state` was saved: by that state if it can, else by reading the stream again up to there."""
+        readers = self._ranks.world_size if self._stream.is_split_by_rank else 1
+        if state is not None and len(state["ranks"]) != readers:
+            raise UsageError(
+                f"Cannot resume: the stream was shared out over {len(state['ranks'])} rank(s), and now over {readers}, "
+                "so samples would be repeated or skipped. Use the same ranks, or start anew with train.init_from."
+            )
+        if state is not None and max(state["workers"], 1) != max(self._workers, 1):
+            raise UsageError(
+                f"Cannot resume a stream with hardware.workers={self._workers}: other workers give another order, so "
+                f"samples would be repeated or skipped. Keep hardware.workers={state['workers']}."
+            )
+        if state is not None and is_complete and state["workers"] == self._workers:
+            self._load_state_dict(state)
+            return
+        for _ in range(self._position):
+            self._next_update()
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        reader = self._ranks.rank if self._stream.is_split_by_rank else 0
         self.epoch, self._epoch_is_empty = state["epoch"], False
         own = state["ranks"][reader]
         self._dry, self._saved = own["dry"], own["loader"]
@@ -243,4 +268,3 @@ class StreamBatches:
             self._stream.dataset.load_state_dict(own["ended"])
         if self._saved is not None:
             self._open()
-        return True

@@ -6,6 +6,9 @@ from trainer.optim.checks import Checks
 check = Checks("model.{key}={value!r}", UsageError)
 
 
+MAX_DEPTH = 4096  # layers; building millions would take hours, even on the meta device
+
+
 def check_image_model(num_classes: int, in_channels: int, image_size: int, pretrained: bool = False) -> None:
     for key, value in {"num_classes": num_classes, "in_channels": in_channels, "image_size": image_size}.items():
         if value is None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from trainer.models._checks import check, check_image_model
+from trainer.models._checks import MAX_DEPTH, check, check_image_model
 from trainer.parallel.workarounds import image_memory_format, mend_average_pools
 
 _HEAD_GRID = 4
@@ -26,7 +26,7 @@ class ConvNet(nn.Module):
         super().__init__()
         check_image_model(num_classes, in_channels, image_size)
         check.count_list("channels", channels)
-        check.whole("convs_per_block", convs_per_block)
+        check.whole("convs_per_block", convs_per_block, high=MAX_DEPTH)
         check.fraction("dropout", dropout)
         widths = zip([in_channels, *channels], channels, strict=False)
         self.blocks = nn.Sequential(*(_block(before, after, convs_per_block) for before, after in widths))

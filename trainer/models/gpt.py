@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import UsageError
-from trainer.models._checks import check
+from trainer.models._checks import MAX_DEPTH, check
 
 _SHORT_CONTEXT = 256  # up to here, the matrix of attention scores is no larger than a block's other activations
 
@@ -131,8 +131,9 @@ class GPT(nn.Module):
         attention_every: int = 1,
     ) -> None:
         super().__init__()
-        check.counts(vocab_size=vocab_size, n_layer=n_layer, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio)
-        check.whole("lookback", lookback, low=0)
+        check.counts(vocab_size=vocab_size, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio)
+        check.whole("n_layer", n_layer, high=MAX_DEPTH)
+        check.whole("lookback", lookback, low=0, high=MAX_DEPTH)
         check.whole("token_shift", token_shift, low=0, high=n_embd // 2)
         check.whole("attention_every", attention_every, high=n_layer)
         check.choice("activation", activation, _ACTIVATIONS)

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from trainer.models._checks import check
+from trainer.models._checks import MAX_DEPTH, check
 
 
 class MLP(nn.Module):
@@ -19,7 +19,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         check.counts(in_features=in_features, out_features=out_features, width=width)
-        check.whole("depth", depth, low=0)
+        check.whole("depth", depth, low=0, high=MAX_DEPTH)
         self.embedding = nn.Embedding(vocab_size, width) if vocab_size else None
         self.hidden = nn.Sequential()
         features = width if vocab_size else in_features

@@ -1,26 +1,42 @@
 """`model=timm`: any of timm's classifiers, by name."""
 
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from trainer.errors import UsageError, suggest
 from trainer.models._checks import check_image_model
-from trainer.models._pretrained import may_be_pretrained
+from trainer.models._pretrained import IMAGENET, may_be_pretrained
 from trainer.parallel.workarounds import image_memory_format, mend_average_pools
 
 
-@may_be_pretrained()
+def _normalisation(node: Mapping[str, Any]) -> tuple[Any, Any]:
+    timm, name = _timm(), str(node.get("name"))
+    kind, _, location = _source(name, pretrained=True).rpartition(":")
+    try:
+        if kind == "local-dir":
+            stored = json.loads(Path(location, "config.json").read_text())
+            settings = stored.get("pretrained_cfg", stored)
+        else:
+            settings = (
+                timm.models.load_model_config_from_hf(location)[0]
+                if kind
+                else timm.get_pretrained_cfg(location).to_dict()
+            )
+    except OSError as error:
+        raise _cannot_fetch(name, error) from None
+    return settings.get("mean", IMAGENET[0]), settings.get("std", IMAGENET[1])
+
+
+@may_be_pretrained(normalisation=_normalisation)
 def timm_model(
     name: str, num_classes: int, in_channels: int, image_size: int, pretrained: bool = False, **options: Any
 ) -> nn.Module:
     """`options` go to `timm.create_model`."""
-    try:
-        import timm
-    except ModuleNotFoundError as error:
-        if error.name != "timm":
-            raise
-        raise UsageError("model=timm needs the timm package: pip install '.[timm]'.") from None
+    timm = _timm()
     check_image_model(num_classes, in_channels, image_size, pretrained)
     source = _source(str(name), pretrained)
     arguments = {"pretrained": pretrained, "num_classes": num_classes, "in_chans": in_channels, **options}
@@ -37,14 +53,28 @@ def timm_model(
             raise UsageError(f"timm's {name} does not take model.{unknown[0]}. Leave it out.") from None
         raise
     except OSError as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"Cannot fetch model.name={name} ({reason}). Check the name. "
-            "If this machine is offline, run once on another and copy its Hugging Face cache (HF_HOME) "
-            "here, or set model.name=local-dir:FOLDER to a copy of the model's repository."
-        ) from None
+        raise _cannot_fetch(name, error) from None
     mend_average_pools(model)
     return model.to(memory_format=image_memory_format())
+
+
+def _timm() -> Any:
+    try:
+        import timm
+    except ModuleNotFoundError as error:
+        if error.name != "timm":
+            raise
+        raise UsageError("model=timm needs the timm package: pip install '.[timm]'.") from None
+    return timm
+
+
+def _cannot_fetch(name: str, error: OSError) -> UsageError:
+    reason = str(error).strip().partition("\n")[0]
+    return UsageError(
+        f"Cannot fetch model.name={name} ({reason}). Check the name. "
+        "If this machine is offline, run once on another and copy its Hugging Face cache (HF_HOME) "
+        "here, or set model.name=local-dir:FOLDER to a copy of the model's repository."
+    )
 
 
 def _source(name: str, pretrained: bool) -> str:

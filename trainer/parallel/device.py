@@ -119,7 +119,7 @@ def _threads(rank_info: RankInfo) -> int:
 
 
 @contextlib.contextmanager
-def _using_tf32(allowed: bool) -> Iterator[None]:
+def using_tf32(allowed: bool) -> Iterator[None]:
     """Lets a GPU's fp32 products use TF32, or not, whichever way the user had set torch's switches.
 
     torch has an old switch for matrix products, one for cuDNN, and a new one for each operation. Reading an old one
@@ -165,7 +165,7 @@ def use_device(hardware: Hardware, rank_info: RankInfo) -> Iterator[Device]:
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.reset_peak_memory_stats(device)
-        restore.enter_context(_using_tf32(hardware.precision != "fp32"))
+        restore.enter_context(using_tf32(hardware.precision != "fp32"))
         if hardware.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             was_on = torch.are_deterministic_algorithms_enabled()

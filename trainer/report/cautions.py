@@ -160,6 +160,8 @@ def _unequal(comparison: Comparison) -> Iterator[Caution]:
     for key in ("git_commit", "versions.torch"):
         if spread := _spread(comparison, lambda run: run.summary.get(key)):  # noqa: B023
             yield Caution("Other code", f"{key} was {spread}.")
+    if runs := [run for row in comparison.judged for run in row.setting.finished if run.summary.get("code_changed")]:
+        yield Caution("Other code", f"The code changed during {_names(runs)}: see `stretches` in summary.json.")
 
 
 def _tuning(comparison: Comparison) -> Iterator[Caution]:

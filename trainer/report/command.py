@@ -12,6 +12,7 @@ from typing import NoReturn
 from rich.console import Console
 
 from trainer.errors import UsageError
+from trainer.files import local_path
 from trainer.report.cautions import find_cautions
 from trainer.report.page import render_page
 from trainer.report.ranking import Comparison, compare
@@ -77,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _path(text: str) -> Path:
     # The shell leaves the ~ of --out=~/report.html alone.
-    return Path(text).expanduser() if text.startswith("~/") else Path(text)
+    return local_path(text, "An argument") if text.startswith("~/") or "://" in text else Path(text)
 
 
 def _report(options: argparse.Namespace) -> None:

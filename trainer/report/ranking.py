@@ -107,6 +107,8 @@ def _not_comparable(settings: list[Setting], objective: Criterion, check_objecti
         return fingerprint or setting.section("data.val") or section or setting.config.get("choices.data")
 
     apart |= dict.fromkeys(_minority({s: data(s) for s in settings if s not in apart}), "other data")
+    groups = {s: s.fact("eval_group_size") for s in settings if s not in apart}  # of a loss that couples samples
+    apart |= dict.fromkeys(_minority(groups), "evaluation groups of another size")
     tasks = {s: s.config.get("choices.task") for s in settings if s not in apart}
     return apart | dict.fromkeys(_minority(tasks), "another task")
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer import secrets
+from trainer.config.environment import changed_variables
 from trainer.config.instantiate import locate
 from trainer.config.layers import flatten
 from trainer.config.roles import role_of
@@ -26,6 +27,8 @@ class Changes:
         pairs = {key: (old.get(key), new.get(key)) for key in old | new}
         compared = (key for key in pairs if role_of(key) not in (Role.COMMAND, Role.START))
         self.values = {key: pairs[key] for key in compared if secrets.differ(*pairs[key])}
+        for name in config.from_env.keys() & changed_variables(saved["from_env"]):
+            self.values |= dict.fromkeys(saved["from_env"][name]["keys"], (f"${name} as it was", "as it is now"))
 
     def of(self, *roles: Role) -> list[str]:
         """The changed keys that have one of these roles."""

@@ -2,10 +2,12 @@
 
 import errno
 import pickle
+import shutil
 import zipfile
 from pathlib import Path
 from typing import IO, Any
 
+from trainer import secrets
 from trainer.errors import UsageError
 from trainer.files import read_error
 from trainer.storage import migrate
@@ -56,7 +58,11 @@ def _load_sharded(folder: Path, verify: bool) -> dict[str, Any]:
     try:
         (folder / SHARD_INDEX).stat()
         state, tensors = shards.opened(load(folder / SHARD_INDEX, verify), folder)
-        for tensor in tensors if verify else ():
+        checksums = state.pop("checksums", {})
+        for name, expected in checksums.items() if verify else ():
+            if shards.checksum(folder / Path(name).name) != expected:
+                raise Damaged(f"{folder} is damaged: {name} is not the file that was written with it.")
+        for tensor in tensors if verify and not checksums else ():
             for piece in tensor.pieces:
                 _check_archive(folder, verify, tensor.content(piece))
     except FileNotFoundError as error:
@@ -88,6 +94,22 @@ def newest_whole(folder: RunFolder) -> tuple[Path | None, dict[str, Any] | None,
             "Restore one from a copy, or start a new run in another folder."
         )
     return None, None, []
+
+
+def for_upload(path: Path, folder: Path) -> Path:
+    """The checkpoint `path`, or if its config has a URL to cut, a copy of it in `folder`."""
+    import torch
+
+    file = path / SHARD_INDEX if path.is_dir() else path
+    state = load(file, verify=False)
+    private = {key: state[key] for key in ("config", "overrides")}
+    if (public := {key: secrets.for_upload(value) for key, value in private.items()}) == private:
+        return path
+    copy = folder / path.name
+    if path.is_dir():
+        shutil.copytree(path, copy, dirs_exist_ok=True)
+    torch.save(state | public, copy / SHARD_INDEX if path.is_dir() else copy)
+    return copy
 
 
 def _check_archive(path: Path, verify: bool, content: IO[bytes] | None = None) -> bool:

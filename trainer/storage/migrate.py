@@ -10,11 +10,13 @@ from typing import Any
 # The keys that the config has gained, each with the value that gives what a run did without it.
 _ADDED_KEYS: dict[str, Any] = {
     "profile": False,
+    "from_env": {},
+    "wandb": {"upload_samples": False},
     "hooks": {},
     "phases": {},
     "tracker": None,
     "choices": {"tracker": None},
-    "eval": {"metrics": {}, "patience": None, "predictions": False},
+    "eval": {"metrics": {}, "patience": None, "predictions": False, "at_start": False},
     "hardware": {
         "timeout": 7200.0,
         "shard_size": None,
@@ -28,15 +30,39 @@ _ADDED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "trainer.models.gpt.GPT": {"token_shift": 0, "attention_every": 1, "activation": "gelu"},
     "trainer.optim.GMuon": {"cautious_decay": False},
 }
+# And for data, whose nodes may be nested. There an absent argument means today's default, in all but an old config.
+_OLD_TEXT = {"all_files": True, "test_path": None}
+_OLD_CHAT = _OLD_TEXT | {"split_seed": None, "max_left_out": 1.0}
+_OLD_DATA: dict[str, dict[str, Any]] = {
+    "trainer.data.text.text": _OLD_TEXT | {"val_path": None},
+    "trainer.data.text.chat.chat": _OLD_CHAT,
+    "trainer.data.hf.dataset.hf_dataset": _OLD_CHAT | {"_reads_csv_as_typed": False},
+    "trainer.data.image_sets.fashion_mnist": {"val_fraction": None, "test_path": None},
+    "trainer.data.image_sets.cifar10": {"val_fraction": None, "test_path": None},
+    "trainer.data.image_folder.image_folder": {"test_path": None},
+    "trainer.data.tokens.tokens": {"test_path": None},
+    "trainer.data.text.python_source": {"test_path": None},
+    "trainer.data.mixture.mixture": {"test_path": None},
+}
 
 
 def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's config. An argument that is null by default needs no entry: null and absent mean the same."""
     values = _filled(stored, _ADDED_KEYS)
-    for group in ("model", "data", "optimizer"):
+    if not isinstance(stored.get("eval"), Mapping) or "at_start" not in stored["eval"]:
+        values |= {"data": _old_data(values["data"], "data", values["data"])} if "data" in values else {}
+    for group in ("model", "optimizer"):
         if isinstance(node := values.get(group), dict):
             values[group] = _filled(node, _ADDED_ARGUMENTS.get(str(node.get("_target_")), {}))
     return values
+
+
+def is_whole_config(stored: Any) -> bool:
+    """Whether a config.yaml has the last of our keys, and so was not cut short."""
+    if not (isinstance(stored, Mapping) and "choices" in stored and isinstance(stored.get("wandb"), Mapping)):
+        return False
+    last = stored.get("profile") if "timeout" in stored.get("hardware", ()) else stored["wandb"].get("upload_best")
+    return isinstance(last, bool)
 
 
 def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +83,19 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         state["window"] = [{f"train/{name}": (total, count) for name, total in sums.items() if count}]
         state["tally"] = {"updates": step, **{key: progress.pop(key) for key in ("skipped", "skipped_in_a_row")}}
         state |= {"phases": {}, "hooks": {"names": [], "done": {}, "ranks": [{}]}}
+    if "fingerprints" not in state:
+        # A part was saved whole or not at all, and a run was known by one version of its code.
+        state |= {"fingerprints": {}, "eval_group_size": None, "left_out": []}
+        if state["hooks"] is None:
+            state |= {"hooks": {"names": [], "done": {}, "ranks": [{}]}, "left_out": ["hooks"]}
+            state["unsaved"].remove("hooks")
     return state
+
+
+def stretches(stored_summary: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The code of a run whose checkpoint does not say, as far as its summary does."""
+    code = {key: stored_summary[key] for key in ("git_commit", "versions") if key in stored_summary}
+    return stored_summary.get("stretches") or ([{"from_step": 0, **code}] if code else [])
 
 
 def summary(stored: Mapping[str, Any], run_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,6 +130,19 @@ def param_groups(groups: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]
         | {"params": [params[name] for name in old["param_names"]]}
         for old in saved
     ]
+
+
+def _old_data(node: Any, key: str, option: Any) -> Any:
+    if not isinstance(node, Mapping):
+        return node
+    values = {name: _old_data(inner, f"{key}.{name}", option) for name, inner in node.items()}
+    if (added := _OLD_DATA.get(str(node.get("_target_")))) is None:
+        return values
+    # As a further set, an option stood for its held-out part. A test set is scored anew, so it is mended if it can be.
+    is_validation = key.startswith("data.val_sets.") or key.endswith(".val")
+    is_training_data = key == "data.test" and node.get("path") == option.get("path")
+    takes_like = not node["_target_"].endswith(("python_source", "mixture"))
+    return _filled(values, added | ({"like": None} if takes_like and (is_validation or is_training_data) else {}))
 
 
 def _filled(stored: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from trainer.config.resolve import finish
 from trainer.config.roles import role_of
 from trainer.config.schema import Config, Role
 from trainer.errors import UsageError
-from trainer.secrets import what_is_withheld
-from trainer.storage.stored_config import leaves, map_texts, restored
+from trainer.secrets import map_texts, what_is_withheld
+from trainer.storage.stored_config import leaves, restored
 
 Recompose = Callable[[list[str]], Request]
 
@@ -30,7 +30,8 @@ def overlay(
     choices |= switched
 
     # An option that is picked anew replaces the old one.
-    composed = merge(request, strict=False).values  # what the command would give as a new run
+    anew = merge(request, strict=False)  # what the command would give as a new run
+    composed = anew.values
     if "hardware" in switched:  # other devices, and unless its file says otherwise the same arithmetic
         base["hardware"] |= {key: request.base["hardware"][key] for key in _DEVICE_KEYS}
     if "scheduler" in switched:  # the run's recipe may carry values for the new schedule
@@ -44,7 +45,9 @@ def overlay(
     asked = dict(leaves(composed)) | dict(flatten(composed))
     files = [request.picked_values[key] for key in request.picked & {"hardware", *switched} - packages.keys()]
     withheld = [key for key, value in leaves(stored) if what_is_withheld(value)]
-    keys = [*dict(flatten(combine(files))), *(key for key in withheld if asked.get(key) is not None)]
+    stated = tuple(f"{key}." for key in anew.stated)
+    given_again = [key for key in withheld if asked.get(key) is not None and f"{key}.".startswith(stated)]
+    keys = [*dict(flatten(combine(files))), *given_again]
     implied = {key: asked[key] for key in keys if key in asked}
     # What belongs to one command starts unset: null, or false.
     of_command = {key: value for key, value in flatten(stored) if role_of(key) is Role.COMMAND or key == "eval.only"}
@@ -61,9 +64,9 @@ def overlay(
     if any(entry.key.partition(".")[0] not in Config.model_fields for entry in filter(is_new, typed)):
         typed = _with_implied(typed, _interpolations_of_own_keys(saved_lines, recompose))
     request = replace(request, base=base, layers=[], typed=list(filter(is_new, typed)), choices=choices)
-    config, notes = finish(merge(request, keep_batch=True), request.typed, is_stored=True)
-    _require_credentials(config, set(withheld) - {entry.key for entry in typed})
-    return config, notes
+    merged = merge(request, keep_batch=True)
+    _require_credentials(merged.values, set(withheld) - {entry.key for entry in typed})
+    return finish(merged, request.typed, is_stored=True)
 
 
 def _with_implied(typed: list[Typed], values: Mapping[str, Any]) -> list[Typed]:
@@ -72,9 +75,9 @@ def _with_implied(typed: list[Typed], values: Mapping[str, Any]) -> list[Typed]:
     return [*(Typed(key, value, "", adds=True) for key, value in values.items() if key not in keys), *typed]
 
 
-def _require_credentials(config: Config, withheld: set[str]) -> None:
+def _require_credentials(values: Mapping[str, Any], withheld: set[str]) -> None:
     used = Config.model_fields.keys() - {"wandb"}  # W&B's labels and the user's own keys are only recorded
-    for key, value in leaves(config.model_dump()):
+    for key, value in leaves(values):
         if key in withheld and key.partition(".")[0] in used and (lack := what_is_withheld(value)):
             raise UsageError(f"Cannot resume: {key} {lack}, or set the key to null.")
 

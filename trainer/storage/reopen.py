@@ -1,16 +1,17 @@
 """Reads the checkpoint that a run goes on from, on all ranks, and judges what has changed since."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer import secrets
 from trainer.config.instantiate import is_curve
 from trainer.config.schema import Config, Role
 from trainer.errors import UsageError
 from trainer.parallel.ranks import Ranks
-from trainer.storage import checkpoint
+from trainer.storage import checkpoint, migrate
 from trainer.storage.changes import START_ANEW, Changes
 from trainer.storage.resume import Start
 from trainer.storage.run_folder import RunFolder, is_run_folder
@@ -28,14 +29,24 @@ class Resumption:
     best: dict[str, float] | None  # what this folder's best checkpoint scored, which may be newer than `state`
     damaged: list[Path]  # to be set aside
     was_finished: bool  # the run goes on in place, and its summary says finished
+    best_step: int | None  # of this folder's best checkpoint, whether or not its score still counts
+    best_group_size: int | None  # the samples that were scored together for it, if the loss couples them
+    stretches: list[dict[str, Any]]  # the code that has trained the run so far
 
-    def check_data(self, fingerprint: str, option: str | None) -> None:
-        """Refuses data that is not what the run was trained on."""
-        if fingerprint != self.state["data_fingerprint"]:
+    def check_data(self, fingerprint: str, is_only_length: bool, changed_sets: list[str], option: str | None) -> None:
+        """Refuses data that is not what the run was trained and validated on. `changed_sets` are config keys."""
+        now, before = fingerprint, self.state["data_fingerprint"]
+        if is_only_length:
+            now, before = (re.sub(r"(?<= samples), [0-9a-f]{16}", "", text) for text in (now, before))
+        if now != before:
             raise UsageError(
                 f"Cannot resume: the data set (data={option}) has changed. Its fingerprint was "
-                f"'{self.state['data_fingerprint']}' and is '{fingerprint}'. Restore it, or {START_ANEW}"
+                f"'{before}' and is '{now}'. Restore it, or {START_ANEW}"
             )
+        replaced = self.changes.of(Role.TRAINING)  # as one of `data.val_sets` may be
+        for key in [] if self.eval_only else changed_sets:
+            if not any(change.startswith(f"{key}.") for change in replaced):
+                raise UsageError(f"Cannot resume: the samples of {key} have changed. Restore them, or {START_ANEW}")
 
     def check_length(self, max_steps: int) -> None:
         """Refuses a run that has no update left for what is asked of it."""
@@ -97,12 +108,26 @@ def reopen(start: Start, ranks: Ranks) -> tuple[Start, Resumption | None]:
     verb = "evaluating" if config.eval.only else "resuming from" if start.in_place else "branching from"
     notes += [f"{verb} {path} at step {saved['step']}", *changes.describe()]
 
-    best, was_finished = None, False
+    if saved["left_out"]:
+        notes.append(f"not an exact resume: the checkpoint could not hold {', '.join(saved['left_out'][:5])}")
+    best, home = _Best(), RunFolder.containing(path)
+    summary = home.summary() if home and ranks.rank == 0 else {}
     if start.in_place and ranks.rank == 0:
         best = _best_so_far(source, saved, config, notes, damaged)
-        was_finished = RunFolder(source).summary().get("status") == "finished"
-    best, was_finished = ranks.broadcast((best, was_finished))
-    resumption = Resumption(path, saved, changes, start.in_place, config.eval.only, best, damaged, was_finished)
+    best, summary = ranks.broadcast((best, summary))
+    resumption = Resumption(
+        path=path,
+        state=saved,
+        changes=changes,
+        in_place=start.in_place,
+        eval_only=config.eval.only,
+        best=best.scores,
+        damaged=damaged,
+        was_finished=start.in_place and summary.get("status") == "finished",
+        best_step=best.step,
+        best_group_size=best.group_size,
+        stretches=saved["progress"].get("stretches") or migrate.stretches(summary),
+    )
     return replace(start, config=config.with_values(derived), notes=notes), resumption
 
 
@@ -122,21 +147,33 @@ def _judge_schedules(changes: Changes, saved: Mapping[str, Any], config: Config,
     return derived
 
 
+class _Best(NamedTuple):
+    scores: dict[str, float] | None = None
+    step: int | None = None
+    group_size: int | None = None
+
+
 def _best_so_far(
     folder: Path, saved: Mapping[str, Any], config: Config, notes: list[str], damaged: list[Path]
-) -> dict[str, float] | None:
-    """The scores of the best checkpoint. Where they are lost or no longer comparable, `notes` gets the reason."""
+) -> _Best:
+    """Where the scores of the best checkpoint are lost or no longer comparable, `notes` gets the reason."""
+    step = None
     if (path := RunFolder(folder).best_checkpoint()) is None:
         cause = "the best checkpoint is missing" if saved["progress"]["best"] else None
     else:
         try:
             best = checkpoint.load_run_state(path)
             if not (keys := Changes(best["config"], config).of_objective()):
-                return best["progress"]["best"]
-            cause = f"{keys[0]} has changed"
+                return _Best(best["progress"]["best"], best["step"], best["eval_group_size"])
+            step, cause = best["step"], f"{keys[0]} has changed"
         except checkpoint.Damaged:
             cause = f"{path.name} is damaged"
             damaged.append(path)
     if cause:
-        notes.append(f"the best score is reset, as {cause}: the next evaluation is the best so far")
-    return None
+        notes.append(best_is_reset(cause, step))
+    return _Best(step=step)
+
+
+def best_is_reset(cause: str, former_step: int | None) -> str:
+    kept = "" if former_step is None else f", and the former best is kept as best_of_step_{former_step:08d}"
+    return f"the best score is reset, as {cause}: the next evaluation is the best so far{kept}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer import secrets
-from trainer.config.layers import Request
+from trainer.config.layers import Request, merge
 from trainer.config.resolve import resolve
 from trainer.config.roles import role_of
 from trainer.config.schema import Config, Role
@@ -34,6 +34,7 @@ class Start:
     source: Path | None = None  # the folder or checkpoint to resume
     owns_folder: bool = False  # what is in the folder is an earlier attempt at this job
     finished: dict[str, Any] | None = None  # the run's summary, if there is nothing to do
+    stated: set[str] | None = None  # the keys that the user has chosen; None for a stored config, where all stand
 
     @property
     def in_place(self) -> bool:
@@ -79,7 +80,8 @@ def decide(request: Request, path: Path, folder_is_named: bool, in_sweep: bool, 
         _refuse_lost_checkpoints(folder)
     elif folder_is_named and not config.dry_run:
         folder.refuse_overwrite()
-    return Start(config, overrides, notes, folder.path, folder_is_named, source, is_own)
+    stated = merge(request).stated if source is None else None
+    return Start(config, overrides, notes, folder.path, folder_is_named, source, is_own, stated=stated)
 
 
 def asked_resume(request: Request) -> str | None:

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -47,7 +47,7 @@ class RunFolder:
 
     def config(self) -> dict[str, Any]:
         config = read_file(self.path / self.CONFIG)
-        return migrate.config(config) if isinstance(config, dict) and "choices" in config else {}
+        return migrate.config(config) if migrate.is_whole_config(config) else {}
 
     def overrides(self) -> list[str] | None:
         """None if there is no record of them."""
@@ -99,9 +99,11 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             (self.path / self.LOCK).touch()
         except OSError as error:
-            raise UsageError(
-                f"Cannot write to the run folder {self.path}: {error.strerror}. Set hydra.run.dir."
-            ) from None
+            fix = "Set hydra.run.dir"
+            if self.has_checkpoint():  # it is resumed in place, where that key is refused
+                newest = [self.best_checkpoint(), *self.step_checkpoints()][-1]
+                fix = f"Make it writable, or go on in a new folder with resume={newest}"
+            raise UsageError(f"Cannot write to the run folder {self.path}: {error.strerror}. {fix}.") from None
         # filelock's other kind of lock would outlive a killed run.
         lock = filelock.FileLock(self.path / self.LOCK, blocking=False, fallback_to_soft=False)
         try:
@@ -180,9 +182,21 @@ class RunFolder:
             if other != checkpoint and other.name in (name, f"{name}.pt", f".{name}.replaced"):
                 _remove(other)
 
-    def prune(self, keep: int) -> None:
+    def keep_best(self, step: int) -> None:
+        """Copies the best checkpoint, which is of that step, to a name that nothing replaces."""
+        if (best := self.best_checkpoint()) is None:
+            return
+        kept = best.with_name(f"best_of_step_{step:08d}{'' if best.is_dir() else '.pt'}")
+        if not kept.exists():
+            _erase(partial := self.partial_path(kept, step))
+            (shutil.copytree if best.is_dir() else shutil.copyfile)(best, partial)
+            self.commit_folder(partial, kept)
+
+    def prune(self, keep: int, spared_steps: Collection[int]) -> None:
+        spared = {self.checkpoint_path(step, is_sharded=True).name for step in spared_steps}
         for old in self.step_checkpoints()[:-keep]:
-            _remove(old)
+            if old.stem not in spared:
+                _remove(old)
 
     def tidy(self, damaged: list[Path]) -> None:
         """Removes what a killed writer left, and sets the `damaged` checkpoints aside."""
@@ -205,6 +219,12 @@ def is_checkpoint(path: Path) -> bool:
 
 def is_run_folder(path: Path) -> bool:
     return path.is_dir() and not (path / SHARD_INDEX).is_file()
+
+
+def tested_step(summary: Mapping[str, Any]) -> int | None:
+    """The step of the weights that a run's test score describes, if it has one."""
+    is_tested = "test/loss" in summary and summary.get("status") == "finished"
+    return int((summary.get("best") or summary)["step"]) if is_tested else None
 
 
 def strict_json(value: Any) -> Any:

@@ -5,6 +5,7 @@ Ours is the checkpoint's whole dict, in which a note of where its pieces lie sta
 """
 
 import copy
+import hashlib
 import io
 import pickle
 from collections.abc import Callable
@@ -89,7 +90,14 @@ def write(state: dict[str, Any], folder: Path, group: Any) -> dict[str, Any] | N
     _mapped(state, is_sharded, lambda key, tensor: tensors.setdefault(keys.setdefault(id(tensor), key), tensor))
     files = {}  # where each piece lies, which torch 2.11 leaves out of the metadata that it returns
 
+    own_files: set[str] = set()
+
     class Writer(dcp.FileSystemWriter):
+        def write_data(self, plan: Any, planner: Any) -> Any:
+            written = super().write_data(plan, planner)
+            own_files.update(piece_location(one)["file"] for one in written.wait())
+            return written
+
         def finish(self, metadata: Any, results: Any) -> None:
             files.update({(one.index.fqn, one.index.offset): piece_location(one) for rank in results for one in rank})
             super().finish(metadata, results)
@@ -98,6 +106,8 @@ def write(state: dict[str, Any], folder: Path, group: Any) -> dict[str, Any] | N
         metadata = dcp.save(tensors, storage_writer=Writer(folder), process_group=group)
     except dcp.CheckpointException as error:
         raise _cause(error) from None
+    by_rank: list[Any] = [None] * group.size()
+    torch.distributed.all_gather_object(by_rank, {name: checksum(folder / name) for name in own_files}, group)
     if group.rank():
         return None
     for name in {location["file"] for location in files.values()}:
@@ -110,7 +120,13 @@ def write(state: dict[str, Any], folder: Path, group: Any) -> dict[str, Any] | N
                 pieces.append({"offsets": list(chunk.offsets), "sizes": list(chunk.sizes), **files[key, chunk.offsets]})
         return {_PIECES: pieces, "shape": tensor.shape, "dtype": tensor.dtype}
 
-    return _mapped(state, is_sharded, note)
+    return _mapped(state, is_sharded, note) | {"checksums": {k: v for own in by_rank for k, v in own.items()}}
+
+
+def checksum(file: Path) -> str:
+    """Each piece has a checksum of its own, which also holds in a file from another step."""
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def opened(index: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[StoredTensor]]:

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from trainer.config.instantiate import locate
 from trainer.errors import UsageError
-from trainer.secrets import read_again
+from trainer.secrets import map_texts, read_again
 
 # Beside Python's own library: what is there to run the text or the file that it is given.
 _RUNS_CODE = (
@@ -21,8 +21,8 @@ _LOOKS_UP = tuple(f"hydra.utils.get_{kind}" for kind in ("class", "method", "sta
 
 
 def restored(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """With the credentials that are in the environment."""
-    values: dict[str, Any] = map_texts(read_again, stored)
+    """With the values that it takes from the environment."""
+    values: dict[str, Any] = map_texts(lambda key, text: read_again(key, text, stored["from_env"]), stored)
     return values
 
 
@@ -33,15 +33,6 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         return
     for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
         yield from leaves(item, f"{key}.{name}")
-
-
-def map_texts(change: Callable[[str, str], Any], value: Any, key: str = "") -> Any:
-    """A copy of `value` with `change(key, text)` for each text in it."""
-    if isinstance(value, Mapping):
-        return {name: map_texts(change, item, f"{key}.{name}") for name, item in value.items()}
-    if isinstance(value, list):
-        return [map_texts(change, item, key) for item in value]
-    return change(key, value) if isinstance(value, str) else value
 
 
 def unsafe_targets(config: Any) -> list[str]:

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from trainer.errors import UsageError
 from trainer.files import read_error, write_atomically
 from trainer.storage import checkpoint
-from trainer.storage.run_folder import RunFolder, is_run_folder
+from trainer.storage.run_folder import RunFolder, is_run_folder, tested_step
 from trainer.storage.shards import materialize, materialize_all
 from trainer.storage.snapshot import revived
 from trainer.torch_internals import copy_layer_versions
@@ -24,17 +24,35 @@ _log = logging.getLogger(__name__)
 
 
 def read_checkpoint(path: Path) -> tuple[Path, dict[str, Any]]:
-    """The checkpoint `path`, or the newest whole one of the run folder `path`, and its content."""
+    """The checkpoint `path` and its content. A run folder stands for the one that was tested, or else the newest."""
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give a run folder or a checkpoint.")
     if not is_run_folder(path):
         return path, checkpoint.load_run_state(path)
-    newest, state, damaged = checkpoint.newest_whole(RunFolder(path))
+    folder = RunFolder(path)
+    if (step := tested_step(folder.summary())) is not None and folder.has_checkpoint():
+        return _tested(folder, step)
+    newest, state, damaged = checkpoint.newest_whole(folder)
     if newest is None or state is None:
         raise UsageError(f"{path} has no checkpoints. Give a run folder or a checkpoint.")
     for file in damaged:
         _log.warning("Passed over %s, which is damaged, for %s", file, newest.name)
     return newest, state
+
+
+def _tested(folder: RunFolder, step: int) -> tuple[Path, dict[str, Any]]:
+    of_step = [path for path in folder.step_checkpoints() if path.stem == folder.checkpoint_path(step, True).name]
+    is_last = step == folder.summary()["step"]
+    for path in filter(None, [*of_step, folder.best_checkpoint()] if is_last else [folder.best_checkpoint(), *of_step]):
+        with contextlib.suppress(checkpoint.Damaged):
+            if (state := checkpoint.load_run_state(path))["step"] == step:
+                if not is_last:
+                    _log.warning("Taking %s, of step %d, which the run's test score describes", path, step)
+                return path, state
+    raise UsageError(
+        f"The test score of {folder.path} is that of step {step}, whose checkpoint is damaged or missing. "
+        "Restore it, or name another checkpoint of that folder."
+    )
 
 
 def read_weights(path: Path) -> tuple[Path, dict[str, Any]]:
@@ -69,7 +87,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any], source: str, sam
     own = module.state_dict(keep_vars=True)
     by_tensor = {id(own[name]): value for name, value in weights.items() if isinstance(own.get(name), Tensor)}
     tied = {name: by_tensor[id(value)] for name, value in own.items() if id(value) in by_tensor}
-    named = revived(tied | dict(weights)).items()
+    named = revived(tied | dict(weights), own).items()
     state: Any = collections.OrderedDict((name, materialize(value, own.get(name))) for name, value in named)
     copy_layer_versions(own, state)  # a file without them is taken to be of today's
     copy_layer_versions(weights, state)

@@ -17,21 +17,26 @@ from trainer.storage.snapshot import snapshot
 class CheckpointWriter:
     """All ranks call `save`. With a process `group`, used for nothing else, each writes its shards; else rank 0."""
 
-    def __init__(self, folder: RunFolder, keep: int | None, rank: int, group: Any) -> None:
+    def __init__(
+        self, folder: RunFolder, keep: int | None, rank: int, group: Any, former_best_step: int | None = None
+    ) -> None:
+        """`former_best_step` is that of a best checkpoint by another measure, which is kept beside the new one."""
+        self._former_best_step = former_best_step
         self._folder, self._keep, self._rank, self._group = folder, keep, rank, group
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def save(self, state: Mapping[str, Any], step_checkpoint: bool, best: bool) -> list[str]:
-        """Copies `state`, and starts writing it as its step's checkpoint, the best, or both. Returns any warnings."""
+        """Copies `state`, and starts writing it as its step's checkpoint, the best, or both. Returns what it lacks."""
         if self._rank > 0 and self._group is None:
             return []
         self.wait()  # one copy in memory at a time
-        copy, warnings = snapshot({"format_version": FORMAT_VERSION, **state})
+        copy, left_out = snapshot({"format_version": FORMAT_VERSION, **state})
+        copy |= {"unsaved": [], "left_out": left_out}
         steps = [step for step, wanted in ((None, best), (state["step"], step_checkpoint)) if wanted]
         paths = [self._folder.checkpoint_path(step, is_sharded=self._group is not None) for step in steps]
         self._writing = self._thread.submit(self._write, copy, paths)
-        return warnings
+        return left_out
 
     def wait(self) -> None:
         """Returns once the last checkpoint is on disk, or raises what went wrong with it."""
@@ -46,6 +51,9 @@ class CheckpointWriter:
         for path in paths:
             try:
                 path.parent.mkdir(exist_ok=True)
+                if path.stem == "best" and self._former_best_step is not None and self._rank == 0:
+                    self._folder.keep_best(self._former_best_step)
+                    self._former_best_step = None
                 _write_file(state, path) if self._group is None else self._write_shards(state, path)
             except (OSError, RuntimeError) as error:
                 cause = error if isinstance(error, OSError) else error.__context__  # torch wraps a failed write
@@ -53,7 +61,7 @@ class CheckpointWriter:
             if self._rank == 0:
                 self._folder.remove_superseded(path)
         if self._keep is not None and self._rank == 0:
-            self._folder.prune(self._keep)
+            self._folder.prune(self._keep, state["progress"]["finished_at"])
 
     def _write_shards(self, state: dict[str, Any], path: Path) -> None:
         partial = self._folder.partial_path(path, state["step"])

@@ -26,8 +26,7 @@ def generated_text(model: nn.Module, examples: Any) -> str | None:
 
 
 def log_predictions(run: Any, examples: Any) -> None:
-    is_shown = examples.config.wandb.mode != "disabled" or examples.config.tracker
-    if not is_shown or not (batch := _inputs_and_targets(examples, _ROWS)) or batch[1].ndim != 1:
+    if not (batch := _inputs_and_targets(examples, _ROWS)) or batch[1].ndim != 1:
         return
     inputs, labels = batch
     confidences, guesses = predict(run.model, examples.to_device(batch)).float().softmax(-1).max(-1)

@@ -93,8 +93,10 @@ class Classification:
         return logits.softmax(-1).movedim(-1, 1)  # (B, C, ...)
 
     def _metrics(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        hits = logits.topk(min(5, logits.shape[1])).indices == targets[:, None]  # (N, 5)
-        return {"accuracy": (logits.argmax(1) == targets).sum(), "accuracy_top5": hits.sum()}
+        metrics = {"accuracy": (logits.argmax(1) == targets).sum()}
+        if logits.shape[1] > 5:
+            metrics["accuracy_top5"] = (logits.topk(5).indices == targets[:, None]).sum()
+        return metrics
 
 
 class LanguageModel(Classification):

@@ -1,9 +1,11 @@
 """The tracker that keeps a run's records in its folder."""
 
+import base64
 import errno
+import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -30,7 +32,7 @@ class FolderTracker(Tracker):
         self._folder.write_error(None)
         with disk_errors(self._path):
             self._metrics = self._path.open("a+b", buffering=0)
-            lines = _lines_backwards(self._metrics) if self._continues else ()
+            lines = _lines_backwards(self._metrics) if self._continues and run.step else ()
             self._metrics.truncate(next((end for end, line in lines if _is_before(line, run)), 0))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -45,10 +47,14 @@ class FolderTracker(Tracker):
             file.write(text.encode(errors="replace"))
 
     def log_image(self, step: int, name: str, image: "np.ndarray") -> None:
-        from PIL import Image
-
         with self._folder.writing_media(step, name, "png") as file:
-            Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(file, "PNG")
+            file.write(_png(image))
+
+    def log_table(self, step: int, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        """As JSON, with an image as a data URL."""
+        records = [{column: _cell(cell) for column, cell in zip(columns, row, strict=False)} for row in rows]
+        with self._folder.writing_media(step, name, "json") as file:
+            file.write(json.dumps([strict_json(record) for record in records], indent=1, default=str).encode())
 
     def write_predictions(self, name: str, tensors: Mapping[str, Any]) -> None:
         from safetensors.torch import save
@@ -66,6 +72,19 @@ class FolderTracker(Tracker):
     def finish(self, summary: Mapping[str, Any], best_checkpoint: Path | None, hurry: bool) -> None:
         if self._metrics is not None:
             self._metrics.close()
+
+
+def _png(image: "np.ndarray") -> bytes:
+    from PIL import Image
+
+    Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if getattr(value, "ndim", 0) == 3:
+        return f"data:image/png;base64,{base64.b64encode(_png(value)).decode()}"
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _is_before(line: bytes, run: RunInfo) -> bool:

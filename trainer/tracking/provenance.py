@@ -17,3 +17,14 @@ def provenance() -> dict[str, Any]:
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         commit = subprocess.run(command, capture_output=True, text=True, timeout=5).stdout.strip() or None
     return {"versions": versions, "git_commit": commit}
+
+
+def add_stretch(stretches: list[dict[str, Any]], step: int, code: dict[str, Any]) -> str | None:
+    """Records that `code` trains from `step` on. Returns a note if other code has trained before."""
+    stretches[:] = [stretch for stretch in stretches if stretch["from_step"] < step]
+    last = stretches[-1] if stretches else code
+    before, now = ({"git_commit": one.get("git_commit"), **one.get("versions", {})} for one in (last, code))
+    changes = [f"{name} {before.get(name)} → {now[name]}" for name in now if before.get(name) != now[name]]
+    if changes or not stretches:
+        stretches.append({"from_step": step, **code})
+    return f"the code has changed: {', '.join(changes)}" if changes else None

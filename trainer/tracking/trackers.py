@@ -1,6 +1,7 @@
 """All trackers of a run as one."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class Trackers(Tracker):
         self.folder = RunFolder(info.folder)
         self._recorder, self._others, self._facts, self._say = recorder, list(others), facts, info.say
         self._said: set[str] = set()
+        self._passed_over: list[Any] = []
 
     start, advance, flush = _to_all("start"), _to_all("advance"), _to_all("flush")
     log, log_text, log_image, log_table = map(_to_all, ("log", "log_text", "log_image", "log_table"))
@@ -44,6 +46,15 @@ class Trackers(Tracker):
         if self._recorder is not None:
             self._recorder.write_predictions(name, tensors)
 
+    @contextlib.contextmanager
+    def logging_samples(self) -> Iterator[None]:
+        """What is logged meanwhile shows the user's data, and goes only to the trackers that take that."""
+        self._passed_over = [tracker for tracker in self._others if not getattr(tracker, "takes_samples", True)]
+        try:
+            yield
+        finally:
+            self._passed_over = []
+
     def say(self, text: str) -> None:
         if self._recorder is not None:
             self._say(redact(text))
@@ -58,7 +69,7 @@ class Trackers(Tracker):
             getattr(self._recorder, method)(*arguments)
         for tracker in self._others:
             try:
-                if hasattr(tracker, method):
+                if hasattr(tracker, method) and tracker not in self._passed_over:
                     getattr(tracker, method)(*arguments)
             except Exception as error:
                 self._others = [other for other in self._others if other is not tracker]

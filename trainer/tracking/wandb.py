@@ -22,8 +22,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainer.errors import UsageError
-from trainer.secrets import redact
+from trainer.secrets import for_upload, redact
 from trainer.stop import SIGNALS
+from trainer.storage import checkpoint
 from trainer.storage.run_folder import RunFolder
 from trainer.tracking.tracker import EVALUATION_PREFIXES, RunInfo, Tracker
 
@@ -44,7 +45,7 @@ class WandbTracker(Tracker):
     """Records a run in W&B. The constructor refuses names that W&B would; all later trouble costs only a warning."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._settings = settings
+        self._settings, self.takes_samples = settings, settings["upload_samples"]
         self._mode = _mode(settings["mode"])
         self._queue: IO[bytes] | None = None  # None while W&B is off
         self._client: _Client | None = None
@@ -68,6 +69,7 @@ class WandbTracker(Tracker):
                 self._queue, *self._readers = map(self._cleanup.enter_context, ends)
             job = {"home": self._home, "name": run.name, "group": run.group, "resumed": run.resumed}
             job |= {"settings": dict(self._settings), "config": {**run.config, **run.headline}, "argv": sys.argv}
+            job = for_upload(job) | {"config": for_upload(job["config"])}
             self._send("open", job | {"pid": os.getpid(), "signals": SIGNALS, "new_id": os.urandom(6).hex()})
 
     def advance(self, step: int) -> None:
@@ -93,13 +95,18 @@ class WandbTracker(Tracker):
         values |= {f"best/{name}": value for name, value in (summary.get("best") or {}).items()}
         # Null stands for a non-finite value. Left out, a diverged run would show its last good loss.
         values = {name: math.nan if value is None else value for name, value in values.items()}
-        error = redact(summary["error"]) if summary.get("error") else None
+        error = for_upload(summary["error"]) if summary.get("error") else None
         self._send("summary", values | {"status": summary.get("status"), "error": error})
 
     def finish(self, summary: Mapping[str, Any], best_checkpoint: Path | None, hurry: bool) -> None:
         self.update_summary(summary)
-        checkpoint = best_checkpoint.absolute() if best_checkpoint and self._settings["upload_best"] else None
-        self._send("finish", (summary.get("status") == "failed", checkpoint, summary.get("best")))
+        upload = None
+        if self._queue and best_checkpoint and self._settings["upload_best"]:
+            try:
+                upload = checkpoint.for_upload(best_checkpoint.absolute(), self._home)
+            except (UsageError, OSError, RuntimeError) as error:
+                self._say_once(f"W&B could not log the best checkpoint: {error}")
+        self._send("finish", (summary.get("status") == "failed", upload, summary.get("best")))
         if self._queue:
             with self._warn_on_error(), self._cleanup:
                 self._say_how_to_sync(self._close(self._queue.tell(), hurry))

@@ -17,7 +17,7 @@ from trainer.data._checks import check
 from trainer.data.hf.loading import Table
 from trainer.data.hf.stream import Streaming
 from trainer.data.images.files import ImageError, load_image
-from trainer.data.images.options import facts, held_out
+from trainer.data.images.options import draw_held_out, facts, normalisation
 from trainer.data.images.transforms import Pipeline, build_pipelines
 from trainer.data.rows import Row
 from trainer.errors import RunError, UsageError
@@ -79,8 +79,15 @@ def as_images(tables: list[Table], keys: Mapping[str, Any], val_fraction: float,
     tables = [table.only([image, label]) for table in tables]
     tables = [Table(t.dataset.cast_column(image, datasets.Image(decode=False)), t.name) for t in tables]
     names, numbers = _classes(tables, label, streaming is not None)
+    if (like := keys["like"]) and "class_names" in like:
+        trained = {name: number for number, name in enumerate(like["class_names"])}
+        numbers = {value: trained[names[own]] for value, own in numbers.items() if names[own] in trained}
+        names = like["class_names"]
     decoder = _Decoder(image, label, numbers, check.whole("max_pixels", keys["max_pixels"]))
-    size, statistics = check.whole("image_size", keys["image_size"], 1, 2**14), (keys["mean"], keys["std"])
+    size, statistics = (
+        check.whole("image_size", keys["image_size"], 1, 2**14),
+        normalisation(keys["mean"], keys["std"], like),
+    )
     train_transform, val_transform = keys["train_transform"], keys["val_transform"]
     pipelines = build_pipelines(
         [v2.RandomResizedCrop(size, (0.35, 1)), v2.RandomHorizontalFlip()]
@@ -91,7 +98,7 @@ def as_images(tables: list[Table], keys: Mapping[str, Any], val_fraction: float,
         *statistics,
         keys["erase_probability"],
     )
-    decoders = [partial(decoder, pipeline) for pipeline in pipelines]
+    decoders = [partial(decoder, pipeline) for pipeline in (pipelines if like is None else pipelines[1:])]
     stated = facts(names, pipelines[0].channels, size, statistics if pipelines[0].normalises else None)
     if streaming:
         return Splits(**vars(streaming.splits(tables, list, decoders, names)) | stated)
@@ -100,7 +107,9 @@ def as_images(tables: list[Table], keys: Mapping[str, Any], val_fraction: float,
         np.array([decoder.number(value, f"{t.name}, row {row}") for row, value in enumerate(t.dataset[label][:], 1)])
         for t in tables
     ]
-    mask = held_out(labels[0], 0 if tables[1:] else val_fraction, split_seed=0)
+    if like is not None:
+        return Splits(None, test=_Images(tables[0], np.arange(len(labels[0])), decoders[0]), **stated)
+    mask = draw_held_out(labels[0], 0 if tables[1:] else val_fraction, keys["split_seed"] or 0)
     train, val = np.flatnonzero(~mask), np.arange(len(labels[1])) if tables[1:] else np.flatnonzero(mask)
     some = [decoder.content(tables[0].row(int(row))) for row in train[:: -(-len(train) // _FINGERPRINT_IMAGES)]]
     return Splits(

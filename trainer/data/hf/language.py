@@ -14,22 +14,30 @@ from trainer.data.decoding import Advance
 from trainer.data.hf.loading import Table
 from trainer.data.hf.stream import Streaming
 from trainer.data.rows import Row
-from trainer.data.text.chat import chat_splits, left_out_lines, marked, prepare_rows
+from trainer.data.text.chat import chat_splits, marked, prepare_rows, whole_chat
 from trainer.data.text.chat_samples import FIELDS, ChatEncoder, ChatSample
-from trainer.data.text.corpus import corpus_splits, write_tokens
+from trainer.data.text.corpus import corpus_splits, whole_corpus, write_tokens
+from trainer.data.text.left_out import LeftOut
 from trainer.data.text.token_cache import Prepared, prepared
-from trainer.data.text.tokenizers import Tokenizer, named_tokenizer
-from trainer.errors import UsageError
+from trainer.data.text.tokenizers import Tokenizer
 from trainer.loading.datasets import Splits
 
 _IGNORED_TARGET = -100
+_ROWS_TO_JUDGE = 1000
 
 
 def as_text(
-    tables: list[Table], field: str, tokenizer: str, block_size: int, val_fraction: float, streaming: Streaming | None
+    tables: list[Table],
+    field: str,
+    tokenizer_name: str,
+    encoder: Tokenizer,
+    block_size: int,
+    val_fraction: float,
+    streaming: Streaming | None,
+    is_whole: bool,
 ) -> Splits:
-    """`tables` are the training split and, if there is one, the validation split."""
-    encoder, name = named_tokenizer(tokenizer), f"{tables[0].name} ({tokenizer})"
+    """`tables` are the training split and, if there is one, the validation split; or one `is_whole` further set."""
+    name = f"{tables[0].name} ({tokenizer_name})"
     tables = [table.only([field]) for table in tables]
     if streaming:
         splits = streaming.splits(
@@ -46,6 +54,8 @@ def as_text(
         return prepared(["hf_dataset", *table.identity, encoder.cache_key, field], table.files, prepare)
 
     train, *val = map(tokenised, tables)
+    if is_whole:
+        return whole_corpus(name, train, encoder, block_size)
     return corpus_splits(name, train, val[0] if val else None, encoder, block_size, val_fraction)
 
 
@@ -66,28 +76,38 @@ def _pair(window: np.ndarray) -> tuple[Tensor, Tensor]:
 
 
 def as_chat(
-    tables: list[Table], tokenizer: str, block_size: int, val_fraction: float, streaming: Streaming | None
+    tables: list[Table],
+    encoder: ChatEncoder,
+    val_fraction: float,
+    split_seed: int | None,
+    streaming: Streaming | None,
+    is_whole: bool,
 ) -> Splits:
-    encoder, tables = ChatEncoder(tokenizer, block_size), [table.only(FIELDS) for table in tables]
+    tables, name, block_size = [table.only(FIELDS) for table in tables], tables[0].name, encoder.block_size
     if not streaming:
         train, *val = (prepare_rows(t.name, ["hf_dataset", *t.identity], t.files, t.rows, encoder) for t in tables)
-        return chat_splits(tables[0].name, train, val[0] if val else None, encoder, val_fraction)
-
-    first = list(encoder.encode(itertools.islice(tables[0].rows(), streaming.block_rows)))
-    left_out: dict[str, tuple[int, str]] = {}
-    for row, reason in first:
-        if isinstance(reason, str):
-            count, location = left_out.get(reason, (0, row.location))
-            left_out[reason] = count + 1, location
-    lines = [f"of the first {len(first):,}, {line}" for line in left_out_lines(left_out, encoder)]
-    if (shown := next((tokens for _, tokens in first if not isinstance(tokens, str)), None)) is None:
-        raise UsageError(f"{tables[0].name} has no row to use: {'; '.join(lines)}.")
-    splits = streaming.splits(tables, partial(_usable, encoder), [ChatSample.of] * 2, encoder.tokenizer.identity)
-    splits.train.block_size, splits.sizes = block_size, {"vocab_size": encoder.tokenizer.vocab_size}
+        if is_whole:
+            return whole_chat(train, encoder)
+        return chat_splits(name, train, val[0] if val else None, encoder, val_fraction, split_seed)
+    left_out = LeftOut()
+    first = list(encoder.encode(itertools.islice(tables[0].rows(), streaming.block_rows), left_out))
+    left_out.check(f"The start of {name}", block_size, encoder.max_left_out)
+    usable = partial(_usable, encoder, name, LeftOut())
+    splits = streaming.splits(tables, usable, [ChatSample.of] * 2, encoder.tokenizer.identity)
+    splits.sizes, splits.summary = (
+        {"vocab_size": encoder.tokenizer.vocab_size},
+        {"rows_left_out_at_start": left_out.total},
+    )
     splits.decode, splits.inference = encoder.tokenizer.decode, encoder.inference(encoder.used_template)
-    splits.details = [("first row", marked(shown, encoder)), *(("left out", line) for line in lines)]
+    lines = [("left out", f"of the first {left_out.rows:,}, {line}") for line in left_out.lines(block_size)]
+    splits.details = [("first row", marked(first[0], encoder)), *lines]
+    (splits.train or splits.test).block_size = block_size
     return splits
 
 
-def _usable(encoder: ChatEncoder, rows: list[Row]) -> list[np.ndarray]:
-    return [tokens for _, tokens in encoder.encode(rows) if not isinstance(tokens, str)]
+def _usable(encoder: ChatEncoder, name: str, left_out: LeftOut, rows: list[Row]) -> list[np.ndarray]:
+    """`left_out` counts all that this process has read, since later rows may be longer than the first."""
+    usable = list(encoder.encode(rows, left_out))
+    if left_out.rows >= _ROWS_TO_JUDGE:
+        left_out.check(f"The stream {name}, as far as it is read,", encoder.block_size, encoder.max_left_out)
+    return usable

@@ -85,10 +85,10 @@ class RowStream(IterableDataset[Any]):
 
 
 class Streaming(NamedTuple):
-    """How a run's streams are shuffled."""
+    """How a run's streams are shuffled. Without a `seed`, the one stream is a further set."""
 
     block_rows: int
-    seed: int
+    seed: int | None
 
     def splits(
         self,
@@ -102,6 +102,8 @@ class Streaming(NamedTuple):
             RowStream(table, prepare, finish, self.block_rows, seed)
             for table, finish, seed in zip(tables, finishes, (self.seed, None), strict=False)
         )
+        if self.seed is None:
+            return Splits(None, test=train)
         table = tables[0]
         first = [row.fields for row in itertools.islice(table.rows(), _FINGERPRINT_ROWS)]
         for fields in first:  # an image's path changes when the data moves
@@ -110,6 +112,7 @@ class Streaming(NamedTuple):
         return Splits(
             train,
             val[0] if val else None,
+            unfingerprinted={"data.val": val[0]} if val else {},
             fingerprint=f"{table.dataset.num_shards} shard(s), {digest([meaning, first])}",
             description=f"{table.name}: a stream of {table.shards} shard(s), shuffled in blocks of {self.block_rows:,}",
         )

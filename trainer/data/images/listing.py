@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ class ImageFile(NamedTuple):
 class Listing:
     """The images at any depth below each subfolder that has some, both in order of name, and what else is there."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, without: Collection[Path] = ()) -> None:
+        """`without` are the real paths of subfolders that are no classes."""
         self.folder = folder
         self.loose = 0  # images outside any class
         self.other_suffixes: Counter[str] = Counter()  # of the files inside the classes
@@ -37,6 +39,8 @@ class Listing:
         for entry in entries(folder):
             if not is_folder(entry):
                 self.loose += entry.name.lower().endswith(_SUFFIXES)
+                continue
+            if Path(entry).resolve() in without:
                 continue
             images = found.setdefault(_spelling(entry.name), [])
             for file in walk(Path(entry), {real, *real.parents}):
@@ -49,8 +53,25 @@ class Listing:
         self.classes = {name: sorted(files) for name, files in sorted(found.items()) if files}
 
 
-def list_splits(root: Path, train_folder: str | None, val_folder: str | None) -> list[Listing]:
-    """The listing of the training classes, then that of the validation classes if there are any."""
+def list_whole(root: Path, named: str | None = None) -> Listing:
+    """The listing of a further set: the classes in `root`, or if it holds splits, in its test or validation split."""
+    return Listing(_whole_folder(root, named))
+
+
+def _whole_folder(root: Path, named: str | None = None) -> Path:
+    splits = {entry.name.lower(): Path(entry) for entry in entries(root) if is_folder(entry)}
+    usual = [splits[name] for name in (*_TEST, *_VAL) if name in splits] if splits.keys() & {*_TRAIN} else []
+    return root / named if named else usual[0] if usual else root
+
+
+def list_splits(
+    root: Path, train_folder: str | None, val_folder: str | None, held_out: Collection[Path] = ()
+) -> list[Listing]:
+    """The listing of the training classes, then that of the validation classes if there are any.
+
+    `held_out` are the paths of further sets.
+    """
+    others = {_whole_folder(other).resolve() for other in held_out if other.is_dir()}
     subfolders = [Path(entry) for entry in entries(root) if is_folder(entry)]
 
     def find(key: str, given: str | None, names: tuple[str, ...]) -> Path | None:
@@ -72,19 +93,31 @@ def list_splits(root: Path, train_folder: str | None, val_folder: str | None) ->
         raise UsageError(
             f"{val} would be trained on too. Set data.train_folder and data.val_folder to separate folders."
         )
-    listing = Listing(train or root)
+    listing = Listing(train or root, others)
     if train_folder is None:
         is_alone = not val and not any(folder.name.lower() in _TEST for folder in subfolders)
         # Beside bus/ and car/, a train/ that is full of pictures is a class.
         if train and is_alone and listing.loose >= max(1, sum(map(len, listing.classes.values()))):
-            listing = Listing(root)
+            listing = Listing(root, others)
         if listing.folder == root:
             _refuse_splits_as_classes(listing)
+    trained = listing.folder.resolve()
+    for other in others:
+        if trained.is_relative_to(other) or (other.is_relative_to(trained) and other.parent != trained):
+            raise UsageError(
+                f"{other} is a validation or test set, and would be trained on too. Give separate folders."
+            )
     return [listing, Listing(val)] if val else [listing]
 
 
 def _refuse_splits_as_classes(listing: Listing) -> None:
     """Splits repeat the same class folders. So may classes, as in cat/2020 and dog/2020: only the user can tell."""
+    for name in listing.classes:
+        if name.lower() in _TEST and not any(other.lower() in _TRAIN for other in listing.classes):
+            raise UsageError(
+                f"{listing.folder / name} would be trained on as a class. Give it as data.test_path, or move it. "
+                "If it is a class, set data.train_folder=. instead."
+            )
     inner = {
         name: {file.name.split("/")[-2] for file in files if "/" in file.name}
         for name, files in listing.classes.items()

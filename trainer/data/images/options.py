@@ -1,6 +1,6 @@
 """What every image data option has: the validation split, the normalisation, and facts for the model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from trainer.data._checks import check
 from trainer.errors import UsageError
 
 
-def held_out(labels: np.ndarray, val_fraction: float, split_seed: int) -> np.ndarray:
+def draw_held_out(labels: np.ndarray, val_fraction: float, split_seed: int) -> np.ndarray:
     """A mask of the validation samples. A class of two or more samples has some on each side."""
     check.fraction("val_fraction", val_fraction)
     check.whole("split_seed", split_seed, 0, 2**32 - 1)
@@ -21,6 +21,11 @@ def held_out(labels: np.ndarray, val_fraction: float, split_seed: int) -> np.nda
             # RandomState's stream is frozen; a Generator's may change with numpy's version.
             mask[np.random.RandomState([split_seed, label]).permutation(members)[:count]] = True
     return mask
+
+
+def normalisation(mean: Any, std: Any, like: Mapping[str, Any] | None) -> tuple[Any, Any]:
+    """A further set takes that of the run, which `like` describes."""
+    return (like["mean"], like["std"]) if like and "mean" in like else (mean, std)
 
 
 def channel_statistics(mean: Sequence[float], std: Sequence[float], channels: int) -> tuple[np.ndarray, np.ndarray]:

@@ -11,17 +11,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.data._checks import check
-from trainer.data.rows import Row
+from trainer.data.rows import Row, shown_names
 from trainer.data.text.conversations import ChatTemplate, has_messages, read_conversation
 from trainer.data.text.hf_tokenizer import HuggingFaceTokenizer
+from trainer.data.text.left_out import MAX_LEFT_OUT, LeftOut
 from trainer.data.text.tokenizers import Bytes
 from trainer.errors import UsageError
+from trainer.optim.checks import is_number
+from trainer.secrets import keyed_texts
 from trainer.torch_internals import COLLATE_FUNCTIONS
 
 FIELDS = ("prompt", "completion", "messages", "tools")
-TOO_LONG, NO_ANSWER = "too long", "no answer"
 _IGNORED_TARGET = -100
 _ROWS_AT_ONCE = 256  # the tokenizer spreads them over the cores
+_LONGEST_ROW = 4_000_000  # characters, of which a tokenizer needs hundreds of bytes for each
 
 
 class ChatSample(NamedTuple):
@@ -50,10 +53,12 @@ COLLATE_FUNCTIONS[ChatSample] = _padded
 class ChatEncoder:
     """Tokenises rows of `prompt` and `completion`, or of `messages`."""
 
-    def __init__(self, tokenizer: str | None, block_size: int) -> None:
+    def __init__(self, tokenizer: str | None, block_size: int, max_left_out: float = MAX_LEFT_OUT) -> None:
         self.name, self.block_size = str(tokenizer or "bytes"), check.whole("block_size", block_size)
         check.require("tokenizer", tokenizer, tokenizer != "chars", "bytes or a Hugging Face name for chat data")
         self.tokenizer = Bytes() if self.name == "bytes" else HuggingFaceTokenizer(self.name)
+        is_share = is_number(max_left_out) and 0 <= max_left_out <= 1
+        self.max_left_out = check.require("max_left_out", max_left_out, is_share, "a share of the rows, from 0 to 1")
         self.used_template = False
 
     @functools.cached_property
@@ -70,18 +75,14 @@ class ChatEncoder:
         template = {"chat_template": True} if used_template else {}
         return {**sizes, **self.tokenizer.stored, "answer_ends": ends, **template}
 
-    def encode(self, rows: Iterable[Row]) -> Iterator[tuple[Row, np.ndarray | str]]:
-        """Yields each row with its tokens, or why it is left out. A token that is no target is given as `~id`."""
+    def encode(self, rows: Iterable[Row], left_out: LeftOut) -> Iterator[np.ndarray]:
+        """Yields the tokens of each row that can be used. A token that is no target is given as `~id`."""
         for is_conversation, alike in itertools.groupby(rows, _is_conversation):
-            while batch := list(itertools.islice(alike, _ROWS_AT_ONCE)):
+            for batch in _batches(alike):
                 encoded = self._conversations(batch) if is_conversation else self._completions(batch)
                 for row, (ids, trained) in zip(batch, encoded, strict=True):
-                    if not trained[1:].any():
-                        yield row, NO_ANSWER
-                    elif len(ids) > self.block_size:
-                        yield row, TOO_LONG
-                    else:
-                        yield row, np.where(trained, ids, np.invert(ids)).astype(np.int32)
+                    if left_out.admits(row.location, bool(trained[1:].any()), len(ids), self.block_size):
+                        yield np.where(trained, ids, np.invert(ids)).astype(np.int32)
 
     def _completions(self, rows: list[Row]) -> Iterator[tuple[list[int], np.ndarray]]:
         texts = [row.text(field) for row in rows for field in ("prompt", "completion")]
@@ -103,10 +104,24 @@ class ChatEncoder:
         return (next(encoded) if conversation.answers else ([], np.zeros(0, bool)) for conversation in conversations)
 
 
+def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    batch, total = [], 0
+    for row in rows:
+        if (size := sum(len(text) for _, text in keyed_texts([row.fields.get(f) for f in FIELDS]))) > _LONGEST_ROW:
+            raise UsageError(f"{row.location} has {size:,} characters, and the limit is {_LONGEST_ROW:,}. Remove it.")
+        batch.append(row)
+        total += size
+        if len(batch) == _ROWS_AT_ONCE or total > _LONGEST_ROW:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
 def _is_conversation(row: Row) -> bool:
     if not row.fields.keys() & {"messages", "prompt", "completion"}:
         raise UsageError(
             f"{row.location}: chat data needs the fields 'prompt' and 'completion', or 'messages', "
-            f"and this row has {list(row.fields)[:12]}. Rename them."
+            f"and this row has {shown_names(row.fields)}. Rename them."
         )
     return has_messages(row) or isinstance(row.fields.get("prompt"), list)

@@ -6,7 +6,7 @@ import re
 import sys
 import sysconfig
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +15,67 @@ import numpy as np
 from trainer.data._checks import check
 from trainer.data.decoding import Advance
 from trainer.data.rows import has_rows
-from trainer.data.text.files import find_files, read_documents
+from trainer.data.text.files import find_files, read_documents, training_files
 from trainer.data.text.token_cache import TOKENS_FILE, Prepared, keep_for, prepared
-from trainer.data.text.tokenizers import Bytes, Characters, Tokenizer, named_tokenizer
-from trainer.data.text.windows import check_window_keys, hold_out, window_splits
+from trainer.data.text.tokenizers import Bytes, Characters, Tokenizer, named_tokenizer, stored_tokenizer, tokenizer_name
+from trainer.data.text.windows import check_window_keys, hold_out, whole_windows, window_splits
 from trainer.errors import UsageError
 from trainer.loading.datasets import Splits
 
 _log = logging.getLogger(__name__)
+_BLOCK_SIZE = 64
 
 
 def text(
     path: str | Path | None = None,
     tokenizer: str = "bytes",
-    block_size: int = 64,
+    block_size: int | None = None,
     val_fraction: float = 0.1,
     text_field: str = "text",
+    val_path: str | Path | None = None,
+    test_path: str | Path | None = None,
+    all_files: bool = False,
+    held_out: Sequence[str] = (),
+    like: Mapping[str, Any] | None = None,
 ) -> Splits:
     """A file, folder or glob of plain text, JSON Lines, CSV, TSV or Parquet."""
     if path is None or path == "" or isinstance(path, list | dict):
         raise UsageError(f"data=text needs data.path=FILE, FOLDER or 'GLOB', but data.path is {path!r}.")
+    block_size = (like or {}).get("block_size", _BLOCK_SIZE) if block_size is None else block_size
     check_window_keys(block_size, val_fraction)
     check.require("tokenizer", tokenizer, bool(tokenizer), "bytes, chars or a Hugging Face name")
-    source, field = Path(str(path)).expanduser().absolute(), str(text_field)
-    files = find_files(source)
+    source, field, name = _absolute(path), str(text_field), tokenizer_name(tokenizer, like)
+    files = training_files(source, val_path, [test_path, *held_out], all_files) if like is None else find_files(source)
     if field != "text" and not any(map(has_rows, files)):
         raise UsageError(
             f"data.text_field={field} has no effect: {path} has no file named *.jsonl, *.csv, *.tsv or *.parquet. "
             "Rename the files if they are such, or drop the key."
         )
-    fixed = None if tokenizer == "chars" else named_tokenizer(str(tokenizer))
+    known = (
+        stored_tokenizer(like) if like and "tokenizer" in like else None if name == "chars" else named_tokenizer(name)
+    )
+    tokens = _tokenised(source, files, field, known, "data.path")
+    encoder = known or Characters(tokens.facts["alphabet"])
+    label = f"{source.name} ({len(files):,} files, {name})" if files[1:] else f"{files[0].name} ({name})"
+    if like is not None:
+        return whole_corpus(label, tokens, encoder, block_size)
+
+    def other(path: str | Path, key: str) -> Prepared:
+        return _tokenised(_absolute(path), find_files(_absolute(path), key), field, encoder, key)
+
+    val = other(val_path, "data.val_path") if val_path else None
+    splits = corpus_splits(label, tokens, val, encoder, block_size, val_fraction)
+    if test_path:
+        splits.test = whole_corpus(str(test_path), other(test_path, "data.test_path"), encoder, block_size).test
+    return splits
+
+
+def _absolute(path: Any) -> Path:
+    return Path(str(path)).expanduser().absolute()
+
+
+def _tokenised(source: Path, files: list[Path], field: str, known: Tokenizer | None, key: str) -> Prepared:
+    """Without a `known` tokenizer, the files' own characters are the alphabet."""
 
     def prepare(folder: Path, advance: Advance) -> dict[str, Any]:
         empty = dict.fromkeys(map(str, files))
@@ -60,24 +91,22 @@ def text(
                 for document in read_documents(file, field, advance):
                     yield watched(document, str(file))
 
-        encoder = fixed or Characters.of(documents())
+        encoder = known or Characters.of(documents())
         facts = write_tokens(folder, encoder.encode(documents()), encoder)
         if len(empty) == len(files):
             others = f", and so are the other {len(files) - 1} files" if files[1:] else ""
-            raise UsageError(f"{files[0]} is empty{others}. Set data.path to a file with text in it.")
+            raise UsageError(f"{files[0]} is empty{others}. Set {key} to a file with text in it.")
         alphabet = encoder.alphabet if isinstance(encoder, Characters) else None
         return facts | {"alphabet": alphabet, "empty": list(empty)}
 
-    settings = ["text", str(source), fixed.cache_key if fixed else "chars", field]
-    folder, facts = prepared(settings, files, prepare, passes=1 if fixed else 2)
-    if empty := facts["empty"]:
-        _log.warning("Empty files in data.path (%d): %s", len(empty), ", ".join(empty[:5]))
-    name = f"{source.name} ({len(files):,} files, " if files[1:] else f"{files[0].name} ("
-    encoder = fixed or Characters(facts["alphabet"])
-    return corpus_splits(f"{name}{tokenizer})", Prepared(folder, facts), None, encoder, block_size, val_fraction)
+    settings = ["text", str(source), known.cache_key if known else "chars", field]
+    tokens = prepared(settings, files, prepare, passes=1 if known else 2)
+    if empty := tokens.facts["empty"]:
+        _log.warning("Empty files in %s (%d): %s", key, len(empty), ", ".join(empty[:5]))
+    return tokens
 
 
-def python_source(block_size: int = 64, val_fraction: float = 0.1) -> Splits:
+def python_source(block_size: int = _BLOCK_SIZE, val_fraction: float = 0.1, test_path: str | None = None) -> Splits:
     """The top-level modules of the running interpreter's standard library, as bytes."""
     check_window_keys(block_size, val_fraction)
     library = Path(sysconfig.get_path("stdlib"))
@@ -96,7 +125,9 @@ def python_source(block_size: int = 64, val_fraction: float = 0.1) -> Splits:
 
     folder, facts = prepared(["python_source", str(library)], files, prepare)
     name = f"Python {sys.version_info.major}.{sys.version_info.minor} library (bytes)"
-    return corpus_splits(name, Prepared(folder, facts), None, Bytes(), block_size, val_fraction)
+    splits = corpus_splits(name, Prepared(folder, facts), None, Bytes(), block_size, val_fraction)
+    splits.test = text(test_path, like=splits.inference).test if test_path else None
+    return splits
 
 
 def write_tokens(folder: Path, chunks: Iterable[np.ndarray], tokenizer: Tokenizer) -> dict[str, Any]:
@@ -116,7 +147,7 @@ def corpus_splits(
 ) -> Splits:
     """Without `val`, the last `val_fraction` of the tokens are held out."""
     parts = [train, val] if val else [train]
-    files = [part.file(TOKENS_FILE, part.facts["count"] * np.dtype(part.facts["dtype"]).itemsize) for part in parts]
+    files = list(map(_token_file, parts))
     kept, held = hold_out(range(train.facts["count"]), 0 if val else val_fraction)
     held = range(val.facts["count"]) if val else held
     splits = window_splits(
@@ -132,3 +163,14 @@ def corpus_splits(
     for part in parts:
         keep_for(splits.train, part.folder)
     return splits
+
+
+def whole_corpus(name: str, tokens: Prepared, tokenizer: Tokenizer, block_size: int) -> Splits:
+    """All the tokens as a test set."""
+    test = whole_windows(name, _token_file(tokens), tokens.facts["dtype"], range(tokens.facts["count"]), block_size)
+    keep_for(test, tokens.folder)
+    return Splits(None, test=test, inference={"vocab_size": tokenizer.vocab_size, **tokenizer.stored})
+
+
+def _token_file(tokens: Prepared) -> Path:
+    return tokens.file(TOKENS_FILE, tokens.facts["count"] * np.dtype(tokens.facts["dtype"]).itemsize)

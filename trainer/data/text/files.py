@@ -2,9 +2,13 @@
 
 import functools
 import glob
+import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+from trainer.data._checks import check
 from trainer.data.decoding import Advance, read_pieces
 from trainer.data.folders import entries, walk
 from trainer.data.rows import has_rows, read_rows
@@ -13,6 +17,8 @@ from trainer.errors import UsageError, suggest
 Documents = Iterable[Iterable[str]]  # each one is a series of pieces of text
 
 SEPARATOR = "\n\n"  # between documents
+_HELD_OUT_WORDS = dict.fromkeys(("val", "valid", "validation", "dev", "eval", "heldout", "holdout"), "val")
+_HELD_OUT_WORDS |= dict.fromkeys(("test", "testing"), "test")
 
 
 def find_files(path: Path, key: str = "data.path") -> list[Path]:
@@ -30,6 +36,39 @@ def find_files(path: Path, key: str = "data.path") -> list[Path]:
     if not files:
         raise UsageError(f"{key}={path} has no files. Give a file, a folder of them or a glob.")
     return sorted(files)
+
+
+def training_files(path: Path, val_path: Any, held_out: Iterable[Any], all_files: bool) -> list[Path]:
+    """The files of `data.path`, less those of `val_path` and the `held_out` paths. It asks about any named as held out.
+
+    Whoever gives the very same path twice wants to validate on the training data, as in a check that a model can learn.
+    """
+    is_same = val_path and Path(str(val_path)).expanduser().absolute() == path
+    held_out = held_out if is_same else [val_path, *held_out]
+    check.flag("all_files", all_files)
+    others = [Path(str(other)).expanduser().absolute() for other in held_out if other]
+    # A path that names no files is its own set's to report, and may be a name on the Hub.
+    others = [other for other in others if other.exists() or glob.has_magic(str(other))]
+    taken = {file.resolve() for other in others for file in find_files(other, "the held-out path")}
+    if not (files := [file for file in find_files(path) if file.resolve() not in taken]):
+        raise UsageError(
+            f"Every file of data.path={path} is also in a validation or test set. Give those sets files of their own."
+        )
+    root = Path(os.path.commonpath(files))
+    splits = {file: split_of(file.relative_to(root)) for file in files}
+    if len(set(splits.values())) > 1 and not all_files:
+        named = [str(file.relative_to(root)) for file, split in splits.items() if split]
+        raise UsageError(
+            f"data.path={path} has files that are named as held out, and would be trained on: {', '.join(named[:4])}"
+            f"{', …' if named[4:] else ''}. Name the training files alone, or give the others as data.val_path and "
+            "data.test_path. If all are for training, set data.all_files=true."
+        )
+    return files
+
+
+def split_of(name: Path) -> str | None:
+    """`val` or `test`, if a word in a file's or its folder's name says so."""
+    return next(filter(None, map(_HELD_OUT_WORDS.get, re.findall("[a-z]+", str(name).lower()))), None)
 
 
 def _matches(root: Path, pattern: Path, key: str) -> Iterator[Path]:

@@ -18,7 +18,7 @@ from trainer.data.decoding import Advance
 from trainer.errors import UsageError
 
 TOKENS_FILE = "tokens.bin"
-_FORMAT = 2  # raise it when the same input would give other tokens
+_FORMAT = 3  # raise it when the same input would give other tokens
 
 
 class Prepared(NamedTuple):

@@ -71,9 +71,15 @@ class Characters:
         return cls("".join(map(chr, np.flatnonzero(seen))))
 
     def encode(self, documents: Documents) -> Iterator[np.ndarray]:
-        ids = np.zeros(sys.maxunicode + 1, np.uint32)
+        ids = np.full(sys.maxunicode + 1, -1, np.int32)
         ids[_code_points(self.alphabet)] = np.arange(self.vocab_size)
-        return (ids.take(_code_points(text)) for text in _joined(documents))
+        for text in _joined(documents):
+            if (tokens := ids.take(_code_points(text))).min(initial=0) < 0:
+                raise UsageError(
+                    f"The held-out text has {text[tokens.argmin()]!r}, which the training text does not have. "
+                    "Remove it, or train with data.tokenizer=bytes."
+                )
+            yield tokens
 
     def encode_prompt(self, text: str) -> list[int]:
         if unknown := [character for character in text if character not in self.alphabet]:
@@ -93,6 +99,18 @@ def stored_tokenizer(inference: Mapping[str, Any]) -> Tokenizer:
     """The tokenizer that a checkpoint was trained with."""
     name = inference["tokenizer"]
     return Characters(inference["alphabet"]) if name == "chars" else named_tokenizer(name)
+
+
+def tokenizer_name(stated: str | None, like: Mapping[str, Any] | None) -> str:
+    """The tokenizer of a data option. As a further set it takes the run's, which `like` names."""
+    if not like or (name := like.get("tokenizer")) is None:
+        return str(stated or "bytes")
+    is_default = stated in (None, "bytes", name)  # the option's file says `bytes` where nobody has chosen
+    if not is_default and (
+        stated == "chars" or named_tokenizer(str(stated)).identity != stored_tokenizer(like).identity
+    ):
+        raise UsageError(f"A further set has tokenizer={stated}, and the run has {name}. Leave it out.")
+    return str(name)
 
 
 def _code_points(text: str) -> np.ndarray:

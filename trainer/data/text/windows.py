@@ -73,6 +73,13 @@ def hold_out(span: range, val_fraction: float) -> tuple[range, range | None]:
     return span[:cut], span[cut:]
 
 
+def whole_windows(source: str, path: Path, dtype: str, span: range, block_size: int) -> Windows:
+    """A set to evaluate on, in which every token after the first is predicted."""
+    if len(span) < 2:
+        raise UsageError(f"{source} has fewer than 2 tokens, and so nothing to predict. Give more text.")
+    return Windows(path, dtype, span, block_size, pad=True)
+
+
 def window_splits(
     train: tuple[Path, range],
     val: tuple[Path, range] | None,

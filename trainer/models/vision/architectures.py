@@ -9,7 +9,7 @@ from torchvision import models
 from torchvision.models.vision_transformer import interpolate_embeddings
 
 from trainer.errors import UsageError
-from trainer.models._checks import check, check_image_model
+from trainer.models._checks import MAX_DEPTH, check, check_image_model
 from trainer.models._pretrained import may_be_pretrained
 from trainer.models.vision.weights import imagenet_weights, load_fitted
 from trainer.parallel.workarounds import image_memory_format
@@ -85,6 +85,7 @@ def vit(
     variant = _variant(variant, "b_16", image_size, pretrained)
     usual_patch, shape = _VITS[check.choice("variant", variant, _VITS)]
     shape = _reshaped(shape, pretrained, width=width, depth=depth, heads=heads)
+    check.whole("depth", shape["depth"], high=MAX_DEPTH)
     if patch_size is None:
         patch_size = usual_patch if image_size > _SMALL_IMAGE else _small_patch(image_size)
     check.counts(patch_size=patch_size, **shape)
@@ -190,8 +191,8 @@ def _check_stages(width: int, depths: Sequence[int], heads: Sequence[int]) -> No
     check.count_list("heads", heads)
     if len(depths) != len(heads):
         raise UsageError(f"model.depths={depths} and model.heads={heads} must each have one entry a stage.")
-    if sum(depths) < 2:
-        raise UsageError(f"model.depths={depths} must add up to two blocks or more.")
+    if not 2 <= sum(depths) <= MAX_DEPTH:
+        raise UsageError(f"model.depths={depths} must add up to two blocks or more, and {MAX_DEPTH} at most.")
     if any(width * 2**stage % count for stage, count in enumerate(heads)):
         raise UsageError(
             f"model.heads={heads} must divide each stage's width, which starts at model.width={width} and doubles."

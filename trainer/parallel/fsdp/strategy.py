@@ -187,6 +187,8 @@ class FSDP(Strategy):
         """Runs after each call of a unit, while its parameters are still whole."""
         if self._in_forward and self._phase not in self._updated_phases:  # a layer may initialise itself from its input
             self._write_back(unit)
+        if self._in_forward:
+            self._copy_requires_grad(unit)
         if not torch.is_grad_enabled():
             return output
         self._gathered |= {p: getattr(*slot) for p, slot in self._slots[unit].items()}
@@ -215,6 +217,12 @@ class FSDP(Strategy):
         for p, slot in self._slots[unit].items():
             if not is_sharded(whole := getattr(*slot)):
                 local(p).copy_(whole[own_rows(p)])
+
+    def _copy_requires_grad(self, unit: nn.Module) -> None:
+        """FSDP would undo in silence what user code has set on a whole parameter. On the shard, the engine sees it."""
+        for p, slot in self._slots[unit].items():
+            if (flag := getattr(*slot).requires_grad) != p.requires_grad:
+                p.requires_grad = flag
 
     def can_backward(self, loss: Tensor) -> bool:
         return loss.requires_grad  # the other ranks' backward passes need this one's collectives
@@ -306,6 +314,7 @@ class FSDP(Strategy):
         finally:
             self._lockstep.serve_the_others()
             self._write_back(self._root)  # a hook may have changed weights
+            self._copy_requires_grad(self._root)
             self._root.reshard()
             self._lockstep.in_inference = False
 
