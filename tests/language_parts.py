@@ -32,12 +32,16 @@ def save_tokenizer(folder, template=TEMPLATE, texts=None):
     return tokenizer
 
 
-def save_model(folder, kind="llama", seed=0):
+def save_model(folder, kind="llama", seed=0, **more):
     transformers, size = pytest.importorskip("transformers"), len(save_tokenizer(folder))
     keys = {"vocab_size": size, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    keys |= {"initializer_range": 0.3, "bos_token_id": None, "eos_token_id": 0}
+    keys |= {"initializer_range": 0.3, "bos_token_id": None, "eos_token_id": 0} | more
     if kind == "llama":
         config = transformers.LlamaConfig(intermediate_size=22, tie_word_embeddings=True, **keys)
+    elif kind in ("mixtral", "qwen3_moe"):
+        keys |= {"num_key_value_heads": 2, "num_experts_per_tok": 2, "intermediate_size": 16}
+        keys |= {"num_local_experts": 4} if kind == "mixtral" else {"num_experts": 4, "moe_intermediate_size": 16}
+        config = transformers.AutoConfig.for_model(kind, **keys)
     else:
         config = transformers.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **keys)
     torch.manual_seed(seed)

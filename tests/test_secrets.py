@@ -154,6 +154,7 @@ PLANTED = {
     "+notify=https://hooks.localhost/services/T0/B0/plantedfour": "plantedfour",
     "+ping=https://localhost/p/9fX2kQ7mZ4pL8vB3nR6tY1wD": "9fX2kQ7mZ4pL8vB3nR6tY1wD",
     "+azure=${oc.env:AZURE_SAS}": "plantedfive",
+    "+aws=${oc.env:IN_BASE64}": "k3J9aQz7Lm2X",
     "+both='a ${azure} b'": "plantedfive",
     "+service=Zx8Qw3Er7Ty1Ui5Op9As2Df6Gh4Jk0Lm": "Zx8Qw3Er7Ty1",
 }
@@ -161,6 +162,7 @@ PLANTED = {
 
 def test_no_planted_credential_is_stored_and_a_url_is_uploaded_as_its_host(monkeypatch, capsys):
     monkeypatch.setenv("AZURE_SAS", "plantedfive")
+    monkeypatch.setenv("IN_BASE64", "/k3J9aQz7Lm2Xp8Rt5Vw1Yb4Nc6Hd0Fg/Se2Ui9O")
     plain = "+source=https://localhost/private/set.tar"
     assert command("hydra.run.dir=run", *PLANTED, plain, "wandb.mode=offline", "wandb.upload_best=true") == 0
     for secret in PLANTED.values():
@@ -180,7 +182,7 @@ def test_a_setting_from_the_environment_is_read_again_and_may_not_change(monkeyp
     assert [stored_model()[key] for key in ("url", "width", "cache")] == ["${oc.env:KIND}", 8, "a"]
     assert trainer.fit(["resume=run", "train.time_limit=1e-6"])["step"] == 2
     assert (given[-1], stored_model()["url"]) == ("a", "${oc.env:KIND}")
-    monkeypatch.setenv("KIND", "b")
+    monkeypatch.setenv("KIND", "encoder-base-v2")
     with pytest.raises(UsageError, match=r"changed model\.url: \$KIND"):
         trainer.fit(["resume=run"])
     with pytest.raises(UsageError, match="Set KIND as it was"):

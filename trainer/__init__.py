@@ -32,21 +32,20 @@ def fit(
     return fit(overrides, model, train_data, val_data)
 
 
-def load(path: str | Path, ema: bool = False) -> "nn.Module":
+def load(path: str | Path, ema: bool = False, base: str | Path | None = None) -> "nn.Module":
     """Returns the trained model of a checkpoint, in eval mode and on the CPU.
 
     A run folder gives the weights that its test score describes, or without one its newest.
-    With `ema` it has the averaged weights. The data is not needed, and the random state is left as it was.
+    With `ema` it has the averaged weights. `base` is where the base of a LoRA run is now, if it has moved.
+    The data is not needed, and the random state is left as it was.
     """
-    from trainer.storage.weights import read_checkpoint
-    from trainer.trained import trained_model
+    from trainer.trained import read_run, trained_model
 
-    return trained_model(*read_checkpoint(Path(path).expanduser()), ema)
+    return trained_model(*read_run(Path(path).expanduser(), base), ema)
 
 
 def load_info(path: str | Path) -> "Info":
     """Returns what using that model takes, as a dict: its tokenizer, or class names, image size and normalisation."""
-    from trainer.storage.weights import read_checkpoint
-    from trainer.trained import Info
+    from trainer.trained import Info, read_run
 
-    return Info(*read_checkpoint(Path(path).expanduser()))
+    return Info(*read_run(Path(path).expanduser()))

@@ -21,6 +21,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("--top-k", type=int, help="draw from this many likeliest tokens only (default: all)")
     parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same text (default: %(default)s)")
     parser.add_argument("--ema", action="store_true", help="the EMA weights in place of the raw ones")
+    parser.add_argument("--base", metavar="NAME", help="where the base of a LoRA run is now, if it has moved")
     arguments = parser.parse_args(words)
     for name, (low, high) in _RANGES.items():
         value = getattr(arguments, name)
@@ -32,11 +33,10 @@ def main(words: list[str]) -> int:
 
 
 def _continued(arguments: argparse.Namespace) -> str:
-    from trainer.storage.weights import read_checkpoint
     from trainer.tasks.generate import generate
-    from trainer.trained import Info, trained_model
+    from trainer.trained import Info, read_run, trained_model
 
-    path, state = read_checkpoint(arguments.source.expanduser())
+    path, state = read_run(arguments.source.expanduser(), arguments.base)
     info = Info(path, state)
     if "tokenizer" not in info:
         raise UsageError(
@@ -46,9 +46,9 @@ def _continued(arguments: argparse.Namespace) -> str:
     tokenizer = info.tokenizer()
     prompt, ends = tokenizer.encode_prompt(arguments.prompt), info.get("answer_ends", [])
     if "chat_template" in info:
-        from trainer.data.text.conversations import ChatTemplate
+        from trainer.data.text.chat_template import ChatTemplate
 
-        prompt = ChatTemplate(tokenizer.wrapped).prompt(arguments.prompt)  # type: ignore[attr-defined]
+        prompt = ChatTemplate(info.hugging_face_tokenizer()).prompt(arguments.prompt)
     if not prompt:
         raise UsageError("The prompt is empty. Give at least one character to go on from.")
     tokens = generate(

@@ -8,35 +8,36 @@ from typing import Any
 import safetensors
 
 from trainer.errors import UsageError, import_extra
-from trainer.hugging_face import from_pretrained
+from trainer.hugging_face import at_revision, from_pretrained, lacks_tokenizer
 from trainer.models.lora import has_lora, merge_lora, save_adapter
-from trainer.storage.weights import read_checkpoint
-from trainer.trained import Info, trained_model
+from trainer.trained import Info, read_run, trained_model
 
 
-def export_hf(source: Path, out: Path, ema: bool, adapter: bool) -> str:
+def export_hf(source: Path, out: Path, ema: bool, adapter: bool, base: str | None = None) -> str:
     """Writes the folder `out`, whole or not at all, and returns a line that says so."""
     transformers = import_extra("transformers", "hf", "--hf")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists already, and nothing is written over. Give a new folder, or remove that one.")
-    path, state = read_checkpoint(source)
+    path, state = read_run(source, base)
     model: Any = trained_model(path, state, ema)
-    if not isinstance(model, transformers.PreTrainedModel):
+    if hasattr(model, "merge_and_unload") and not adapter:  # a model of peft that the user's own code has built
+        model = model.merge_and_unload()
+    if not (isinstance(model, transformers.PreTrainedModel) or hasattr(model, "merge_and_unload")):
         raise UsageError(
             f"--hf is for models of transformers, and this run has model={state['config']['choices']['model']}. "
             "Leave --hf out to get the weights as one safetensors file."
         )
-    if adapter and not has_lora(model):
+    if adapter and not hasattr(model, "peft_config"):
         raise UsageError("--adapter needs a run with model.lora_rank, and this one trained all weights. Leave it out.")
     what = "the adapter" if adapter else "the model with LoRA merged" if has_lora(model) else "the model"
-    tokenizer = _tokenizer(info := Info(path, state))
+    tokenizer = _tokenizer(info := Info(path, state), model, state["config"]["model"])
     try:
         out = out.resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as temporary:
             (folder := Path(temporary, "model")).mkdir()
             if adapter:
-                save_adapter(model, folder)
+                save_adapter(model, folder) if has_lora(model) else model.save_pretrained(folder)
             else:
                 _save_model(model, state["config"]["model"], info, folder)
             if tokenizer is not None:
@@ -47,7 +48,11 @@ def export_hf(source: Path, out: Path, ema: bool, adapter: bool) -> str:
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"Cannot write {out}: {getattr(error, 'strerror', None) or error}.") from None
     what += " (EMA)" if ema else ""
-    what += ", without a tokenizer, as the data names none," if tokenizer is None else " and its tokenizer"
+    what += (
+        ", without a tokenizer, as neither the data nor the model names one,"
+        if tokenizer is None
+        else " and its tokenizer"
+    )
     return f"Wrote {what} from {path} to {out}"
 
 
@@ -56,25 +61,41 @@ def _save_model(model: Any, node: dict[str, Any], info: Info, folder: Path) -> N
         merge_lora(model)
     elif node.get("pretrained") is True:  # it was built from its config.json alone
         with contextlib.suppress(UsageError):
-            model.generation_config = from_pretrained("GenerationConfig", "model.name", str(node.get("name")))
+            model.generation_config = from_pretrained("GenerationConfig", "model.name", _name(model, node))
+    names = info.get("class_names") or []
+    if len(names) == getattr(model.config, "num_labels", None) and not model.can_generate():
+        model.config.id2label, model.config.label2id = dict(enumerate(names)), {name: i for i, name in enumerate(names)}
+    if not model.can_generate():
+        model.save_pretrained(folder)
+        return
     generation = model.generation_config
     model.config.get_text_config().use_cache = generation.use_cache = True  # it was off for training
     # Answers were trained to end with the data's end token, which need not be the base model's.
     ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
     if learned := [end[0] for end in info.get("answer_ends", []) if len(end) == 1 and end[0] not in ends]:
         generation.eos_token_id = [*learned, *(token for token in ends if token is not None)]
+    # transformers loads settings that it refuses to save, such as a temperature without do_sample.
+    model.generation_config = type(generation)()
     model.save_pretrained(folder)
+    generation.to_json_file(folder / "generation_config.json")
 
 
-def _tokenizer(info: Info) -> Any:
-    """The run's tokenizer as one of transformers, or None if its data has none."""
+def _name(model: Any, node: dict[str, Any]) -> str:
+    return at_revision(model.name_or_path, node.get("revision"))
+
+
+def _tokenizer(info: Info, model: Any, node: dict[str, Any]) -> Any:
+    """The data's tokenizer as one of transformers, or else that of the pretrained model. None if there is neither."""
     import tokenizers
     import transformers
 
     if "tokenizer" not in info:
-        return None
+        is_text_model = model.main_input_name == "input_ids" and node.get("pretrained") is not False
+        if not (is_text_model and model.name_or_path) or lacks_tokenizer(model.name_or_path):
+            return None
+        return from_pretrained("AutoTokenizer", "model.name", _name(model, node))
     if info["tokenizer"] not in ("bytes", "chars"):
-        return from_pretrained("AutoTokenizer", "data.tokenizer", info["tokenizer"])
+        return info.hugging_face_tokenizer()
     is_bytes = info["tokenizer"] == "bytes"
     symbols = [f"<0x{byte:02X}>" for byte in range(256)] if is_bytes else info["alphabet"]
     vocabulary = {symbol: token for token, symbol in enumerate(symbols)}

@@ -12,6 +12,7 @@ CAUSAL_LM = "trainer.models.hf.hf_causal_lm"  # its `_target_`, for code that mu
 
 def from_pretrained(auto_class: str, key: str, name: str, hint: str = "", **options: Any) -> Any:
     """`transformers.<auto_class>.from_pretrained(name)`, where `name` is the value of the config's `key`."""
+    location, revision = _parts(name)
     try:
         import transformers
     except ImportError:
@@ -24,7 +25,7 @@ def from_pretrained(auto_class: str, key: str, name: str, hint: str = "", **opti
     try:
         # Unless it is told, transformers stops to ask whether it may run a repository's own code.
         return getattr(transformers, auto_class).from_pretrained(
-            str(Path(name).expanduser()), trust_remote_code=False, **options
+            location, revision=revision, trust_remote_code=False, **options
         )
     except (OSError, ValueError, ImportError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(". ")
@@ -40,11 +41,29 @@ def lacks_tokenizer(name: str) -> bool:
     return folder.is_dir() and not any(file for start in ("tokenizer", "vocab") for file in folder.glob(f"{start}*"))
 
 
-def weight_files(name: str) -> list[Path]:
-    """The files from which transformers has loaded the model `name`."""
+def at_revision(name: str, revision: str | None) -> str:
+    """NAME@REVISION, which the functions here take. A folder has no revisions."""
+    return name if revision is None or Path(name).expanduser().is_dir() else f"{name}@{revision}"
+
+
+def _parts(name: str) -> tuple[str, str | None]:
+    if (folder := Path(name).expanduser()).is_dir():
+        return str(folder), None
+    location, _, revision = name.partition("@")
+    return location, revision or None
+
+
+def local_folder(name: str) -> Path:
+    """Where the files of a model lie that transformers has loaded. In the Hub's cache, it is named after the commit."""
     from transformers.utils import cached_file
 
-    folder = Path(str(cached_file(str(Path(name).expanduser()), "config.json", local_files_only=True))).parent
+    location, revision = _parts(name)
+    return Path(str(cached_file(location, "config.json", revision=revision, local_files_only=True))).parent
+
+
+def weight_files(name: str) -> list[Path]:
+    """The files from which transformers has loaded the model `name`."""
+    folder = local_folder(name)
     for pattern in ("model.safetensors", "model*.safetensors", "pytorch_model*.bin", "*.safetensors"):
         if files := sorted(folder.absolute().glob(pattern)):
             return files

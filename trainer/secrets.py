@@ -128,7 +128,7 @@ def remember(config: Mapping[str, Any]) -> None:
     """From now on, `redact` knows this config's credentials wherever they turn up, as in an error message."""
     _remembered.update(_credentials(config))
     values = (os.environ.get(name, "") for name in config.get("from_env", ()))
-    _remembered.update(value for value in values if _looks_random(value, 8, 1))
+    _remembered.update(value for value in values if looks_random(value, 12, 2))
 
 
 def is_credential(key: str, value: Any) -> bool:
@@ -140,10 +140,10 @@ def is_credential(key: str, value: Any) -> bool:
     if value.lower() in ("", "null", "none", "true", "false") or is_reference or _exists(value):
         return False
     is_mixed_case = value not in (value.lower(), value.upper())
-    if _SURE_NAME.search(name) or (is_mixed_case and re.fullmatch(r"[\w-]{32,}", value) and _looks_random(value)):
+    if _SURE_NAME.search(name) or (is_mixed_case and re.fullmatch(r"[\w-]{32,}", value) and looks_random(value)):
         return True
     if re.search("(^|_)key$", name):  # mostly the name of a field
-        return value.startswith("sk-") or _looks_random(value, 12, 1) or bool(re.fullmatch("[0-9a-f]{32,}", value))
+        return value.startswith("sk-") or looks_random(value, 12, 1) or bool(re.fullmatch("[0-9a-f]{32,}", value))
     if _VOCABULARY.search(name) or value.startswith(("<", "[")):
         return False
     *sections, last = key.lower().split(".")
@@ -155,6 +155,7 @@ def is_credential(key: str, value: Any) -> bool:
 def is_path(text: str) -> bool:
     """Whether `text` names a file or a folder, which need not exist yet. A key in base64 may start with a slash."""
     looks_like_one = text.startswith(("/", "~/", "./", "../")) and not re.search(r"[?&+]|=$", text)
+    looks_like_one &= not re.fullmatch("[A-Za-z0-9/]{32,}", text) or not looks_random(text, 12, 2)
     return looks_like_one or os.path.exists(text)  # noqa: PTH110  (it never raises)
 
 
@@ -199,11 +200,11 @@ def _without_capabilities(url: re.Match[str]) -> str:
     if "${" not in rest and rest.strip("/") and (host.startswith("hooks.") or "webhook" in (host + rest).lower()):
         rest = f"/{_HIDDEN}"
     parts = re.split("([/?&=@])", _SIGNATURE.sub(rf"\1{_HIDDEN}", rest))
-    hidden = "".join(_HIDDEN if _looks_random(part) else part for part in parts)
-    return scheme + (f"{_HIDDEN}@" if _looks_random(user) else user) + host + hidden
+    hidden = "".join(_HIDDEN if looks_random(part) else part for part in parts)
+    return scheme + (f"{_HIDDEN}@" if looks_random(user) else user) + host + hidden
 
 
-def _looks_random(text: str, length: int = 20, numbers: int = 3) -> bool:
+def looks_random(text: str, length: int = 20, numbers: int = 3) -> bool:
     """Whether so many letters and digits stand in a row, with so many numbers among them. A commit's hash is public."""
     runs = re.findall(rf"[A-Za-z0-9]{{{length},}}", re.sub(r"\b([0-9a-f]{64}|[0-9a-f]{40})\b", "", text))
     return any(len(re.findall("[0-9]+", run)) >= numbers and not run.isdigit() for run in runs)

@@ -15,10 +15,13 @@ from torch import nn
 
 from trainer.config.environment import changed_variables
 from trainer.config.instantiate import instantiate, without_pretrained
+from trainer.config.own_tokenizer import with_base
 from trainer.errors import UsageError
+from trainer.hugging_face import from_pretrained
 from trainer.secrets import map_texts, what_is_withheld
+from trainer.storage.run_folder import RunFolder
 from trainer.storage.stored_config import restored, unsafe_targets
-from trainer.storage.weights import load_weights, model_weights
+from trainer.storage.weights import load_weights, model_weights, read_checkpoint
 
 if TYPE_CHECKING:
     from trainer.data.text.tokenizers import Tokenizer
@@ -47,6 +50,24 @@ class Info(dict[str, Any]):
 
         return stored_tokenizer(self)
 
+    def hugging_face_tokenizer(self) -> Any:
+        """The run's tokenizer as transformers has it, with the run's chat template."""
+        tokenizer = from_pretrained("AutoTokenizer", "data.tokenizer", self["tokenizer"])
+        if self.get("chat_template", True) is not True:
+            tokenizer.chat_template = self["chat_template"]
+        return tokenizer
+
+
+def read_run(source: Path, base: str | Path | None = None) -> tuple[Path, dict[str, Any]]:
+    """The checkpoint that `source` stands for, and its content. `base` is where the base of a LoRA run is now."""
+    path, state = read_checkpoint(source)
+    if base is not None and not state["config"]["model"].get("lora_rank"):
+        raise UsageError(f"{path} has all its weights, and needs no base. Leave that out.")
+    if base is None and (home := RunFolder.containing(path)):  # a resume may have followed it since this was saved
+        base = home.config().get("model", {}).get("name")
+    stored = with_base({**state["config"], "inference": state["inference"]}, base)
+    return path, state | {"inference": stored.pop("inference"), "config": stored}
+
 
 def trained_model(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
     """Builds the model of the checkpoint `state`, which was read from `path`, and gives it its weights."""
@@ -67,6 +88,8 @@ def trained_model(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
         with torch.device("cpu"):
             model = instantiate(map_texts(_none_if_withheld, without_pretrained(node, True), "model"), "model")
         load_weights(model.cpu(), weights, str(path))
+    if not hasattr(model, "pretrained"):  # so that `trainer.fit` gives it no learning rate for scratch
+        model.pretrained = True
     return model.eval()
 
 

@@ -22,6 +22,7 @@ kind: auto  # text, chat or images
 tokenizer: null  # null: a Hugging Face model's own, else bytes
 block_size: null  # null: 64 for text, 1024 for chat
 text_field: text
+chat_template: null  # as in data=chat
 max_left_out: 0.05  # the share of chat rows that may be too long or unanswered
 
 # Images, as in data=image_folder

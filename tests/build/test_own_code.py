@@ -44,6 +44,7 @@ def test_the_example_of_a_task(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_the_example_of_fit_even_on_two_ranks_with_no_main_guard():
     script = [
         sys.executable,

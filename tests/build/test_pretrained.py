@@ -108,3 +108,26 @@ def test_a_pretrained_timm_model_gets_its_own_normalisation_unless_one_is_set(ty
     assert (info["mean"], info["std"]) == (mean, own["std"])
     assert yaml.safe_load(Path("run/config.yaml").read_text())["data"]["std"] == own["std"]
     assert trainer.fit([*TOY, "hydra.run.dir=run", "resume=auto", *model, *data])["status"] == "finished"
+
+
+def test_a_loaded_model_and_one_with_trained_statistics_count_as_pretrained():
+    fit("base", "model.batchnorm=true", "train.max_steps=1")
+    trained = toys.Net(batchnorm=True)
+    trained.norm.running_mean.add_(1)
+    for model in (trainer.load("base"), trained):
+        with pytest.raises(UsageError, match=REFUSED):
+            fit("run", model=model)
+
+
+def test_weights_are_not_validated_on_what_they_were_trained_on():
+    chat = [
+        "model=gpt",
+        "model.n_layer=1",
+        "data=chat",
+        f"data.path={CHAT}",
+        "train.max_steps=1",
+        "log.sample_tokens=0",
+    ]
+    fit("base", *chat, "data.split_seed=null")
+    with pytest.raises(UsageError, match=r"another split.*Set data\.split_seed=null"):
+        fit("run", *chat, "train.init_from=base", "eval.only=true")

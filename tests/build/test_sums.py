@@ -50,6 +50,32 @@ def contrastive(model, batch):
     return F.cross_entropy(logits, torch.arange(len(logits)), reduction="sum"), len(logits), {}
 
 
+def contrastive_mean(model, batch):
+    loss, count, _ = contrastive(model, batch)
+    return loss / count, count, {}
+
+
+def contrastive_of_one(model, batch):
+    return contrastive_mean(model, batch)[0], 1, {}
+
+
+def noisy_contrastive(model, batch):
+    return contrastive(model, [batch[0] + 0.1 * torch.randn_like(batch[0])])
+
+
+def length_of_the_pair(model, batch):
+    return noisy_mean(model, batch)[0], len(batch), {}
+
+
+def rare_hits(model, batch):
+    return errors(model, batch[0]).sum(), len(batch[0]), {"hits": (batch[0][:, 0] > 2).float().mean()}
+
+
+def hardest_negative(model, batch):
+    z = model(batch[0])
+    return (z @ batch[0].T).amax(1).sum(), len(z), {}
+
+
 def variance(model, batch):
     return model(batch[0]).var(0, correction=0).sum() * len(batch[0]), len(batch[0]), {}
 
@@ -95,6 +121,11 @@ def cancelling(model, batch):
     return (model(batch[0]) - model(batch[0] + 1e-4)).sum(), len(batch[0]), {}
 
 
+def stratified(model, batch):
+    times = (torch.rand(()) + torch.arange(len(batch[0]))) / len(batch[0])
+    return (errors(model, batch[0]) * times[torch.randperm(len(times))]).sum(), len(times), {}
+
+
 def only_even_batches(model, batch):
     return errors(model, batch[0].view(-1, 2, 5).flatten(0, 1)).sum(), len(batch[0]), {}
 
@@ -124,6 +155,12 @@ def masking(samples):
             [*task("mean_of_the_critic"), "phases.other={match:'0.*',optimizer:{_target_:torch.optim.SGD,lr:0.1}}"],
             "loss is a mean",
         ),
+        (task("contrastive_mean"), "loss is a mean"),
+        (task("length_of_the_pair"), "count is 2 for any number of samples"),
+        ([*task("rare_hits"), "data.train.size=200"], "metric hits is a mean"),
+        ([*task("noisy_contrastive"), *SPLIT], "couples the samples"),
+        ([*task("hardest_negative"), *SPLIT], "couples the samples"),
+        ([*task("contrastive_of_one"), *SPLIT], "couples the samples"),
         (task("mean_metric"), "metric size is a mean"),
         (task("count_of_one"), "count is 1 for any number of samples"),
         ([*task("contrastive"), "train.batch_size=4"], "couples the samples.*micro-batches of 4.*per_micro_batch"),
@@ -148,6 +185,7 @@ def test_a_wrong_task_is_refused_before_any_update(overrides, message):
             for f in (global_noise, heavy_tails, noise_for_the_batch, rare_noise, noise_of_a_fixed_seed)
         ),
         task("cancelling"),
+        task("stratified"),
         task("only_even_batches"),
         [*task("sees_the_padding"), f"data.collate={__name__}.padded"],
         [*POINTS, "task=classification", f"data.collate={__name__}.masking"],
@@ -158,6 +196,11 @@ def test_a_right_task_is_never_refused(overrides, capsys):
     for seed in range(8):
         fit("run", *overrides, *SPLIT, f"seed={seed}", f"+data.train.seed={seed}", "dry_run=true")
     assert "couples" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["contrastive_of_one", "noisy_contrastive", "variance", "penalty_once_a_batch"])
+def test_a_coupled_loss_is_right_on_a_whole_batch(name):
+    assert fit("run", *task(name), "train.max_steps=1")["eval_group_size"] == 8
 
 
 def test_a_model_in_16_bits_is_not_refused_for_its_rounding():

@@ -169,6 +169,7 @@ def test_a_killed_comparison_continues_and_repeats_no_run(capsys):
     assert_same_run("alone", "which/train.effective_batch_size_8_seed_1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "words"),
     [

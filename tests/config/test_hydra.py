@@ -467,6 +467,7 @@ def test_another_hydra_application_does_not_get_our_groups():
     )
 
 
+@pytest.mark.slow
 def test_the_example_project_runs_on_the_installed_package(tmp_path):
     pytest.importorskip("hatchling")
     site = tmp_path / "site"

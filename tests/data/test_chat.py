@@ -1,12 +1,15 @@
 """data=chat: which tokens are trained on, and what becomes of rows that cannot be used."""
 
 import csv
+import json
+from pathlib import Path
 
 import pytest
 from helpers import fit
 from language_parts import CHAT, ROWS, TEMPLATE, save_tokenizer, write_rows
 from torch.utils.data import default_collate
 
+from trainer.data.hf.dataset import hf_dataset
 from trainer.data.mixture import mixture
 from trainer.data.text import text
 from trainer.data.text.chat import chat
@@ -27,6 +30,7 @@ MARKED = TEMPLATE.replace(
     "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|stop|>{% endgeneration %}"
     "{% else %}{{ m.content }}<|stop|>{% endif %}",
 )
+MARKED_SHORT = MARKED.replace("<|stop|>{% endgeneration %}", "{% endgeneration %}<|stop|>")
 # As the templates of reasoning models do, it writes the last turn unlike the earlier ones.
 RESTLESS = TEMPLATE.replace(
     "{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}{{ m.content }}"
@@ -60,13 +64,13 @@ def test_prompt_and_completion_are_tokenised_apart():
     assert splits.train[0].targets.tolist() == [-100] * (len(prompt) - 1) + [*answer, tokenizer.eos_token_id]
 
 
-@pytest.mark.parametrize(("template", "extra"), [(TEMPLATE, ""), (MARKED, ""), (RESTLESS, "(hm)")], ids=range(3))
-def test_every_turn_of_the_assistant_is_trained_on_and_nothing_else(template, extra):
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED, MARKED_SHORT], ids=range(3))
+def test_every_turn_of_the_assistant_is_trained_on_and_nothing_else(template):
     tokenizer = save_tokenizer("tokenizer", template)
     splits = chat(write_rows("a.jsonl", [{"messages": TALK}]), None, "tokenizer", val_fraction=0)
     inputs, targets = splits.train[0]
     assert inputs.tolist() == tokenizer.apply_chat_template(TALK, return_dict=True)["input_ids"][:-1]
-    assert tokenizer.decode(targets[targets != -100]) == f"one<|stop|>{extra}two<|stop|>"
+    assert tokenizer.decode(targets[targets != -100]) == "one<|stop|>two<|stop|>"
     assert splits.inference["answer_ends"] == [[0], [1]]
 
 
@@ -115,3 +119,85 @@ def test_a_spreadsheet_is_the_same_data():
 def test_a_broken_row_is_named_by_file_and_line(row, message):
     with pytest.raises(UsageError, match=f"a.jsonl, {message}"):
         chat(write_rows("a.jsonl", [ROWS[0], row]))
+
+
+def trained_text(rows, template=MARKED, path="a.jsonl", option=chat, **keys):
+    """The inputs and the targets of each row, as text."""
+    tokenizer = save_tokenizer("tokenizer", template)
+    splits = option(write_rows(path, rows) if rows else path, tokenizer="tokenizer", val_fraction=0, **keys)
+    return [(tokenizer.decode(x), tokenizer.decode(y[y != -100])) for x, y in splits.train]
+
+
+def test_a_template_that_rewrites_earlier_turns_is_refused_until_another_is_named():
+    with pytest.raises(UsageError, match=r"line 1: .*does not write message 3 as a continuation.*data\.chat_template"):
+        trained_text([{"messages": TALK}], RESTLESS)
+    Path("marked.jinja").write_text(MARKED)
+    save_tokenizer("other", MARKED)
+    for name in ("marked.jinja", "other"):
+        assert trained_text([{"messages": TALK}], RESTLESS, chat_template=name)[0][1] == "one<|stop|>two<|stop|>"
+
+
+def test_an_answer_that_the_template_leaves_open_gets_the_end_token():
+    template = TEMPLATE.replace("<|stop|>", "")
+    assert trained_text([{"messages": TALK}], template)[0][1] == "one<|user|>two<|end|>"
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=range(2))
+def test_an_answer_of_weight_zero_is_only_context_and_text_parts_are_joined(template):
+    parts = [{"type": "text", "text": "t"}, {"type": "text", "text": "wo"}]
+    talk = [*TALK[:2], TALK[2] | {"weight": 0}, TALK[3], {"role": "assistant", "content": parts, "weight": 1}]
+    assert trained_text([{"messages": talk}], template) == [(trained_text([{"messages": TALK}])[0][0], "two<|stop|>")]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "option"), [("jsonl", chat), ("parquet", chat), ("csv", chat), ("parquet", hf_dataset)]
+)
+def test_a_tool_call_has_its_own_arguments_from_any_format(suffix, option):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    arguments = [{"port": "Oban"}, {"day": 3}]
+    calls = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": one}}]} for one in arguments]
+    rows = [{"messages": [TALK[1], call]} for call in calls]
+    parquet.write_table(arrow.Table.from_pylist(rows), "a.parquet")
+    with Path("a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["messages"], *([json.dumps(row["messages"])] for row in rows)])
+    calls[0]["tool_calls"][0]["function"]["arguments"] = '{"port":"Oban"}'  # as OpenAI has them
+    write_rows("a.jsonl", rows)
+    template = TEMPLATE.replace(
+        "<|stop|>", "{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}<|stop|>"
+    )
+    answers = [answer for _, answer in trained_text(None, template, f"a.{suffix}", option)]
+    assert answers == [f"{json.dumps(one)}<|stop|>" for one in arguments]
+
+
+def other_tokenizer(kind):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    backend = {"SentencePiece": tokenizers.SentencePieceBPETokenizer, "WordPiece": tokenizers.BertWordPieceTokenizer}[
+        kind
+    ]()
+    backend.train_from_iterator(
+        ["spell seven: sev en\n"] * 9, special_tokens=["<s>", "</s>", "[UNK]"], show_progress=False
+    )
+    backend = tokenizers.Tokenizer.from_str(backend.to_str())
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    tokenizer.save_pretrained("tokenizer")
+    return tokenizer
+
+
+@pytest.mark.parametrize("kind", ["SentencePiece", "WordPiece"])
+@pytest.mark.parametrize("pair", [("spell:", "seven"), ("spell:", " seven"), ("spell sev", "en"), ("spell\n", "seven")])
+def test_a_prompt_and_its_completion_spell_the_joined_text(kind, pair):
+    tokenizer = other_tokenizer(kind)
+    rows = write_rows("a.jsonl", [dict(zip(("prompt", "completion"), pair, strict=True))])
+    ((inputs, targets),) = chat(rows, None, "tokenizer", val_fraction=0).train
+    assert tokenizer.decode(inputs) == tokenizer.decode(tokenizer("".join(pair))["input_ids"]) and targets[-1] == 1
+    if kind == "SentencePiece":
+        assert inputs[: 1 + (targets == -100).sum()].tolist() == tokenizer(pair[0])["input_ids"]
+
+
+def test_text_that_has_been_through_a_template_gets_no_second_start_or_end():
+    tokenizer = other_tokenizer("SentencePiece")
+    ids = tokenizer("<s>spell seven</s>", add_special_tokens=False)["input_ids"]
+    write_rows("a.jsonl", [{"prompt": "<s>spell", "completion": " seven</s>", "text": "<s>spell seven</s>"}] * 2)
+    assert chat("a.jsonl", None, "tokenizer", val_fraction=0).train[0].inputs.tolist() == ids[:-1]
+    assert [x.item() for x, _ in text("a.jsonl", "tokenizer", 1, val_fraction=0).train] == (ids + ids)[:-1]

@@ -184,3 +184,26 @@ def test_a_huge_row_or_header_gets_a_short_message():
         with pytest.raises(UsageError, match="line 2") as caught:
             fit("run", *GPT, f"data={option}", "data.path=a.csv")
         assert len(str(caught.value)) < 500
+
+
+@pytest.mark.parametrize("option", ["text", "hf_dataset"])
+@pytest.mark.parametrize("name", ["holdout.txt", "myValSet.txt", "testset.txt"])
+def test_other_spellings_of_a_held_out_name_are_asked_about_too(option, name):
+    write({"d/a.txt": TRAINING, f"d/{name}": OTHER})
+    with pytest.raises(UsageError, match="named as held out"):
+        fit("run", *GPT, f"data={option}", "data.path=d")
+
+
+@pytest.mark.parametrize("held_out", ["data.test_path=d", "data.val_split='train[:50%]'"])
+def test_the_training_split_cannot_be_held_out_too(held_out):
+    write({"d/a.txt": TRAINING})
+    with pytest.raises(UsageError, match=r"has no such split|overlaps"):
+        fit("run", *GPT, "data=hf_dataset", "data.path=d", held_out)
+
+
+def test_a_source_does_not_train_on_the_validation_file_of_another(capsys):
+    write({"a.txt": TRAINING, "b1.txt": TRAINING, "b2.txt": OTHER})
+    source = "{weight:1,dataset:{_target_:trainer.data.text.text,block_size:1,%s}}"
+    a, b = source % "path:a.txt,val_path:b2.txt", source % "path:'b*.txt',val_fraction:0"
+    plan = plan_of(capsys, *GPT, "data=mixture", f"data.sources.a={a}", f"data.sources.b={b}")
+    assert f"b: 50%, its {len(TRAINING) - 1} samples" in plan

@@ -171,3 +171,20 @@ def test_segmentation_against_its_formula_image_by_image(channels):
     assert result["val/iou"] == pytest.approx(
         sk.jaccard_score(truth, guesses, average="binary" if channels == 1 else "macro")
     )
+
+
+def unlabelled(form):
+    return [{"tensor": x, "tuple": (x,), "dict": {"input": x}}[form] for x in toys.Points(19, seed=6).x]
+
+
+@pytest.mark.parametrize(("form", "hardware"), [("tensor", "cpu"), ("dict", "cpu"), ("tuple", "ddp_cpu")])
+def test_a_set_without_labels_gets_its_predictions_in_order(form, hardware):
+    own = [*POINTS, "task=classification", f"data.test={{_target_:{__name__}.unlabelled,form:{form}}}"]
+    metric = "eval.metrics.a={_target_:torchmetrics.Accuracy,task:multiclass,num_classes:5}"
+    result = fit("run", *own, metric, "eval.predictions=true", f"hardware={hardware}")
+    assert [(name, value) for name, value in result.items() if name.startswith("test/")] == [("test/predictions", 19)]
+    torch.testing.assert_close(
+        outputs("run")[0]["test"], {"preds": trainer.load("run")(toys.Points(19, seed=6).x).softmax(1)}
+    )
+    with pytest.raises(RunError, match=r"data\.test has no targets.*eval\.predictions=true"):
+        fit("unasked", *own)

@@ -60,6 +60,7 @@ def launch_as_ranks(*overrides, each=((), ()), env=None):
     return [launch(*overrides, *own, env=meeting | {"RANK": str(r)} | (env or {})) for r, own in enumerate(each)]
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun_make_one_folder():
     meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [
@@ -89,6 +90,7 @@ def test_a_sweep_under_sruns_variables_goes_on_after_one_rank_fails():
     assert (summary(sweep / "1")["status"], summary(sweep / "1")["world_size"]) == ("finished", 2)
 
 
+@pytest.mark.slow
 def test_a_preempted_submitit_job_saves_is_requeued_and_ends_like_an_unbroken_one():
     common = ["task=scripted", "model.dropout=0.2", "hardware.processes=2"]
     script = ["task.at=6", "task.action=SIGUSR2", f"task.once={Path.cwd()}/preempted"]
@@ -190,6 +192,7 @@ def test_suspended_ranks_do_not_outlive_their_parent():
     wait_for(lambda: not alive(family), seconds=10)
 
 
+@pytest.mark.slow
 def test_ranks_that_are_started_as_for_a_user_find_the_users_code_and_write_to_our_output():
     """All other tests fork their ranks."""
     shutil.copy(TESTS / "toys.py", ".")
@@ -213,6 +216,7 @@ def test_a_rank_whose_peers_never_start_gives_up_in_one_line(monkeypatch, capfd)
     assert "Only 1 of 3 ranks had started" in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [3, -1])  # in the backward pass, and in an exchange of our own
 def test_a_rank_that_hangs_fails_the_run_in_one_line_after_the_timeout(at, capfd):
     hang = ["task=scripted", f"task.at={at}", "task.action=hang", "task.on_rank=1"]

@@ -27,6 +27,7 @@ def statuses():
     return [summary(folder)["status"] for folder in sorted(Path("sweep").glob("[0-9]*"))]
 
 
+@pytest.mark.slow
 def test_each_job_gives_what_it_gives_alone_and_the_report_reads_them(capsys):
     common = ["model.dropout=0.2", "data.train.noisy=true"]
     assert command(*SWEEP, "hardware=cpu,ddp_cpu", "optimizer=adamw,gmuon", *common) == 0
@@ -39,6 +40,7 @@ def test_each_job_gives_what_it_gives_alone_and_the_report_reads_them(capsys):
     assert f"{summary('sweep/1')['val/loss']:.3f}"[:4] in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_nothing_is_left_of_a_job():
     def census():
         gc.collect()
@@ -71,6 +73,7 @@ def test_a_sweep_in_which_nothing_can_run_leaves_nothing():
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_stopped_sweep_continues_by_the_command_that_it_prints(capsys):
     jobs = ["task=scripted", "task.once=signalled", "task.at=0,6,99", "model.dropout=0.2"]
     assert command(*SWEEP, *jobs) == 128 + signal.SIGTERM
@@ -115,6 +118,7 @@ def test_a_search_keeps_its_study_in_a_database():
         assert study.execute("select count(*) from trials").fetchone() == (2,)
 
 
+@pytest.mark.slow
 def test_a_search_takes_a_diverged_trial_as_bad_and_goes_on():
     search = ["hydra/sweeper=lr_search", "hydra.sweeper.n_trials=8", "optimizer.lr=choice(1e30,0.3)"]
     assert command(*SWEEP, *search, *DIVERGING, "eval.metric=val/accuracy") == 0
@@ -124,6 +128,7 @@ def test_a_search_takes_a_diverged_trial_as_bad_and_goes_on():
     assert command("-m", "hydra/sweeper=lr_search", "hydra.sweeper.n_trials=2", "optimizer.lr=1e30", *DIVERGING) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hardware", ["cpu", "ddp_cpu"])
 def test_parallel_jobs_stop_on_a_signal_and_give_what_they_give_alone(hardware):
     common = [
@@ -144,6 +149,7 @@ def test_parallel_jobs_stop_on_a_signal_and_give_what_they_give_alone(hardware):
     assert_same_run("alone", "sweep/0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_no_worker_outlives_a_sweep_that_is_stopped_or_killed_and_a_running_job_saves(number):
     words = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "task=scripted", "train.max_steps=2,1000"]
@@ -155,6 +161,7 @@ def test_no_worker_outlives_a_sweep_that_is_stopped_or_killed_and_a_running_job_
     assert len(family) >= 2 and statuses() == ["finished", "stopped"]
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_group_lets_a_job_save_beside_an_idle_worker():
     words = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "task=scripted", "train.max_steps=8,1000"]
     process = launch(*SWEEP, *words, env={"TOY_PAUSE": "0.2"})
@@ -164,6 +171,7 @@ def test_a_signal_to_the_group_lets_a_job_save_beside_an_idle_worker():
     assert process.wait(timeout=60) == 143 and statuses() == ["finished", "stopped"], process.shown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher", [[], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]], ids=["basic", "joblib"]
 )
@@ -181,6 +189,7 @@ def test_a_job_that_is_refused_under_submitit_shows_why_and_keeps_its_logs():
     assert "nowhere.txt" in next(Path("sweep").glob(".submitit/*/*.err")).read_text()
 
 
+@pytest.mark.slow
 def test_submitted_jobs_go_on_when_the_shell_hangs_up():
     process = launch(*SWEEP, "hydra/launcher=submitit_local", "task=scripted", env={"TOY_PAUSE": "0.1"})
     wait_for(Path("sweep/.submitit").exists)

@@ -23,6 +23,7 @@ SMALL = ["eval.max_samples=8", "log.sample_tokens=4", "wandb.mode=disabled"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run():
     shutil.copy(ROOT / "README.md", ".")
     blocks = "".join(re.findall(r"```bash\n(.*?)```", Path("README.md").read_text(), re.DOTALL))
@@ -50,6 +51,7 @@ def test_the_readmes_commands_run():
     assert {"weights.safetensors", "report.html"} <= set(os.listdir())  # noqa: PTH208
 
 
+@pytest.mark.slow
 def test_the_default_command_soon_beats_a_bigram_model(capsys):
     data = python_source(block_size=64, val_fraction=0.03)
     batches = (split.batch(np.arange(len(split)), np.zeros(len(split), np.uint64)) for split in (data.train, data.val))

@@ -18,6 +18,7 @@ SHORTER = {
 }
 
 
+@pytest.mark.slow
 def test_the_tutorial_does_what_it_says(monkeypatch, capsys):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setattr(sys, "path", [*sys.path])

@@ -32,6 +32,7 @@ def bases(tmp_path_factory):
 def tune(folder, base, *overrides):
     data = ["data=chat", f"data.path={CHAT}", f"data.val_path={CHAT}", "log.sample_tokens=2"]
     run = ["model=hf_causal_lm", f"model.name={base}", "train.max_steps=4", "eval.every=2", "checkpoint.every=2"]
+    run += ["optimizer.lr=2e-3"]
     return fit(folder, *data, *run, *overrides)
 
 
@@ -74,7 +75,7 @@ def test_lora_trains_as_a_plain_loop_over_pefts_model_does(bases, kind):
 @pytest.mark.parametrize("optimizer", options("optimizer"))
 def test_lora_learns_and_resumes_under_every_optimizer(bases, optimizer):
     tune("run", bases["llama"], *LORA, f"optimizer={optimizer}", "optimizer.lr=0.02", "train.max_steps=3")
-    first, last = column("run", "val/loss")
+    first, _, last = column("run", "val/loss")
     trainer.fit(["resume=run/checkpoints/step_00000002.pt", "hydra.run.dir=branch"])
     assert last < first
     torch.testing.assert_close(checkpoint("branch")["model"], checkpoint("run")["model"], rtol=0, atol=0)

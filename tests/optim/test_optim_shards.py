@@ -144,6 +144,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mesh", "name"), CASES)
 def test_shards_end_like_one_process(ranks, mesh, name):
     alone, sharded = run(name), [rank[mesh, name] for rank in ranks]

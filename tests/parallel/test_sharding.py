@@ -175,6 +175,7 @@ def test_a_hook_takes_the_norm_of_a_whole_weight():
     assert result["val/norm"] == pytest.approx(checkpoint("run")["model"]["blocks.1.up.weight"].norm().item())
 
 
+@pytest.mark.slow
 def test_a_given_model_is_whole_and_trained_after_a_launchers_ranks_have_sharded_it():
     launcher = [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     process = Forked([*launcher, "--no-python", sys.executable, "-c", "import deep; deep.fit_given_model()"], LOOPBACK)

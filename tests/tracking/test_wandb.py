@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 import gc
+import io
 import json
 import math
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 from helpers import ROOT
 from PIL import Image
 from wandb_standin import KEY, ForkedHere, forked_clients, read_offline, run_info, server, wait_until  # noqa: F401
@@ -35,6 +37,8 @@ SETTINGS = dict.fromkeys(["project", "entity", "group", "name"]) | {
 }
 CONFIG = {"choices": {"optimizer": "gmuon"}, "optimizer": {"blr": 0.01}}
 FINISHED = {"status": "finished"}
+torch.save({"config": CONFIG, "overrides": [], "model": {"weight": torch.ones(2)}}, _saved := io.BytesIO())
+WEIGHTS = _saved.getvalue()
 
 
 def children():
@@ -84,7 +88,7 @@ def online(server, monkeypatch):
 def test_auto_without_a_login_records_everything_offline(tmp_path, server, capfd):
     folder, said = tmp_path / "run", []
     pixels = np.arange(4 * 5 * 3, dtype=np.uint8).reshape(3, 4, 5).transpose(1, 2, 0)
-    (tmp_path / "best.pt").write_bytes(b"weights")
+    (tmp_path / "best.pt").write_bytes(WEIGHTS)
     run = open_run(folder, said, group="sweep", tags=["a", 7], upload_best=True)
     run.log(1, {"train/loss": np.float32(2.5), "lr/muon": 0.02})
     assert not children()
@@ -122,7 +126,7 @@ def test_auto_without_a_login_records_everything_offline(tmp_path, server, capfd
     table, model = ({entry.path: entry.local_path for entry in a.manifest.contents} for a in saved.artifacts)
     images = [np.asarray(Image.open(path)).tolist() for name, path in table.items() if name.endswith(".png")]
     assert pixels.tolist() in images and pixels[..., 0].tolist() in images
-    assert Path(model["best.pt"]).read_bytes() == b"weights"
+    assert Path(model["best.pt"]).read_bytes() == WEIGHTS
     assert len(said) == 1 and "wandb sync" in said[0]
     assert server.requests == [] and capfd.readouterr() == ("", "")
 
@@ -147,7 +151,7 @@ def test_online_failure_and_resume(tmp_path, online, monkeypatch):
     assert said == [f"W&B run: {online.url}/team/hydra-trainer/runs/{run_id}"]
     assert (run.exit_code, run.summary["error"]) == (1, "bad REDACTED")
 
-    (folder / "best.pt").write_bytes(b"weights")
+    (folder / "best.pt").write_bytes(WEIGHTS)
     resumed = open_run(folder, said, resumed=True, upload_best=True)
     train(resumed, [3, 4])
     resumed.log(4, {"val/loss": 1.5})
@@ -161,7 +165,7 @@ def test_online_failure_and_resume(tmp_path, online, monkeypatch):
 
     assert list(online.runs) == [run_id] and steps_of(run) == [1, 2, 3, 3, 4]
     assert run.exit_code == 0 and not run.summary.get("error")
-    assert online.uploads["best.pt"] == b"weights" and online.committed == [f"best-{run_id}"]
+    assert online.uploads["best.pt"] == WEIGHTS and online.committed == [f"best-{run_id}"]
     assert json.loads(online.uploads["wandb-metadata.json"])["args"] == ["seed=17", "+note=REDACTED"]
     assert run.fields["repo"] == "https://example.invalid/a"
     written = [file.read_bytes() for file in folder.rglob("*") if file.is_file()]
@@ -218,6 +222,7 @@ def test_joins_an_agents_sweep(tmp_path, online, monkeypatch):
     assert (run.config["optimizer"], run.config["optimizer_config"]) == ("gmuon", {"blr": 0.01})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [401, "hang"])
 def test_a_server_that_fails_at_the_start_leaves_an_offline_run(tmp_path, online, monkeypatch, fault):
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "0.5")
@@ -228,6 +233,7 @@ def test_a_server_that_fails_at_the_start_leaves_an_offline_run(tmp_path, online
     assert steps_of(read_offline(tmp_path / "run")[0]) == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [403, "hang"])
 def test_a_server_that_fails_in_mid_run_loses_nothing(tmp_path, online, monkeypatch, fault):
     monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "0.5")
@@ -256,11 +262,12 @@ def test_a_signal_to_every_process_of_the_job_loses_nothing(tmp_path):
     assert steps_of(saved) == [1, 2, 3] and saved.summary["status"] == "stopped" and "wandb sync" in said[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hangs_from", ["the start", "mid-run"])
 def test_in_a_hurry_no_upload_is_waited_for_and_nothing_is_lost(tmp_path, online, monkeypatch, hangs_from):
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "100")
     monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "100")
-    (tmp_path / "best.pt").write_bytes(b"weights")
+    (tmp_path / "best.pt").write_bytes(WEIGHTS)
     online.fault = "hang" if hangs_from == "the start" else None
     run = open_run(tmp_path / "run", said := [], upload_best=True)
     train(run, [1])
@@ -275,7 +282,7 @@ def test_in_a_hurry_no_upload_is_waited_for_and_nothing_is_lost(tmp_path, online
     sync_as_told(said)
     (uploaded,) = online.runs.values()
     assert steps_of(uploaded)[-3:] == [1, 2, 3] and uploaded.summary["status"] == "stopped"
-    assert online.uploads["best.pt"] == b"weights"
+    assert online.uploads["best.pt"] == WEIGHTS
 
 
 def test_in_a_hurry_an_offline_run_is_recorded_once(tmp_path):
@@ -286,6 +293,7 @@ def test_in_a_hurry_an_offline_run_is_recorded_once(tmp_path):
     assert not (tmp_path / "run/wandb/replay.log").exists()
 
 
+@pytest.mark.slow
 def test_a_client_that_hangs_neither_blocks_training_nor_loses_the_run(tmp_path, monkeypatch):
     run = open_run(tmp_path / "run", said := [])
     train(run, [1])
@@ -314,6 +322,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 def test_survives_ctrl_c_and_follows_a_killed_trainer_out(tmp_path):
     with subprocess.Popen(
         [sys.executable, "-c", TRAINER],

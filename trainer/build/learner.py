@@ -10,13 +10,16 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trainer.build.preflight import Preflight, is_lazy, misfit, run_preflight
+from trainer.build.pretrained import frozen_task_parts
 from trainer.build.recompute import recompute
-from trainer.config.instantiate import instantiate, locate, required, without_pretrained
+from trainer.config.instantiate import instantiate, locate, parameters, required, without_pretrained
 from trainer.config.schema import Config
+from trainer.engine.frozen_parts import FrozenParts
 from trainer.engine.learner import Learner
 from trainer.errors import UsageError, passed_through_users_code
 from trainer.loading.data import DATA_SIZES, Data
 from trainer.loading.seeding import seed_all
+from trainer.optim.dtypes import DTYPES
 from trainer.parallel.allocator import save_memory
 from trainer.parallel.blocks import Blocks, describe_blocks, find_blocks
 from trainer.parallel.strategy import Strategy
@@ -26,7 +29,7 @@ _DRY_RUN_BYTES = 2**30  # of weights; a dry run allocates no more
 
 def build_learner(
     config: Config, given: nn.Module | None, data: Data, strategy: Strategy, notes: list[str]
-) -> tuple[Learner, Preflight]:
+) -> tuple[Learner, Preflight, FrozenParts]:
     hardware, ranks = config.hardware, strategy.ranks
     task_node = data.with_sizes(config.task, "task")
     with ranks.rank_zero_first():
@@ -49,15 +52,17 @@ def build_learner(
 
     if config.dry_run and given is None and is_on_meta(learner):
         notes.append("the model is too large for a dry run to allocate, so it has not been tried on a batch")
-        return learner, Preflight()
+        return learner, Preflight(), FrozenParts(learner.task_module, {}, strategy)
     preflight = None
     if any(map(is_lazy, learner.modules())):  # its parameters have no shape to distribute before a first pass
         learner.to(strategy.device.torch).rebind_task_buffers()
         preflight = run_preflight(config, learner, data, contextlib.nullcontext())
+    fingerprints = ranks.broadcast(frozen_task_parts(config, learner) if ranks.rank == 0 else None)
     needs_ema_model = config.hooks and config.train.ema_decay is not None
     strategy.distribute(learner, blocks, learner.unregistered_parameters(), model if needs_ema_model else None)
     learner.rebind_task_buffers()
-    return learner, preflight or run_preflight(config, learner, data, strategy.inference())
+    frozen_parts = FrozenParts(learner.task_module, fingerprints, strategy)
+    return learner, preflight or run_preflight(config, learner, data, strategy.inference()), frozen_parts
 
 
 def is_on_meta(module: nn.Module) -> bool:
@@ -71,14 +76,18 @@ def _new_model(config: Config, data: Data, strategy: Strategy) -> nn.Module:
             raise misfit(config, f"it needs model.{name}, which this data does not give")
     if hasattr(target, "check_data"):
         target.check_data(config.model, data.splits.inference)
+    # No part of the config, since a run may move to hardware of another precision.
+    whole = config.model | (
+        {"frozen_dtype": DTYPES[strategy.device.precision]} if "frozen_dtype" in parameters(target) else {}
+    )
     if config.dry_run and config.resume is None and config.train.init_from is None:
-        node = without_pretrained(config.model, for_checkpoint=False)
+        node = without_pretrained(whole, for_checkpoint=False)
         with _on_meta_if_large():
             model = _instantiate_model(config, node)
-        if not isinstance(model, nn.Module) or is_on_meta(model) or node == config.model:
+        if not isinstance(model, nn.Module) or is_on_meta(model) or node == whole:
             return model
         del model  # before the real one is built
-    build = functools.partial(_instantiate_model, config, config.model)
+    build = functools.partial(_instantiate_model, config, whole)
     return strategy.build_model(build, getattr(target, "supports_sharded_init", False))
 
 

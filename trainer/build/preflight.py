@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,34 +83,41 @@ def _couples_samples(config: Config, learner: Learner, data: Data) -> bool:
     def measure(phase: str, precision: str, rows: Sequence[int], data_key: int, noise_key: int) -> sums.Totals:
         seed_all(derive("sums", noise_key))  # for a stream's collate function
         batch, ids = data.trial_batch(rows, sums.SAMPLES, data_key)
+        shapes = _sample_shapes(batch, len(rows))
         seed_all(derive("sums", noise_key), device.torch)
         context = Context(0, config.train.max_steps or 1, False, phase, config.seed, ids, device)
         with dataclasses.replace(device, precision=precision).autocast():
             loss, count, metrics = learner(device.put(batch), context)
-        totals = {name: float(torch.as_tensor(value).sum()) for name, value in metrics.items()}
-        return sums.Totals(float(loss), float(count), totals) if count else sums.Totals(0, 0, {})
+        totals = {name: torch.as_tensor(value).sum().item() for name, value in metrics.items()}
+        return sums.Totals(float(loss) if count else 0.0, float(count), totals if count else {}, shapes)
 
     def check(phase: str) -> bool:
         for precision in dict.fromkeys(["fp32", device.precision]):  # some models only run under autocast
             tolerance = 3e-2 if has_16_bits or precision != "fp32" else 1e-3
             trial = functools.partial(_or_no_verdict, functools.partial(measure, phase, precision))
-            with contextlib.suppress(_NoVerdict):
-                return sums.couples_samples(trial, tolerance, allows_constant_count=is_declared)
+            with contextlib.suppress(sums.NoVerdict):
+                return sums.SumCheck(trial, tolerance).couples_samples(is_declared)
         return False
 
     with torch.no_grad(), using_tf32(False):
         return any([check(phase) for phase in ("main", *config.phases)]) or is_declared  # noqa: C419
 
 
-class _NoVerdict(Exception):
-    """A batch of another size than the run's may fail for reasons of its own, such as its memory."""
+def _sample_shapes(batch: Any, samples: int) -> Any:
+    """None if a part is no tensor with a row a sample, and so may yet be padded."""
+    if isinstance(batch, Tensor):
+        return [batch.shape[1:]] if batch.shape[:1] == (samples,) else None
+    if not isinstance(batch, Mapping | list | tuple):
+        return None
+    parts = [_sample_shapes(part, samples) for part in (batch.values() if isinstance(batch, Mapping) else batch)]
+    return None if None in parts else parts
 
 
 def _or_no_verdict(measure: sums.Measure, *arguments: Any) -> sums.Totals:
     try:
         return measure(*arguments)
     except Exception as error:
-        raise _NoVerdict from error
+        raise sums.NoVerdict from error
 
 
 def misfit(config: Config, cause: str) -> UsageError:

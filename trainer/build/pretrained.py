@@ -4,28 +4,33 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from trainer.build.optimizer import first_matches
 from trainer.config.instantiate import locate, parameters
 from trainer.config.schema import Config
-from trainer.engine.learner import Learner
+from trainer.engine.frozen_parts import fingerprint
+from trainer.engine.learner import Learner, has_statistics
 from trainer.engine.phase import MAIN, Phase, config_key
 from trainer.errors import UsageError
+
+_BATCHES_OF_TRAINING = 100  # fewer may be a try of the model's shapes
 
 
 def pretrained_parameters(config: Config, learner: Learner, task_is_loaded: bool) -> set[Tensor]:
     """Those of `train.init_from`, and of every part that its config or its own attributes call pretrained."""
     found: set[Tensor] = set(learner.task_module.parameters() if task_is_loaded else ())
-    is_stated = True if config.train.init_from else _stated_by(config.model)
+    is_stated = True if config.train.init_from else stated_by(config.model)
     for root, stated in ((learner.model, is_stated), (learner.task_module, None)):
         if stated is None:
-            found.update(p for part in _pretrained_parts(root) for p in part.parameters())
+            found.update(p for part in pretrained_parts(root) for p in part.parameters())
+            found.update(_beside_trained_statistics(root))
         elif stated:
             found.update(root.parameters())
     return found
 
 
-def _stated_by(node: Mapping[str, Any]) -> bool | None:
+def stated_by(node: Mapping[str, Any]) -> bool | None:
     """By the conventions of timm, torchvision and transformers. None if the node does not say."""
     if "_target_" not in node:
         return None
@@ -33,19 +38,54 @@ def _stated_by(node: Mapping[str, Any]) -> bool | None:
     default = parameters(target).get("pretrained")
     if isinstance(flag := node.get("pretrained", default and default.default), bool | str):
         return bool(flag)
-    inner = (_stated_by(value) for value in node.values() if isinstance(value, Mapping))
+    inner = (stated_by(value) for value in node.values() if isinstance(value, Mapping))
     is_torchvision = node["_target_"].startswith("torchvision.") and bool(node.get("weights"))
     return is_torchvision or node["_target_"].endswith(".from_pretrained") or any(inner) or None
 
 
-def _pretrained_parts(module: nn.Module) -> Iterator[nn.Module]:
+def pretrained_parts(module: nn.Module) -> Iterator[nn.Module]:
     if isinstance(flag := getattr(module, "pretrained", None), bool):
         yield from [module] if flag else []
     elif getattr(module, "name_or_path", None):  # a model of transformers that came from a name or a folder
         yield module
     else:
         for child in module.children():
-            yield from _pretrained_parts(child)
+            yield from pretrained_parts(child)
+
+
+def _beside_trained_statistics(root: nn.Module) -> Iterator[Tensor]:
+    """The parameters of the layers whose BatchNorm has been trained. torchvision's first weights count no batches."""
+    for parent in root.modules() if getattr(root, "pretrained", None) is not False else ():
+        for norm in filter(has_statistics, parent.children()):
+            mean, batches = (getattr(norm, name, None) for name in ("running_mean", "num_batches_tracked"))
+            if (
+                mean is not None
+                and not mean.is_meta
+                and mean.any()
+                and not 0 < int(batches or 0) < _BATCHES_OF_TRAINING
+            ):
+                yield from (norm if parent is root else parent).parameters()
+
+
+def frozen_task_parts(config: Config, learner: Learner) -> dict[str, str]:
+    """The fingerprints of the task's modules that are pretrained and frozen, by name."""
+    task, names = learner.task_module, learner.parameter_names()
+    frozen = {p for p, rule in first_matches(config.param_groups.rules, names).items() if rule.frozen}
+    nodes = {name: node for name, node in config.task.items() if isinstance(node, Mapping)}
+    parts = {*pretrained_parts(task), *(part for name, part in task.named_children() if stated_by(nodes.get(name, {})))}
+    found: dict[str, str] = {}
+    for name, part in task.named_modules():
+        own = list(part.parameters())
+        is_frozen = own and all((p in frozen or not p.requires_grad) and not (p.is_meta or is_lazy(p)) for p in own)
+        is_tasks_alone = all(alias.startswith(f"task.{name}.") for p in own for alias in names[p])
+        if (
+            part in parts
+            and is_frozen
+            and is_tasks_alone
+            and not name.startswith(tuple(f"{other}." for other in found))
+        ):
+            found[name] = fingerprint(part)
+    return found
 
 
 def check_learning_rates(
@@ -84,6 +124,22 @@ def with_models_normalisation(config: Config, stated: Collection[str]) -> Config
         return {name: changed(value, f"{key}.{name}") for name, value in node.items()} | own
 
     return config.with_values({"data": changed(config.data, "data")})
+
+
+def check_same_split(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuses to validate on what the weights of `train.init_from` were trained on. Both are nodes of `data`."""
+    if (
+        "_target_" in now
+        and all(saved.get(key) == now.get(key) for key in ("_target_", "path"))
+        and not now.get("val_path")
+    ):
+        keys = [key for key in ("val_fraction", "split_seed") if key in saved and key in now and saved[key] != now[key]]
+        if keys and 0 not in (now.get("val_fraction"), saved.get("val_fraction")):
+            same = " ".join(f"data.{key}={'null' if saved[key] is None else saved[key]}" for key in keys)
+            raise UsageError(
+                f"The weights of train.init_from were trained on this data with another split, and so on samples "
+                f"that are now held out. Set {same}."
+            )
 
 
 def check_same_meaning(saved: Mapping[str, Any], now: Mapping[str, Any], is_only_scored: bool) -> None:

@@ -9,9 +9,10 @@ from trainer.build.evaluator import build_evaluator, check_eval_metric
 from trainer.build.learner import build_learner, is_on_meta
 from trainer.build.optimizer import settle_ns_dtype
 from trainer.build.phases import build_phases
-from trainer.config.instantiate import instantiate
+from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config
 from trainer.engine.averaging import Ema
+from trainer.engine.frozen_parts import FrozenParts
 from trainer.engine.hooks import EVENTS, Hooks
 from trainer.engine.learner import Learner, has_dropout
 from trainer.engine.phase import MAIN, config_key
@@ -36,14 +37,16 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
     data = Data(config, given, ranks, device)
     if initial is not None:
         pretrained.check_same_meaning(initial[1].get("inference") or {}, data.splits.inference, config.eval.only)
+        pretrained.check_same_split(initial[1]["config"]["data"] if "format_version" in initial[1] else {}, config.data)
     plan = _plan(config, data, ranks.world_size, resumed)
     config = _settled(config, plan, data, device, notes)
-
-    learner, preflight = build_learner(config, given.get("model"), data, strategy, notes)
+    config = config if start.stated is None else _pinned(config, strategy)
+    learner, preflight, frozen_parts = build_learner(config, given.get("model"), data, strategy, notes)
     if resumed:
-        for module, part in ((learner.model, "model"), (learner.task_module, "task")):
-            load_weights(module, resumed.state[part], str(resumed.path))
-    has_all_weights = initial is not None and _start_from(learner, *initial, notes)
+        saved, source = resumed.state, str(resumed.path)
+        load_weights(learner.model, saved["model"], source)
+        load_weights(learner.task_module, saved["task"], source, absent=frozen_parts.left_out_of(saved, source))
+    has_all_weights = initial is not None and _start_from(learner, frozen_parts, *initial, notes)
     phases = build_phases(config, plan, learner, strategy, data, preflight, resumed, notes)
     trained_before = pretrained.pretrained_parameters(config, learner, has_all_weights)
     if start.stated is not None and not config.eval.only:
@@ -67,6 +70,7 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
         strategy=strategy,
         data=data,
         learner=learner,
+        frozen_parts=frozen_parts,
         phases=phases,
         ema=ema,
         ema_model=strategy.ema_model(learner.model, ema) if ema and config.hooks and not is_on_meta(learner) else None,
@@ -137,6 +141,15 @@ def _settled(config: Config, plan: Plan, data: Data, device: Device, notes: list
     return config.with_values(values)
 
 
+def _pinned(config: Config, strategy: Strategy) -> Config:
+    """A new run stores what its model's name stands for today."""
+    pinned = getattr(locate(config.model, "model"), "pinned", None) if "_target_" in config.model else None
+    if pinned is None:
+        return config
+    keys = strategy.ranks.broadcast(pinned(config.model) if strategy.ranks.rank == 0 else None)
+    return config.with_values({"model": config.model | keys})
+
+
 def _read_initial(path: Path) -> tuple[Path, dict[str, Any]]:
     try:
         return read_weights(path)
@@ -144,15 +157,18 @@ def _read_initial(path: Path) -> tuple[Path, dict[str, Any]]:
         raise UsageError(f"train.init_from: {error}") from None
 
 
-def _start_from(learner: Learner, path: Path, saved: Mapping[str, Any], notes: list[str]) -> bool:
+def _start_from(
+    learner: Learner, frozen_parts: FrozenParts, path: Path, saved: Mapping[str, Any], notes: list[str]
+) -> bool:
     """Loads the weights of `train.init_from`. Returns whether those of the task were among them."""
     load_weights(learner.model, saved["model"], f"train.init_from={path}", same_model=False)
     notes.append(f"weights from {path}")
     own, task = learner.task_module.state_dict(), saved.get("task") or {}
-    if own and task.keys() != own.keys():
+    absent = frozen_parts.keys_of(frozen_parts.unchanged()) - task.keys()  # a new run may have another teacher
+    if own and task.keys() != own.keys() - absent:
         notes.append("the task's own weights are not in that file, and start anew")
         return False
-    load_weights(learner.task_module, task if own else {}, f"train.init_from={path}", same_model=False)
+    load_weights(learner.task_module, task if own else {}, f"train.init_from={path}", False, absent)
     return True
 
 

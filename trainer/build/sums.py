@@ -1,114 +1,187 @@
 """Finds out from a few samples whether a task's loss is a sum over them, which all splitting of a batch relies on.
 
-A verdict takes proof. A loss that is noisy, a batch that cannot be made, or a call that fails gives none.
+A verdict takes proof. Halves may differ from their whole by padding or by noise, and neither is a mistake.
 """
 
+import contextlib
+import math
 import statistics
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from trainer.errors import UsageError
 
 SAMPLES = 4
 _WHOLE, _HALVES = (0, 1, 2, 3), ((0, 1), (2, 3))
-_SAME_SAMPLES = (_WHOLE, _WHOLE * 2, (*_WHOLE, 0, 0), (*_WHOLE, 0, 0, 0, 0), (0, 2, 1, 3))
 _TRIALS = 3
-_NOISY_TRIALS = _COPIES = 8
+_NOISY_TRIALS = 12
+_COPIES = 8
+_BATCHES_FOR_A_METRIC = 16
 
 
 class Totals(NamedTuple):
-    """What a task has returned for one batch. A metric that is a vector is added up."""
+    """What a task has returned for one batch."""
 
     loss: float
     terms: float  # its count
-    metrics: dict[str, float]
+    metrics: dict[str, float | int]  # a vector is added up
+    shapes: Any  # of the batch's samples, which padding changes; None if they are not all tensors
+
+
+class NoVerdict(Exception):
+    """A batch of another size than the run's may fail for reasons of its own, such as its memory."""
 
 
 # Calls the task on a batch of these samples. The first key seeds their augmentation, and the second all other noise.
 Measure = Callable[[Sequence[int], int, int], Totals]
 
 
-def couples_samples(measure: Measure, tolerance: float, allows_constant_count: bool) -> bool:
-    """Whether a sample's loss depends on the others in its batch. Raises for a mean where a sum is due."""
-    whole, halves = measure(_WHOLE, 0, 0), [measure(half, 0, 0) for half in _HALVES]
-    if not whole.terms or all(half == whole for half in halves):  # the samples make no difference
-        return False
-    losses, counts = [half.loss for half in halves], {totals.terms for totals in (whole, *halves)}
-    is_sum = _add_up(losses, whole.loss, tolerance)
-    is_plain = is_sum or _add_up(losses, 2 * whole.loss, tolerance)  # a sum or a mean
-    is_suspect = is_plain and len(counts) == 1 and not allows_constant_count
-    if is_suspect and measure(_WHOLE * 2, 0, 0).terms in counts:
-        raise UsageError(
-            f"The task's count is {whole.terms:g} for any number of samples, so a short batch would weigh "
-            "as much as a full one. Return the sum of the loss, and the number of terms in it."
-        )
-    parts = {name: [half.metrics.get(name, 0) for half in halves] for name in whole.metrics}
-    odd = [name for name, total in whole.metrics.items() if not _add_up(parts[name], total, tolerance)]
-    if is_sum and not odd:
-        return False
+@dataclass
+class SumCheck:
+    measure: Measure
+    tolerance: float  # relative
 
-    # Halves may also differ by their padding. Batches that all hold the same samples, some of them twice, do not.
-    findings = set()
-    for trial in range(_TRIALS):
-        batches = [_steady(measure, rows, trial, tolerance) for rows in _SAME_SAMPLES]
-        if None in batches:
-            _refuse_noisy_mean(measure)
+    def couples_samples(self, is_declared: bool) -> bool:
+        """Whether a sample's loss depends on the others in its batch. Raises for a mean where a sum is due."""
+        whole, *halves = (self.measure(rows, 0, 0) for rows in (_WHOLE, *_HALVES))
+        if not whole.terms:
             return False
-        findings.add(_finding(list(filter(None, batches)), odd, tolerance))
-    if len(findings) > 1 or (finding := findings.pop()) is None:
+        if {half.terms for half in halves} == {whole.terms} == {self.measure(_WHOLE * 2, 0, 0).terms}:
+            return self._couples_with_constant_count(whole, halves, is_declared)
+        if not self._add_up([half.loss for half in halves], whole.loss):
+            findings = {self._finding(trial) for trial in range(_TRIALS)}
+            if "noisy" in findings:
+                self._refuse_noisy_mean()
+                return self._couples_under_noise()
+            if findings == {"mean"}:
+                raise _mean_for_sum("loss")
+            if findings == {"coupled"}:
+                self._refuse_coupled_mean()
+                return True
+        if not is_declared:
+            self._check_metrics(whole, halves)
         return False
-    if finding != "coupled":
-        raise _mean_for_sum(finding)
-    return True
+
+    def _couples_with_constant_count(self, whole: Totals, halves: list[Totals], is_declared: bool) -> bool:
+        """One term for the whole batch is right only for a loss that cannot be taken apart."""
+
+        def as_sum(rows: Sequence[int], *keys: int) -> Totals:
+            totals = self.measure(rows, *keys)
+            return Totals(totals.loss * len(rows), len(rows), {}, totals.shapes)
+
+        losses = [half.loss for half in halves]
+        if whole.terms == 1 and (is_declared or {*losses} == {whole.loss}):
+            return False
+        is_sum = self._add_up(losses, whole.loss)
+        if whole.terms == 1 and not is_sum and SumCheck(as_sum, self.tolerance).couples_samples(is_declared):
+            return True
+        raise UsageError(
+            f"The task's count is {whole.terms:g} for any number of samples. Return the sum of the loss, and the "
+            "number of terms in it. Of a batch (inputs, targets), that is len(inputs) and not len(batch)."
+        )
+
+    def _finding(self, trial: int) -> str:
+        """Why halves differ from their whole. Batches of the same samples, some of them repeated, are padded alike."""
+        batches = (_WHOLE, _WHOLE * 2, (*_WHOLE, 0, 0), (*_WHOLE, 0, 0, 0, 0), (0, 2, 1, 3), *_HALVES)
+        results = [self._steady(rows, trial) for rows in batches]
+        if None in results:
+            return "noisy"
+        once, twice, two_more, four_more, reordered, *halves = filter(None, results)
+        if self._is_mean(once.loss, twice.loss, once, twice):
+            return "mean"
+        if self._add_up([half.loss for half in halves], once.loss):
+            return "sum"
+        is_padding = not _are_alike(once, halves) and (
+            self._add_up([once.loss] * 2, twice.loss)
+            and self._add_up([once.loss, four_more.loss], 2 * two_more.loss)  # a variance is not linear in copies
+            and self._add_up([once.loss], reordered.loss)  # a sample's neighbour may be its negative
+        )
+        return "padding" if is_padding else "coupled"
+
+    def _steady(self, rows: Sequence[int], trial: int) -> Totals | None:
+        """None if the loss depends on the seed, on earlier calls, or on a sample's row, as seeded noise does."""
+        middle = len(rows) // 2
+        one = self.measure(rows, trial, 2 * trial)
+        other = self.measure([*rows[middle:], *rows[:middle]], trial, 2 * trial + 1)
+        return one if self._add_up([one.loss], other.loss) else None
+
+    def _refuse_coupled_mean(self) -> None:
+        """Each doubling of a batch adds twice as much to a sum as the last did, and to a contrastive mean log 2."""
+        with contextlib.suppress(NoVerdict):
+            once, twice, fourfold = (self.measure(_WHOLE * copies, 0, 0) for copies in (1, 2, 4))
+            first, second = twice.loss - once.loss, fourfold.loss - twice.loss
+            is_clear = first > 10 * self.tolerance * abs(once.loss) and fourfold.terms == 4 * once.terms
+            if is_clear and 0 <= second < 1.4 * first:
+                raise _mean_for_sum("loss")
+
+    def _refuse_noisy_mean(self) -> None:
+        """Under noise, a mean still shows: for eight copies of a sample, sum over count falls to about an eighth."""
+        singles, copies = [], []
+        for trial in range(_NOISY_TRIALS):
+            one, many = self.measure([0], 0, trial), self.measure([0] * _COPIES, 0, trial)
+            if not (one.loss and one.terms and many.terms):
+                return
+            singles.append(one.loss / one.terms)
+            copies.append(many.loss / many.terms)
+            if not (singles[0] * singles[-1] > 0 and 0 < copies[-1] / max(singles, key=abs) < 1):
+                return
+        ratio = statistics.median(many / one for many, one in zip(copies, singles, strict=True))
+        if 0.5 < ratio * _COPIES < 2 and max(many / statistics.median(singles) for many in copies) < 1 / 3:
+            raise _mean_for_sum("loss")
+
+    def _couples_under_noise(self) -> bool:
+        """Whether the whole is off from its halves to one side under every seed, by far more than the noise."""
+        gaps: list[float] = []
+        for trial in range(_NOISY_TRIALS):
+            whole = self.measure(_WHOLE, 3 * trial, 3 * trial)
+            halves = [self.measure(half, 3 * trial, 3 * trial + number) for number, half in enumerate(_HALVES, 1)]
+            gaps.append(whole.loss - sum(half.loss for half in halves))
+            if not (_are_alike(whole, halves) and gaps[0] * gaps[-1] > 0):
+                return False
+        # Noise of a fixed seed would give one gap again and again.
+        is_noise = not self._add_up([min(gaps)], max(gaps))
+        return is_noise and abs(statistics.mean(gaps)) > 2 * statistics.stdev(gaps)
+
+    def _check_metrics(self, whole: Totals, halves: list[Totals]) -> None:
+        """A metric of 0, as an untrained model's accuracy, shows nothing. Unless it is a whole number, look further."""
+        suspects = {
+            name
+            for name, total in whole.metrics.items()
+            if isinstance(total, float)
+            and not (total and self._add_up([h.metrics.get(name, 0) for h in halves], total))
+        }
+        for number in range(_BATCHES_FOR_A_METRIC):
+            if not suspects:
+                return
+            rows = [SAMPLES * number + row for row in _WHOLE]
+            once = self.measure(rows, 0, 0)
+            if shown := sorted(filter(once.metrics.get, suspects)):
+                others = [self.measure(rows * copies, 0, copies) for copies in (2, 3)]
+                for name in shown:
+                    if all(self._is_mean(once.metrics[name], more.metrics.get(name, 0), once, more) for more in others):
+                        raise _mean_for_sum(f"metric {name}")
+                suspects -= {*shown}
+
+    def _is_mean(self, value: float, of_copies: float, once: Totals, copies: Totals) -> bool:
+        return (
+            abs(value) > 1e-4
+            and math.isfinite(of_copies)
+            and copies.terms >= 2 * once.terms
+            and self._add_up([value], of_copies)
+        )
+
+    def _add_up(self, parts: Sequence[float], total: float) -> bool:
+        """True also where a value is not finite, as that proves nothing."""
+        return not abs(sum(parts) - total) > self.tolerance * sum(map(abs, parts)) + 1e-6
 
 
-def _finding(batches: Sequence[Totals], suspect_metrics: list[str], tolerance: float) -> str | None:
-    """`coupled`, or the name of what is a mean, or None."""
-    once, twice, two_more, four_more, reordered = batches
-    count_doubles = _add_up([once.terms] * 2, twice.terms, tolerance)
-    if not _add_up([once.loss] * 2, twice.loss, tolerance):
-        return "loss" if count_doubles and _add_up([once.loss], twice.loss, tolerance) else "coupled"
-    # A statistic of the batch, such as a variance, is the same for two copies of it, but is not linear in one sample's.
-    if not _add_up([once.loss, four_more.loss], 2 * two_more.loss, tolerance):
-        return "coupled"
-    if not _add_up([once.loss], reordered.loss, tolerance):  # as when each sample's neighbour is its negative
-        return "coupled"
-    for name in filter(once.metrics.get, suspect_metrics):
-        if count_doubles and _add_up([once.metrics[name]], twice.metrics.get(name, 0), tolerance):
-            return f"metric {name}"
-    return None
-
-
-def _steady(measure: Measure, rows: Sequence[int], trial: int, tolerance: float) -> Totals | None:
-    """None if the loss depends on the seed, on earlier calls, or on a sample's row, as noise of a fixed seed does."""
-    middle = len(rows) // 2
-    one, other = measure(rows, trial, 2 * trial), measure([*rows[middle:], *rows[:middle]], trial, 2 * trial + 1)
-    return one if _add_up([one.loss], other.loss, tolerance) else None
-
-
-def _refuse_noisy_mean(measure: Measure) -> None:
-    """Under noise, a mean still shows: over eight copies of a sample, sum over count is near an eighth of its own."""
-    singles, copies = [], []
-    for trial in range(_NOISY_TRIALS):
-        one, many = measure([0], 0, trial), measure([0] * _COPIES, 0, trial)
-        if not (one.loss and one.terms and many.terms):
-            return
-        singles.append(one.loss / one.terms)
-        copies.append(many.loss / many.terms)
-        if not (singles[0] * singles[-1] > 0 and 0 < copies[-1] / singles[0] < 1):
-            return
-    ratio = statistics.median(many / one for many, one in zip(copies, singles, strict=True))
-    if 0.5 < ratio * _COPIES < 2 and max(many / statistics.median(singles) for many in copies) < 1 / 3:
-        raise _mean_for_sum("loss")
-
-
-def _add_up(parts: Sequence[float], total: float, tolerance: float) -> bool:
-    """True also where a value is not finite, as that proves nothing."""
-    return not abs(sum(parts) - total) > tolerance * sum(map(abs, parts)) + 1e-6
+def _are_alike(whole: Totals, halves: Sequence[Totals]) -> bool:
+    return whole.shapes is not None and all(half.shapes == whole.shapes for half in halves)
 
 
 def _mean_for_sum(what: str) -> UsageError:
     return UsageError(
-        f"The task's {what} is a mean where a sum is due: it stays the same for twice the samples, while the count "
-        'doubles. The engine divides by the count, so multiply it by that, or use reduction="sum".'
+        f"The task's {what} is a mean where a sum is due: it does not grow with the samples, as the count does. "
+        'The engine divides by the count, so multiply it by that, or use reduction="sum".'
     )

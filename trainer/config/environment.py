@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.secrets import is_credential, is_path, keyed_texts, redact, with_reference
+from trainer.secrets import is_credential, is_path, keyed_texts, looks_random, redact, with_reference
 
 _VARIABLE = re.compile(r"""\$\{oc\.env:\s*['"]?(\w+)""")
 _NEVER_SECRET = ("eval.metric", "eval.mode", "._target_", ".interval")  # and read from a stored config as they stand
@@ -42,7 +42,7 @@ def changed_variables(from_env: Mapping[str, Any]) -> list[str]:
     return [
         name
         for name, value in values.items()
-        if value and _digest(value) != from_env[name]["digest"] and not (len(value) >= 12 and re.search(r"\d", value))
+        if value and _digest(value) != from_env[name]["digest"] and not looks_random(value, 12, 2)
     ]
 
 

@@ -1,10 +1,11 @@
-"""Gives the shipped text data the tokenizer of a Hugging Face model, unless another was asked for."""
+"""Gives the shipped text data the tokenizer of a Hugging Face model, and follows that model to another path."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.hugging_face import CAUSAL_LM, DEFAULT_MODEL, lacks_tokenizer
+from trainer.hugging_face import CAUSAL_LM, DEFAULT_MODEL, at_revision, lacks_tokenizer
+from trainer.secrets import map_texts
 
 _CHAT = "trainer.data.text.chat.chat"
 _HF_DATASET = "trainer.data.hf.dataset.hf_dataset"
@@ -22,7 +23,29 @@ def use_own_tokenizer(values: dict[str, Any], is_chosen: bool) -> None:
         name = model["name"] = str(folder.absolute())  # the checkpoints need their base, from any directory
     if not lacks_tokenizer(name):
         keeps_bytes = not model.get("pretrained", True)  # random weights leave text its default
-        _set(values["data"], "data", name, [_CHAT, _HF_DATASET] if keeps_bytes else _TOKENISING, is_chosen)
+        _set(
+            values["data"],
+            "data",
+            at_revision(name, model.get("revision")),
+            [_CHAT, _HF_DATASET] if keeps_bytes else _TOKENISING,
+            is_chosen,
+        )
+
+
+def with_base(config: Mapping[str, Any], name: Any) -> dict[str, Any]:
+    """A stored config whose LoRA base, with its tokenizer, is at `name`. The base's SHA-256 shows if it is the same."""
+    model = config.get("model")
+    if name is None or not (
+        isinstance(model, Mapping) and model.get("_target_") == CAUSAL_LM and model.get("lora_rank")
+    ):
+        return dict(config)
+    old, folder = str(model.get("name", DEFAULT_MODEL)), Path(str(name)).expanduser()
+    new = str(folder.absolute()) if folder.is_dir() else str(name)
+
+    def moved(key: str, text: str) -> str:
+        return new if key.endswith(".tokenizer") and old != new and old in (text, text.partition("@")[0]) else text
+
+    return map_texts(moved, dict(config)) | {"model": {**model, "name": new}}
 
 
 def _set(node: Any, key: str, name: str, targets: Collection[str], is_chosen: bool) -> None:

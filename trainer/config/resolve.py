@@ -78,6 +78,8 @@ def _portable(value: Any, key: str) -> Any:
         paths = ("path", "val_path", "test_path") if is_shipped_data else ("init_from",) if key == "train" else ()
         may_be_a_name = str(node.get("_target_")).endswith(".hf_dataset")  # of a data set on the Hub
         given = {name: _absolute(node[name]) for name in paths if node.get(name) is not None}
+        if is_shipped_data and Path(str(node.get("chat_template"))).expanduser().exists():  # else it is a name
+            given["chat_template"] = _absolute(node["chat_template"])
         return node | {name: path for name, path in given.items() if not may_be_a_name or glob.glob(str(path))}  # noqa: PTH207
     if isinstance(value, list | tuple):
         return [_portable(item, f"{key}.{index}") for index, item in enumerate(value)]

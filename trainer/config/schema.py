@@ -104,7 +104,7 @@ _OPTIMIZER = Arguments({"adamw_lr": Role.SCHEDULE} | dict.fromkeys(("betas", "ep
 _DATA = Arguments(
     dict.fromkeys(("*all_files", "*max_left_out"), Role.RECORDING)  # they say what is refused, and change no data
     | {"test.*": Role.TEST, "test_path": Role.TEST, "val_sets.*": Role.TRAINING}
-    | dict.fromkeys(("*path", "*root", "*dir", "*folder"), Role.FREE)
+    | dict.fromkeys(("*path", "*root", "*dir", "*folder", "*chat_template"), Role.FREE)
 )
 
 

@@ -32,7 +32,11 @@ def mixture(
     # By name, so that the order in which they were written changes nothing.
     nodes = {name: nodes[name] for name in sorted(nodes) if nodes[name] is not None}
     vals = [node.get("val") for node in nodes.values() if isinstance(node, Mapping)]
-    others = [*held_out, *paths_of(vals), *filter(None, [test_path])]
+    datasets = [
+        node["dataset"] for node in nodes.values() if isinstance(node, Mapping) and _is_node(node.get("dataset"))
+    ]
+    val_paths = [node.get("val_path") for node in datasets if node.get("val_path") != node.get("path")]
+    others = [*held_out, *paths_of(vals), *filter(None, [test_path, *val_paths])]
     parts = {name: _source(name, node, others) for name, node in nodes.items()}
     if not (weights := {name: float(nodes[name]["weight"]) for name in parts if nodes[name]["weight"]}):
         raise UsageError(
@@ -60,6 +64,7 @@ def mixture(
         details=[(label, f"{name}: {line}") for name, part in parts.items() for label, line in part.details],
         val_is_test=any(part.val_is_test for part in parts.values()),
         unfingerprinted={key: set_ for part in parts.values() for key, set_ in part.unfingerprinted.items()},
+        libraries=[library for part in parts.values() for library in part.libraries],
         summary={f"{key}/{name}": value for name, part in parts.items() for key, value in part.summary.items()},
     )
     if test_path:

@@ -24,6 +24,7 @@ class Row(NamedTuple):
 
     fields: dict[str, Any]
     location: str
+    pads_with_nulls: bool = False  # as Arrow does, where each object has the keys of all the others
 
     def value(self, field: str, key: str | None = None) -> Any:
         """Returns a field that must be there. `key` is the config key that chose it, if any."""
@@ -69,7 +70,7 @@ def as_wanted(names: Collection[str], wanted: Collection[str]) -> dict[str, str]
 def renamed(row: Row, wanted: Collection[str]) -> Row:
     if not (new := as_wanted(row.fields, wanted)):
         return row
-    return Row({new.get(name, name): value for name, value in row.fields.items()}, row.location)
+    return row._replace(fields={new.get(name, name): value for name, value in row.fields.items()})
 
 
 def has_rows(file: Path) -> bool:
@@ -177,7 +178,7 @@ def _parquet_rows(file: Path, advance: Advance, wanted: Collection[str]) -> Iter
             columns = [column for column in names if column in {*wanted, *as_wanted(names, wanted)}] or None
             for batch in table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False):
                 for number, fields in enumerate(batch.to_pylist(), done + 1):
-                    yield Row(fields, f"{name}, row {number}")
+                    yield Row(fields, f"{name}, row {number}", pads_with_nulls=True)
                 advance(size * (done + len(batch)) // total - size * done // total)
                 done += len(batch)
     except (OSError, UnicodeDecodeError, arrow.ArrowException) as error:

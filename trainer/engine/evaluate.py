@@ -66,7 +66,7 @@ class Evaluator:
                     for held_out in sets:
                         if (result := self._evaluate(held_out, step, stop_request)) is None:
                             return None
-                        _check_finite(result[0]["loss"], held_out, bool(averaged))
+                        _check_finite(result[0].get("loss", 0), held_out, bool(averaged))
                         evaluation.metrics |= flat_numbers(result[0], held_out.prefix(ema=bool(averaged)))
                         if self.keeps_predictions:
                             evaluation.predictions[held_out.name + ("_ema" if averaged else "")] = result[1]
@@ -95,7 +95,10 @@ class Evaluator:
         if any(stops):
             return None
 
-        means, whole, results = means_of(merged(states)), {}, {}
+        totals, whole, results = merged(states), {}, {}
+        if not totals["loss"][1]:
+            return self._without_targets(held_out, collector, failures)
+        means = means_of(totals)
         if not self._finalizes_rows:
             means |= self._finalize(dict(means)) or {}
         if self._is_collecting:
@@ -107,6 +110,21 @@ class Evaluator:
             failures.raise_on_all_ranks()
             results = ranks.broadcast(results)
         return flat_numbers(means) | results, whole
+
+    def _without_targets(
+        self, held_out: HeldOut, collector: Collector, failures: Failures
+    ) -> tuple[dict[str, float], dict[str, Tensor]]:
+        """A set without labels has predictions, and for its only metric their number."""
+        if not self.keeps_predictions:
+            raise ErrorOnAllRanks(
+                f"{held_out.key} has no targets to count. To write the model's predictions for it, set "
+                "eval.predictions=true, which a saved run takes with resume=RUN eval.only=true."
+            )
+        whole = {}
+        with failures.catching(f"Collecting the predictions for {held_out.key}"):
+            whole = collector.whole()
+        failures.raise_on_all_ranks()
+        return {"predictions": self._ranks.broadcast(len(next(iter(whole.values()), ())))}, whole
 
     def _score(
         self, batches: Iterator[MicroBatch], step: int, sums: Means, stop_request: Callable[[], int]
@@ -137,10 +155,9 @@ class Evaluator:
 
 def _check_finite(loss: float, held_out: HeldOut, ema: bool) -> None:
     if not math.isfinite(loss):
-        key = held_out.name if held_out.name in ("val", "test") else f"val_sets.{held_out.name}"
         raise ErrorOnAllRanks(
-            f"{held_out.prefix(ema)}loss is not finite ({loss}). Either data.{key} has a sample with NaN or infinity, "
-            "or no targets at all, or the model has diverged. The run is saved."
+            f"{held_out.prefix(ema)}loss is not finite ({loss}). Either {held_out.key} has a sample with NaN or "
+            "infinity, or the model has diverged. The run is saved."
         )
 
 

@@ -141,5 +141,7 @@ def _detached(rows: Rows) -> Rows:
 def _feed(metric: Any, rows: Rows, device: torch.device) -> None:
     """Gives the metric those of the rows that it takes."""
     takes = parameters(metric.update)
+    if not rows.keys() >= {*required(metric.update)}:  # a set without labels
+        return
     takes_all = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in takes.values())
     metric.update(**{name: tensor.to(device) for name, tensor in rows.items() if takes_all or name in takes})

@@ -13,6 +13,7 @@ import torch
 from trainer.config.schema import Config
 from trainer.engine.averaging import Ema, OptimizerAverages
 from trainer.engine.evaluate import Evaluator
+from trainer.engine.frozen_parts import FrozenParts
 from trainer.engine.hooks import Hooks
 from trainer.engine.learner import Learner
 from trainer.engine.metrics import Means, merged
@@ -73,6 +74,7 @@ class TrainState:
     strategy: Strategy
     data: Data
     learner: Learner
+    frozen_parts: FrozenParts
     phases: list[Phase]  # `main` first
     ema: Ema | None
     ema_model: EmaModel | None  # for hooks
@@ -130,12 +132,20 @@ class TrainState:
 
     def weights(self) -> dict[str, Any]:
         model, task, ema = self.learner.model, self.learner.task_module, self.ema
-        return {
+        weights = {
             "model": model.state_dict(keep_vars=True),  # so that tied weights can be told to be one
             "task": task.state_dict(keep_vars=True),
             "ema": ema and ema.state_of(model),
             "task_ema": ema and ema.state_of(task),
+            "frozen_parts": (unchanged := self.frozen_parts.unchanged()),
         }
+        self._leave_out(unchanged, weights)
+        return weights
+
+    def _leave_out(self, frozen_parts: Mapping[str, str], weights: Mapping[str, Any]) -> None:
+        for key in self.frozen_parts.keys_of(frozen_parts):
+            for state in filter(None, [weights.get("task"), weights.get("task_ema")]):
+                state.pop(key, None)
 
     def weights_checksum(self) -> torch.Tensor:
         """Of this rank's parameters and buffers. It is in bits, so that NaN equals itself."""
@@ -150,7 +160,8 @@ class TrainState:
 
     def load_weights(self, state: Mapping[str, Any], source: str) -> None:
         load_weights(self.learner.model, state["model"], source)
-        load_weights(self.learner.task_module, state["task"], source)
+        absent = self.frozen_parts.keys_of(state["frozen_parts"])
+        load_weights(self.learner.task_module, state["task"], source, absent=absent)
         self.load_ema(state)
 
     @contextlib.contextmanager
@@ -168,12 +179,14 @@ class TrainState:
     def state_dict(self) -> dict[str, Any]:
         """All ranks call this. Rank 0's result is the whole state, and shares the run's tensors."""
         main, *others = self.phases
+        weights, modules = self.weights(), {"model": self.learner.model, "task": self.learner.task_module}
+        averaged = self.optimizer_averages.checkpoint_entries(modules)
+        for entries in (averaged, averaged.get("training_weights", {})):
+            self._leave_out(weights["frozen_parts"], entries)
         return {
             "step": self.progress.step,
-            **self.weights(),
-            **self.optimizer_averages.checkpoint_entries(
-                {"model": self.learner.model, "task": self.learner.task_module}
-            ),
+            **weights,
+            **averaged,
             **main.state_dict(),
             "phases": {phase.name: phase.state_dict() for phase in others},
             "config": redact(self.config.model_dump()),
@@ -195,7 +208,7 @@ class TrainState:
         state, rank = resumption.state, self.ranks.rank
         self.load_ema(state)
         if "training_weights" in state:
-            self.load_weights(state["training_weights"], str(resumption.path))
+            self.load_weights(state["training_weights"] | {"frozen_parts": state["frozen_parts"]}, str(resumption.path))
         for phase in self.phases:
             saved = state["phases"].get(phase.name, state)
             phase.load_state_dict(saved, resumption.changed_settings)

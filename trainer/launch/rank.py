@@ -26,7 +26,7 @@ from trainer.parallel.device import use_device
 from trainer.parallel.failures import ErrorOnAllRanks
 from trainer.parallel.launcher import RankInfo, submitit_job
 from trainer.parallel.ranks import Ranks
-from trainer.secrets import redact
+from trainer.secrets import keyed_texts, redact
 from trainer.stop import Stop, catch_signals
 from trainer.storage.reopen import reopen
 from trainer.storage.run_folder import RunFolder, is_run_folder, strict_json, tested_step
@@ -95,7 +95,7 @@ class _Rank:
             cleanup.enter_context(keeping_forwards(model))
         self._state = state = build(self._start, given, strategy, self._resumption)
         cleanup.callback(lambda: state.batches.close())
-        code = ranks.broadcast(provenance() if ranks.rank == 0 else None)
+        code = ranks.broadcast(provenance(_sources(state)) if ranks.rank == 0 else None)
         if note := add_stretch(state.progress.stretches, state.progress.step, code):
             state.notes.append(note)
         return state
@@ -186,6 +186,13 @@ class _Rank:
             outcome.summary = strict_json(trackers.with_facts(summary))
         outcome.exception = error
         return outcome
+
+
+def _sources(state: TrainState) -> list[str]:
+    """The config's targets, and the modules in which the run's layers and data sets are defined."""
+    targets = [name for key, name in keyed_texts(state.config.model_dump()) if key.endswith("_target_")]
+    built = [type(part).__module__ for part in (*state.learner.modules(), state.data.splits.train)]
+    return [*targets, *built, *state.data.splits.libraries]
 
 
 def _chosen_trackers(job: Job) -> list[Any]:

@@ -36,6 +36,10 @@ class HeldOut:
     batches: Callable[[int], Iterator[MicroBatch]]  # this rank's, for a batch size
     samples: int | None  # None for a stream
 
+    @property
+    def key(self) -> str:
+        return f"data.{self.name}" if self.name in ("val", "test") else f"data.val_sets.{self.name}"
+
     def prefix(self, ema: bool = False) -> str:
         """What the names of its metrics start with."""
         kind, name = (self.name, "") if self.name in ("val", "test") else ("val", f"{self.name}/")
@@ -114,13 +118,16 @@ class Data:
         return self._ranks.broadcast(changed)
 
     def trial_batch(self, rows: Sequence[int], of: int, key: int) -> MicroBatch:
-        """The batch of these `rows` of so many spaced training samples. Each `key` gives other augmentation."""
+        """The batch of these `rows`: the first `of` are evenly spaced training samples, and the rest follow those.
+
+        Each `key` gives other augmentation."""
         if isinstance(self.train, Stream):
             samples = self.train.first
             return MicroBatch(
                 self.train.collate(copy.deepcopy([samples[row % len(samples)] for row in rows])), np.array(rows)
             )
-        indices = np.array(rows) * len(self.train.dataset) // of
+        size, (offsets, spaced) = len(self.train.dataset), np.divmod(rows, of)
+        indices = (spaced * size // of + offsets) % size
         return MicroBatch(self.train.read(indices, mix(indices, derive("trial", key))), np.array(rows))
 
     def spaced_batch(self, count: int) -> Any:

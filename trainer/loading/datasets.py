@@ -63,3 +63,4 @@ class Splits:
     test: Any = None  # unless `data.test` names another
     unfingerprinted: dict[str, Any] = field(default_factory=dict)  # by key, the data sets that `fingerprint` misses
     summary: dict[str, Any] = field(default_factory=dict)  # for summary.json
+    libraries: list[str] = field(default_factory=list)  # that have made the data, for their versions

@@ -50,8 +50,9 @@ def add_lora(model: Any, config: Any, name: str, files: list[Path]) -> None:
     if not isinstance(config.target_modules, str):
         _check_targets(model, config.target_modules, (nn.Linear, Conv1D))
     config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
+    is_fp32 = model.dtype == torch.float32
     peft.get_peft_model(model, config)
-    for layer in _layers(model).values():
+    for layer in _layers(model).values() if is_fp32 else ():
         layer.cast_input_dtype_enabled = False  # under autocast it would widen each input, only to narrow it again
 
     frozen = frozenset(key for key, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad)
@@ -67,9 +68,12 @@ def has_lora(model: nn.Module) -> bool:
 
 def merge_lora(model: Any) -> None:
     """Adds the adapters to the weights, which leaves the plain model of transformers."""
-    for name, layer in _layers(model).items():
+    layers = _layers(model)
+    for layer in layers.values():
         layer.merge()
-        model.set_submodule(name, layer.get_base_layer())
+    for name, layer in layers.items():
+        if name.rpartition(".")[0] not in layers:  # the adapters of a mixture's experts wrap each other
+            model.set_submodule(name, layer.get_base_layer())
     model._base = None
     del model.peft_config
 
@@ -83,8 +87,10 @@ def save_adapter(model: Any, folder: Path) -> None:
     named = {f"base_model.model.{key}": tensor.contiguous() for key, tensor in tensors.items()}
     safetensors.torch.save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
     config, base = model.peft_config["default"], Path(model._base.name).expanduser()
+    repository, _, revision = model._base.name.partition("@")
     config.inference_mode = True
-    config.base_model_name_or_path = str(base.absolute()) if base.is_dir() else model._base.name
+    config.base_model_name_or_path = str(base.absolute()) if base.is_dir() else repository
+    config.revision = revision if revision and not base.is_dir() else None
     config.save_pretrained(str(folder))
 
 
@@ -140,7 +146,7 @@ def _check_base(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None
     if (fingerprint := bytes(saved.tolist())) != base.fingerprint:
         raise UsageError(
             f"model.name={base.name} is not the base that these adapters were trained on: the fingerprint of its "
-            f"weights was {fingerprint.hex()[:16]} and is {base.fingerprint.hex()[:16]}. Put the original files back."
+            f"weights was {fingerprint.hex()[:16]} and is {base.fingerprint.hex()[:16]}. Name the original one."
         )
 
 

@@ -7,6 +7,7 @@ from trainer import secrets
 from trainer.config.environment import changed_variables
 from trainer.config.instantiate import locate
 from trainer.config.layers import flatten
+from trainer.config.own_tokenizer import with_base
 from trainer.config.roles import role_of
 from trainer.config.schema import Config, Role
 from trainer.errors import UsageError
@@ -19,7 +20,7 @@ class Changes:
     """The keys in which a config differs from a saved one. `values` has the old and the new value of each."""
 
     def __init__(self, saved: Mapping[str, Any], config: Config) -> None:
-        self._saved, self._config = saved, config
+        self._saved, self._config = with_base(saved, config.model.get("name")), config
         old, new = (
             {key: value for key, value in flatten(redact(values)) if value != {}}
             for values in (self._saved, config.model_dump())
@@ -27,6 +28,7 @@ class Changes:
         pairs = {key: (old.get(key), new.get(key)) for key in old | new}
         compared = (key for key in pairs if role_of(key) not in (Role.COMMAND, Role.START))
         self.values = {key: pairs[key] for key in compared if secrets.differ(*pairs[key])}
+        self._has_moved = self._saved["model"] != saved["model"]
         for name in config.from_env.keys() & changed_variables(saved["from_env"]):
             self.values |= dict.fromkeys(saved["from_env"][name]["keys"], (f"${name} as it was", "as it is now"))
 
@@ -57,7 +59,8 @@ class Changes:
     def describe(self) -> list[str]:
         """A line for each change."""
         hidden = ("scheduler.",) if "choices.scheduler" in self.values else ()
-        return [f"changed {self._show(key)}" for key in self.values if not key.startswith(hidden)]
+        moved = [f"the base is now at {self._config.model['name']}"] if self._has_moved else []
+        return moved + [f"changed {self._show(key)}" for key in self.values if not key.startswith(hidden)]
 
     def _show(self, key: str) -> str:
         old, new = ("null" if value is None else value for value in self.values[key])

@@ -28,11 +28,12 @@ _ADDED_KEYS: dict[str, Any] = {
 # The same for the arguments of shipped options, by `_target_`.
 _ADDED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "trainer.models.gpt.GPT": {"token_shift": 0, "attention_every": 1, "activation": "gelu"},
+    "trainer.models.hf.hf_causal_lm": dict.fromkeys(("revision", "dtype", "attn_implementation")),
     "trainer.optim.GMuon": {"cautious_decay": False},
 }
 # And for data, whose nodes may be nested. There an absent argument means today's default, in all but an old config.
 _OLD_TEXT = {"all_files": True, "test_path": None}
-_OLD_CHAT = _OLD_TEXT | {"split_seed": None, "max_left_out": 1.0}
+_OLD_CHAT = _OLD_TEXT | {"split_seed": None, "max_left_out": 1.0, "chat_template": None, "_asks_trl": False}
 _OLD_DATA: dict[str, dict[str, Any]] = {
     "trainer.data.text.text": _OLD_TEXT | {"val_path": None},
     "trainer.data.text.chat.chat": _OLD_CHAT,
@@ -85,7 +86,7 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         state |= {"phases": {}, "hooks": {"names": [], "done": {}, "ranks": [{}]}}
     if "fingerprints" not in state:
         # A part was saved whole or not at all, and a run was known by one version of its code.
-        state |= {"fingerprints": {}, "eval_group_size": None, "left_out": []}
+        state |= {"fingerprints": {}, "eval_group_size": None, "left_out": [], "frozen_parts": {}}
         if state["hooks"] is None:
             state |= {"hooks": {"names": [], "done": {}, "ranks": [{}]}, "left_out": ["hooks"]}
             state["unsaved"].remove("hooks")

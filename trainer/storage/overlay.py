@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainer.config.layers import OPTION_GROUPS, WARMUP_LENGTHS, Request, Typed, combine, flatten, merge
+from trainer.config.own_tokenizer import with_base
 from trainer.config.resolve import finish
 from trainer.config.roles import role_of
 from trainer.config.schema import Config, Role
@@ -23,7 +24,7 @@ def overlay(
     request: Request, saved: Mapping[str, Any], saved_lines: list[str], recompose: Recompose
 ) -> tuple[Config, list[str]]:
     """The stored config with the command's overrides and options over it, and notes for the plan."""
-    stored = restored(saved)
+    stored = with_base(restored(saved), next((t.value for t in reversed(request.typed) if t.key == "model.name"), None))
     base = map_texts(lambda _, text: text.replace("${", "\\${"), stored)  # it is resolved already, so this is text
     choices = base.pop("choices")
     switched = {key: request.choices[key] for key in request.picked if request.choices[key] != choices.get(key)}

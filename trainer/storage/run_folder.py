@@ -223,7 +223,7 @@ def is_run_folder(path: Path) -> bool:
 
 def tested_step(summary: Mapping[str, Any]) -> int | None:
     """The step of the weights that a run's test score describes, if it has one."""
-    is_tested = "test/loss" in summary and summary.get("status") == "finished"
+    is_tested = any(name.startswith("test/") for name in summary) and summary.get("status") == "finished"
     return int((summary.get("best") or summary)["step"]) if is_tested else None
 
 

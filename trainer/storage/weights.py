@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from trainer.errors import UsageError
 from trainer.files import read_error, write_atomically
-from trainer.storage import checkpoint
+from trainer.storage import checkpoint, migrate
 from trainer.storage.run_folder import RunFolder, is_run_folder, tested_step
 from trainer.storage.shards import materialize, materialize_all
 from trainer.storage.snapshot import revived
@@ -67,6 +67,8 @@ def read_weights(path: Path) -> tuple[Path, dict[str, Any]]:
         except OSError as error:
             raise read_error(path, error) from None
     state = checkpoint.load(path)
+    if {"format_version", "config", "progress"} <= state.keys():
+        return path, migrate.checkpoint(state)
     return path, state if isinstance(state.get("model"), Mapping) else {"model": state}
 
 
@@ -78,8 +80,10 @@ def model_weights(state: Mapping[str, Any], path: Path, ema: bool) -> Mapping[st
     return materialize_all(weights)
 
 
-def load_weights(module: nn.Module, weights: Mapping[str, Any], source: str, same_model: bool = True) -> None:
-    """Loads strictly, except that tied weights may be there under one of their names only.
+def load_weights(
+    module: nn.Module, weights: Mapping[str, Any], source: str, same_model: bool = True, absent: Collection[str] = ()
+) -> None:
+    """Loads strictly, except that tied weights may be there under one of their names only, and some are `absent`.
 
     A buffer takes the shape that training gave it. Unless the weights are of the `same_model`, only a placeholder does.
     """
@@ -93,7 +97,8 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any], source: str, sam
     copy_layer_versions(weights, state)
     try:
         missing, unexpected = module.load_state_dict(state, strict=False)
-        problems = [f"it lacks {name}" for name in missing] + [f"the model has no {name}" for name in unexpected]
+        problems = [f"it lacks {name}" for name in missing if name not in absent]
+        problems += [f"the model has no {name}" for name in unexpected]
     except RuntimeError as error:
         problems = [
             f"{name} has shape {tuple(state[name].shape)} there and {tuple(value.shape)} here"

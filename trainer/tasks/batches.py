@@ -32,7 +32,7 @@ def targets_of(batch: Any) -> Tensor:
 def call(model: Callable[..., Any], batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**{key: value for key, value in batch.items() if key != "labels"})
-    return model(batch[0])
+    return model(batch if isinstance(batch, Tensor) else batch[0])
 
 
 def predict(model: nn.Module, batch: Any) -> Tensor:
@@ -43,6 +43,20 @@ def predict(model: nn.Module, batch: Any) -> Tensor:
     if not isinstance(outputs, Tensor):
         raise UsageError("The model must return a tensor or an object with logits. Or give your own task.")
     return outputs
+
+
+def has_no_labels(model: nn.Module, batch: Any) -> bool:
+    """Whether this is an evaluation of inputs alone."""
+    if model.training or not isinstance(batch, Tensor | Mapping | list | tuple):
+        return False
+    return "labels" not in batch if isinstance(batch, Mapping) else isinstance(batch, Tensor) or len(batch) == 1
+
+
+def only_predict(model: nn.Module, batch: Any, context: Any, as_preds: Callable[[Tensor], Tensor]) -> Result:
+    outputs = at_least_fp32(predict(model, batch))
+    if context is not None:
+        context.collect(preds=as_preds(outputs))
+    return outputs.new_zeros(()), 0, {}
 
 
 def at_least_fp32(outputs: Tensor) -> Tensor:

@@ -7,7 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import UsageError
-from trainer.tasks.batches import IGNORE, Result, any_counted, at_least_fp32, check_key, misfit, predict, targets_of
+from trainer.tasks.batches import (
+    IGNORE,
+    Result,
+    any_counted,
+    at_least_fp32,
+    check_key,
+    has_no_labels,
+    misfit,
+    only_predict,
+    predict,
+    targets_of,
+)
 
 
 class Segmentation:
@@ -22,6 +33,8 @@ class Segmentation:
         self.ignore_index = check_key.whole("ignore_index", ignore_index, low=-(2**31))
 
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
+        if has_no_labels(model, batch):
+            return only_predict(model, batch, context, lambda x: x.softmax(1) if x.shape[1] > 1 else x[:, 0].sigmoid())
         logits, masks = self._logits_and_masks(model, batch)
         counted = (masks != self.ignore_index).flatten(1)[:, None]  # (B, 1, P)
         scores, labels = logits.flatten(2), masks.flatten(1)[:, None] * counted  # (B, C, P), (B, 1, P)

@@ -13,8 +13,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import UsageError
-from trainer.tasks.batches import IGNORE, Result, any_counted, at_least_fp32, check_key, misfit, predict, targets_of
+from trainer.tasks.batches import (
+    IGNORE,
+    Result,
+    any_counted,
+    at_least_fp32,
+    call,
+    check_key,
+    has_no_labels,
+    misfit,
+    only_predict,
+    predict,
+    targets_of,
+)
 from trainer.tasks.large_head import LargeHead
+from trainer.tasks.router_loss import router_weight, with_padding_mask
 from trainer.tasks.samples import generated_text, log_predictions
 
 
@@ -32,6 +45,8 @@ class Classification:
         self.class_axis = check_key.choice("class_axis", class_axis, [1, -1, None])
 
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
+        if has_no_labels(model, batch):
+            return only_predict(model, batch, context, self._predictions)
         if model.training and (shares := targets_of(batch)).is_floating_point():  # (B, C), from data.mix_images
             logits = at_least_fp32(predict(model, batch))
             shares = F.pad(shares, (0, logits.shape[1] - shares.shape[1]))  # a head may have spare outputs
@@ -108,17 +123,29 @@ class LanguageModel(Classification):
 
     _last_axis_wins_up_to = 3
     _large_head = LargeHead()  # until `check_model` has examined a model
+    _router_weight = 0.0
 
     def __init__(self, label_smoothing: float = 0.0, shift_labels: bool = False, class_axis: int | None = None) -> None:
         super().__init__(label_smoothing, class_axis)
         self.shift_labels = shift_labels
 
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
-        if not self._large_head.vocabulary(model) or (context is not None and context.collecting):
+        if model.training and self._router_weight:
+            return self._with_router_loss(model, batch)
+        is_collecting = context is not None and context.collecting
+        if not self._large_head.vocabulary(model) or is_collecting or has_no_labels(model, batch):
             return super().__call__(model, batch, context)
         targets = self._aligned(targets_of(batch)).long()  # (B, T)
         loss, hits = self._large_head(model, batch, targets, self.label_smoothing if model.training else 0.0)
         return loss, (targets != IGNORE).sum(), {} if model.training else {"accuracy": hits}
+
+    def _with_router_loss(self, model: nn.Module, batch: Any) -> Result:
+        """As in transformers, it balances the experts within each micro-batch."""
+        outputs, targets = call(model, with_padding_mask(batch)), self._aligned(targets_of(batch)).flatten().long()
+        logits = at_least_fp32(outputs.logits).flatten(0, -2)  # (B T, V)
+        loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.label_smoothing)
+        router_loss = outputs.aux_loss * (count := (targets != IGNORE).sum())
+        return loss + self._router_weight * router_loss, count, {"router_loss": router_loss}
 
     has_targets = Classification.has_targets  # the engine trusts it only in the class that computes the loss
 
@@ -130,6 +157,7 @@ class LanguageModel(Classification):
             self._large_head = LargeHead()
             self._large_head.examine(model, batch)
         super().check_model(model, batch, classes)
+        self._router_weight = router_weight(model, batch)
         if isinstance(batch, Mapping) and "input_ids" in batch and not self.shift_labels:
             inputs, labels = batch["input_ids"], batch["labels"]
             counted = labels != IGNORE
@@ -163,6 +191,8 @@ class MultiLabel:
     """Binary cross-entropy, averaged over every label. A target is 0 or 1, or -100 to leave that label out."""
 
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
+        if has_no_labels(model, batch):
+            return only_predict(model, batch, context, torch.sigmoid)
         logits, targets = _alike(model, batch)  # both (B, L)
         counted, truth = targets != IGNORE, targets.clamp(min=0).to(logits.dtype)
         loss = (F.binary_cross_entropy_with_logits(logits, truth, reduction="none") * counted).sum()
@@ -186,6 +216,8 @@ class Regression:
     """Squared error, averaged over every target value."""
 
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
+        if has_no_labels(model, batch):
+            return only_predict(model, batch, context, lambda outputs: outputs)
         outputs, targets = _alike(model, batch)
         targets = targets.to(outputs.dtype)
         if context is not None and context.collecting:

@@ -98,7 +98,7 @@ class Console(Tracker):
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if scores := {name: value for name, value in metrics.items() if name.startswith(EVALUATION_PREFIXES)}:
-            is_best = step == self._best_step and "test/loss" not in scores
+            is_best = step == self._best_step and not any(name.startswith("test/") for name in scores)
             self.say(f"step {step}  {show_metrics(scores)}{'  (best)' if is_best else ''}")
         elif "train/loss" in metrics and "lr" in metrics:
             unit = "tokens" if "tokens_per_s" in metrics else "samples"

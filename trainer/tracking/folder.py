@@ -92,7 +92,8 @@ def _is_before(line: bytes, run: RunInfo) -> bool:
     try:
         record = json.loads(line)
         is_evaluation = any(name.startswith(EVALUATION_PREFIXES) for name in record)
-        return "test/loss" not in record and record["step"] <= (run.evaluated_step if is_evaluation else run.step)
+        is_test = any(name.startswith("test/") for name in record)
+        return not is_test and record["step"] <= (run.evaluated_step if is_evaluation else run.step)
     except (ValueError, KeyError, TypeError, AttributeError):
         return False
 

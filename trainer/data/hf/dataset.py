@@ -51,7 +51,9 @@ def hf_dataset(
     all_files: bool = False,
     held_out: Sequence[str] = (),
     like: Mapping[str, Any] | None = None,
+    chat_template: str | None = None,
     _reads_csv_as_typed: bool = True,
+    _asks_trl: bool = True,
 ) -> Splits:
     """`path`, `name`, `data_files`, `streaming` and `options` are the arguments of `datasets.load_dataset`."""
     keys = dict(locals())
@@ -88,7 +90,7 @@ def hf_dataset(
 
         splits = as_images(tables, keys, fraction, stream)
     elif kind == "chat":
-        encoder = chat_encoder(tokenizer, block_size, max_left_out, like)
+        encoder = chat_encoder(tokenizer, block_size, max_left_out, chat_template, like, _asks_trl)
         splits = as_chat(tables, encoder, fraction, split_seed, stream, is_whole=like is not None)
     else:
         length = check.whole("block_size", (like or {}).get("block_size", 64) if block_size is None else block_size)
@@ -100,6 +102,7 @@ def hf_dataset(
         test = hf_dataset(**{**same, **dict.fromkeys(("test_path", "val_split", "data_files"))})
         splits.test = agreeing(test, "data.test", splits)
     splits.description += f"; validation on {tables[1].name}" if tables[1:] else ""
+    splits.libraries.append("datasets")
     splits.val_is_test = val_split == "test"
     return splits
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from trainer.data.decoding import Advance
 from trainer.data.rows import Row, has_rows, read_rows
-from trainer.data.text.files import find_files, training_files
+from trainer.data.text.files import ask_about_names, find_files, training_files
 from trainer.data.text.token_cache import prepared
 from trainer.errors import UsageError, import_extra
 
@@ -66,10 +66,12 @@ class Table:
     def rows(self, advance: Advance | None = None) -> Iterator[Row]:
         """`advance` is told of the progress, in bytes of `files`."""
         numbers, size = itertools.count(1), sum(file.stat().st_size for file in self.files) if advance else 0
+        # What `datasets` keeps as JSON has only the nulls that were written.
+        pads = bool(self.dataset.features) and "Json" not in repr(self.dataset.features)
         with _explained(self.name):
             for columns in self.dataset.iter(_ROWS_AT_ONCE):  # unlike `__iter__`, it is the same in a loader's worker
                 for values in zip(*columns.values(), strict=True):
-                    yield Row(dict(zip(columns, values, strict=True)), f"{self.name}, row {next(numbers)}")
+                    yield Row(dict(zip(columns, values, strict=True)), f"{self.name}, row {next(numbers)}", pads)
                 if advance:
                     advance(size * _ROWS_AT_ONCE // len(self.dataset))
 
@@ -97,14 +99,19 @@ class Source:
         for key, name in (("split", split), ("val_split", None if val_path else val_split)):
             if name is not None and name.partition("[")[0].partition("+")[0] not in splits:
                 raise UsageError(f"data.{key}={name} is no split of {path}, which has {', '.join(splits)}. Choose one.")
-        self._refuse_held_out_files(path, split, [val_path, *held_out])
+        if _same_path(path, held_out) and not splits.keys() & {"test", *_VALIDATION_SPLITS}:
+            raise UsageError(
+                f"{path} is also a validation or test set, and has no such split. Give that set other data."
+            )
+        self._refuse_held_out_files(path, split, [val_path, *held_out], all_files)
         if val_path is not None:
             other = replace(self, options=self.options | {"data_files": None})
             return table(split), Table(other._load(val_path, "val_path", val_split or "train"), val_path)
         if val_split is None:
             val_split = next((name for name in _VALIDATION_SPLITS if name in splits and name not in split), None)
-        if val_split == split:
-            raise UsageError(f"data.val_split={val_split} is the split that is trained on. Choose another.")
+        # Two slices of one split are the user's to keep apart.
+        if val_split and any(one == other.partition("[")[0] for one, other in ((split, val_split), (val_split, split))):
+            raise UsageError(f"data.val_split={val_split} overlaps data.split={split}. Give two splits, or two slices.")
         return table(split), None if val_split is None else table(val_split)
 
     def whole(self, path: str, split: str | None) -> Table:
@@ -113,7 +120,7 @@ class Source:
         split = split or next((name for name in ("test", *_VALIDATION_SPLITS) if name in splits), next(iter(splits)))
         return Table(splits[split] if split in splits else self._load(path, "path", split), f"{path}, {split}")
 
-    def _refuse_held_out_files(self, path: str, split: str, held_out: list[Any]) -> None:
+    def _refuse_held_out_files(self, path: str, split: str, held_out: list[Any], all_files: bool) -> None:
         """In a folder, and with `data_files`, it is `datasets` that says which files a split has."""
         local, others = Path(path).expanduser().absolute(), [Path(str(other)) for other in held_out if other]
         if not (local.is_dir() or self.options["data_files"]) or _is_saved_to_disk(local):
@@ -121,12 +128,17 @@ class Source:
         # The folder itself may be a further set, which is then another of its splits.
         others = [other for other in others if other != local and (other.exists() or glob.has_magic(str(other)))]
         taken = {file.resolve() for other in others for file in find_files(other, "the held-out path")}
-        files = self._builder(str(local) if local.is_dir() else path, self.options).config.data_files if taken else None
-        for file in (files or {}).get(split.partition("[")[0], ()):
-            if Path(file).resolve() in taken:
+        by_split = self._builder(str(local) if local.is_dir() else path, self.options).config.data_files or {}
+        files = list(map(Path, by_split.get(split.partition("[")[0], ())))
+        for file in files:
+            if file.resolve() in taken:
                 raise UsageError(
                     f"{file} is held out, and also in the split {split} of {path}. Name its files by a glob."
                 )
+        # A class of images may have any name, and `data_files` are the user's own choice.
+        tables = [file for file in files if has_rows(file) or file.suffix == ".txt"]
+        if tables and not (all_files or self.options["data_files"]):
+            ask_about_names(path, tables)
 
     def _load(self, path: str, key: str, split: str | None, list_files: Any = None) -> Any:
         # Otherwise it reports each use of a format to its makers' server, for local files too.
@@ -174,6 +186,10 @@ class Source:
             return {}
 
         return prepared(["table", str(table), *self.wanted], [table], convert).folder.absolute() / "rows.jsonl"
+
+
+def _same_path(path: str, others: list[Any]) -> bool:
+    return Path(path).expanduser().absolute() in [Path(str(other)).expanduser().absolute() for other in others if other]
 
 
 def _is_saved_to_disk(folder: Path) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import itertools
-import json
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,6 +15,7 @@ from trainer.data._checks import check
 from trainer.data.decoding import Advance
 from trainer.data.rows import Row, read_rows
 from trainer.data.text.chat_samples import FIELDS, ChatEncoder, ChatSample
+from trainer.data.text.chat_template import named_template
 from trainer.data.text.files import find_files, training_files
 from trainer.data.text.left_out import MAX_LEFT_OUT, LeftOut
 from trainer.data.text.token_cache import TOKENS_FILE, Prepared, keep_for, prepared
@@ -67,15 +67,17 @@ def chat(
     split_seed: int | None = 0,
     max_left_out: float = MAX_LEFT_OUT,
     test_path: str | Path | None = None,
+    chat_template: str | None = None,
     all_files: bool = False,
     held_out: Sequence[str] = (),
     like: Mapping[str, Any] | None = None,
+    _asks_trl: bool = True,
 ) -> Splits:
     """Files of rows with `prompt` and `completion`, or with `messages`."""
     if path is None:
         raise UsageError("data=chat needs data.path=FILE, FOLDER or 'GLOB'.")
     check.fraction("val_fraction", val_fraction)
-    encoder = chat_encoder(tokenizer, block_size, max_left_out, like)
+    encoder = chat_encoder(tokenizer, block_size, max_left_out, chat_template, like, _asks_trl)
 
     def read(key: str, path: Any, is_trained_on: bool = False) -> Prepared:
         check.require(key, path, path != "" and not isinstance(path, list | dict), "a file, a folder or a glob")
@@ -99,10 +101,17 @@ def chat(
 
 
 def chat_encoder(
-    tokenizer: str | None, block_size: int | None, max_left_out: float, like: Mapping[str, Any] | None
+    tokenizer: str | None,
+    block_size: int | None,
+    max_left_out: float,
+    chat_template: str | None,
+    like: Mapping[str, Any] | None,
+    asks_trl: bool,
 ) -> ChatEncoder:
     length = (like or {}).get("block_size", 1024) if block_size is None else block_size
-    return ChatEncoder(tokenizer_name(tokenizer, like), length, max_left_out)
+    of_run = (like or {}).get("chat_template")  # True for the tokenizer's own
+    template = named_template(str(chat_template)) if chat_template else None if of_run is True else of_run
+    return ChatEncoder(tokenizer_name(tokenizer, like), length, max_left_out, template, asks_trl)
 
 
 def prepare_rows(
@@ -127,9 +136,7 @@ def prepare_rows(
         counts = {"rows": count, "tokens": length, "targets": targets, "left_out": dataclasses.asdict(left_out)}
         return counts | {"digest": digest.hexdigest(), "used_template": encoder.used_template}
 
-    template = getattr(getattr(encoder.tokenizer, "wrapped", None), "chat_template", None)
-    keys = [encoder.tokenizer.cache_key, json.dumps(template), str(encoder.block_size)]
-    folder, facts = prepared(["chat", *settings, *keys], files, prepare)
+    folder, facts = prepared(["chat", *settings, *encoder.cache_key], files, prepare)
     LeftOut(**facts["left_out"]).check(source, encoder.block_size, encoder.max_left_out)
     entry = Prepared(folder.absolute(), facts)
     entry.file(TOKENS_FILE, 4 * facts["tokens"])
@@ -170,6 +177,7 @@ def chat_splits(
         ],
         decode=encoder.tokenizer.decode,
         inference=encoder.inference(any(part.facts["used_template"] for part in parts)),
+        libraries=[*encoder.tokenizer.libraries, *(["trl"] if train.facts["used_template"] else [])],
         summary={"rows_left_out": sum(part.total for part in left_out)},
     )
 

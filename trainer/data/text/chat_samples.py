@@ -1,8 +1,11 @@
 """Turns rows of prompts and answers into samples, and samples of any lengths into a batch."""
 
+import contextlib
 import functools
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sequence
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +15,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainer.data._checks import check
 from trainer.data.rows import Row, shown_names
-from trainer.data.text.conversations import ChatTemplate, has_messages, read_conversation
+from trainer.data.text.chat_template import ChatTemplate
+from trainer.data.text.conversations import has_messages, read_conversation
 from trainer.data.text.hf_tokenizer import HuggingFaceTokenizer
-from trainer.data.text.left_out import MAX_LEFT_OUT, LeftOut
+from trainer.data.text.left_out import LeftOut
 from trainer.data.text.tokenizers import Bytes
 from trainer.errors import UsageError
 from trainer.optim.checks import is_number
@@ -53,18 +57,33 @@ COLLATE_FUNCTIONS[ChatSample] = _padded
 class ChatEncoder:
     """Tokenises rows of `prompt` and `completion`, or of `messages`."""
 
-    def __init__(self, tokenizer: str | None, block_size: int, max_left_out: float = MAX_LEFT_OUT) -> None:
+    def __init__(
+        self, tokenizer: str | None, block_size: int, max_left_out: float, template: Any, asks_trl: bool
+    ) -> None:
+        """`template` replaces the tokenizer's own chat template, unless it is None."""
         self.name, self.block_size = str(tokenizer or "bytes"), check.whole("block_size", block_size)
         check.require("tokenizer", tokenizer, tokenizer != "chars", "bytes or a Hugging Face name for chat data")
         self.tokenizer = Bytes() if self.name == "bytes" else HuggingFaceTokenizer(self.name)
         is_share = is_number(max_left_out) and 0 <= max_left_out <= 1
         self.max_left_out = check.require("max_left_out", max_left_out, is_share, "a share of the rows, from 0 to 1")
-        self.used_template = False
+        self.used_template, self.asks_trl, self.given_template = False, asks_trl, template
+        if template is not None:
+            if not isinstance(self.tokenizer, HuggingFaceTokenizer):
+                raise UsageError("data.chat_template needs a tokenizer of Hugging Face. Set data.tokenizer too.")
+            self.tokenizer.wrapped.chat_template = template
 
     @functools.cached_property
     def template(self) -> ChatTemplate | None:
         wrapped = getattr(self.tokenizer, "wrapped", None)
-        return ChatTemplate(wrapped) if getattr(wrapped, "chat_template", None) else None
+        return ChatTemplate(wrapped, self.asks_trl) if getattr(wrapped, "chat_template", None) else None
+
+    @property
+    def cache_key(self) -> list[str]:
+        """Equal for two encoders that give the same tokens."""
+        template, twins = getattr(getattr(self.tokenizer, "wrapped", None), "chat_template", None), None
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            twins = metadata.version("trl") if template and self.asks_trl else None
+        return [self.tokenizer.cache_key, json.dumps([template, twins]), str(self.block_size)]
 
     def inference(self, used_template: bool) -> dict[str, Any]:
         """What a checkpoint keeps, so that its model can be asked as it was trained."""
@@ -72,7 +91,7 @@ class ChatEncoder:
         ends: list[Any] = [self.tokenizer.end]
         if self.template and (closing := self.template.closing_token()) not in (None, *ends[0]):
             ends.append([closing])
-        template = {"chat_template": True} if used_template else {}
+        template = {"chat_template": self.given_template or True} if used_template else {}
         return {**sizes, **self.tokenizer.stored, "answer_ends": ends, **template}
 
     def encode(self, rows: Iterable[Row], left_out: LeftOut) -> Iterator[np.ndarray]:
@@ -85,18 +104,20 @@ class ChatEncoder:
                         yield np.where(trained, ids, np.invert(ids)).astype(np.int32)
 
     def _completions(self, rows: list[Row]) -> Iterator[tuple[list[int], np.ndarray]]:
-        texts = [row.text(field) for row in rows for field in ("prompt", "completion")]
-        ids = self.tokenizer.batch_ids(texts)
-        for prompt, answer, text in zip(ids[::2], ids[1::2], texts[1::2], strict=True):
-            prompt, answer = self.tokenizer.start + prompt, answer + self.tokenizer.end
+        prompts, answers = ([row.text(field) for row in rows] for field in ("prompt", "completion"))
+        start, end = self.tokenizer.start, self.tokenizer.end
+        for (prompt, answer), text in zip(self.tokenizer.pair_ids(prompts, answers), answers, strict=True):
+            # A text that has been through a template has these already.
+            prompt = prompt if prompt[: len(start)] == start else start + prompt
+            answer = answer if len(end) == 1 and answer[-1:] == end else answer + end
             yield prompt + answer, np.repeat([False, bool(text.strip())], [len(prompt), len(answer)])
 
     def _conversations(self, rows: list[Row]) -> Iterator[tuple[list[int], np.ndarray]]:
         conversations = list(map(read_conversation, rows))
         if self.template is None:
             raise UsageError(
-                f"{rows[0].location} has messages, but data.tokenizer={self.name} has no chat template. Choose a model "
-                'or a data.tokenizer that has one, or write rows of {"prompt": "...", "completion": "..."}.'
+                f"{rows[0].location} has messages, but data.tokenizer={self.name} has no chat template. Set "
+                'data.chat_template, or write rows of {"prompt": "...", "completion": "..."}.'
             )
         self.used_template = True
         answered = [conversation for conversation in conversations if conversation.answers]

@@ -1,31 +1,25 @@
-"""A conversation's tokens by the tokenizer's chat template, and which of them the assistant said."""
+"""Reads a row as a conversation: its messages as chat templates take them, and which are trained on."""
 
-import datetime
-import os
-import re
-from collections.abc import Sequence
+import contextlib
+import json
 from typing import Any, NamedTuple
-
-import jinja2
-import numpy as np
 
 from trainer.data.rows import Row
 from trainer.errors import UsageError
 
+REASONING = ("reasoning_content", "thinking", "reasoning")  # the names under which templates look for it
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _SHAPE = 'Write a list such as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}].'
-_GENERATION_BLOCK = re.compile(r"\{%-?\s*generation\s*-?%\}")
-# Some templates write today's date, which would make the same rows other data tomorrow.
-_CLOCK = datetime.date(2025, 1, 1).strftime
 
-Messages = list[dict[str, Any]]
+Message = dict[str, Any]
 
 
 class Conversation(NamedTuple):
-    messages: Messages
+    messages: list[Message]
     answers: list[int]  # which of the messages are trained on
     tools: Any
     location: str
+    thinks: bool = False  # whether the template is asked for its reasoning mode
 
 
 def has_messages(row: Row) -> bool:
@@ -39,103 +33,75 @@ def read_conversation(row: Row) -> Conversation:
         before, after = [], _messages(row, "messages")
     else:
         before, after = _messages(row, "prompt"), _messages(row, "completion")
-    answers = [
-        index
-        for index, message in enumerate(after, len(before))
-        if message["role"] == "assistant" and (message["content"].strip() or message.get("tool_calls"))
-    ]
-    return Conversation(before + after, answers, row.fields.get("tools") or None, row.location)
+    answers = [index for index, message in enumerate(after, len(before)) if _is_answer(message)]
+    tools = _structure(row, "tools") if row.fields.get("tools") else None
+    return Conversation(before + after, answers, tools or None, row.location)
 
 
-def _messages(row: Row, field: str) -> Messages:
-    messages = row.value(field)
+def _is_answer(message: Message) -> bool:
+    says_something = message["content"].strip() or message.get("tool_calls")
+    return message["role"] == "assistant" and bool(says_something) and message.get("weight", 1) == 1
+
+
+def _structure(row: Row, field: str) -> Any:
+    """A table's cell holds it as JSON."""
+    value = _parsed(row.value(field))
+    return _without_nulls(value) if row.pads_with_nulls else value
+
+
+def _parsed(value: Any) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value, str) and isinstance(parsed := json.loads(value), dict | list):
+            return parsed
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _messages(row: Row, field: str) -> list[Message]:
+    messages = _structure(row, field)
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise UsageError(f"{row.location}: {field!r} is {messages!r:.40}, not a list of messages. {_SHAPE}")
-    checked = []
-    for number, message in enumerate(messages, 1):
-        # Parquet gives every message the keys of all the others, as nulls.
-        fields = {key: value for key, value in message.items() if value is not None}
-        location = f"{row.location}, message {number}"
-        if fields.get("role") not in _ROLES:
-            raise UsageError(
-                f"{location}: the role is {fields.get('role')!r}, not one of {', '.join(_ROLES)}. {_SHAPE}"
-            )
-        may_be_empty = fields["role"] == "assistant" and ("content" in message or "tool_calls" in fields)
-        content = "" if may_be_empty and "content" not in fields else Row(message, location).text("content")
-        checked.append(fields | {"content": content})
-    return checked
+    return [_message(message, f"{row.location}, message {number}") for number, message in enumerate(messages, 1)]
 
 
-class ChatTemplate:
-    """The chat template of a tokenizer of transformers."""
+def _message(given: Message, location: str) -> Message:
+    message = {key: value for key, value in given.items() if value is not None and (key, value) != ("tool_calls", [])}
+    if message.get("role") not in _ROLES:
+        raise UsageError(f"{location}: the role is {message.get('role')!r}, not one of {', '.join(_ROLES)}. {_SHAPE}")
+    if message.get("weight", 1) not in (0, 1):
+        raise UsageError(f"{location}: the weight is {message['weight']!r}. Give 1 to train on an answer, or 0 not to.")
+    if message["role"] == "assistant":
+        message.setdefault("content", "")
+    if isinstance(message.get("content"), list):
+        message["content"] = "".join(_text_of(part, location) for part in message["content"])
+    if "tool_calls" in message:
+        message["tool_calls"] = _tool_calls(message["tool_calls"], location)
+    return message | {"content": Row(message, location).text("content")}
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._marks_answers = bool(_GENERATION_BLOCK.search(tokenizer.get_chat_template()))
-        self._special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._end_of_turn = re.compile(rf"(\s*({'|'.join(map(re.escape, self._special.values()))}))?")
 
-    def closing_token(self) -> int | None:
-        """The special token with which the template ends an answer. It need not be the tokenizer's end token."""
-        messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Therefore."}]
-        try:
-            text = self._apply(Conversation(messages, [1], None, ""), None, tokenize=False)
-        except UsageError:
-            return None
-        after = self._tokenizer(text.rpartition("Therefore.")[2], add_special_tokens=False)["input_ids"]
-        return next((token for token in after if token in self._special), None)
+def _text_of(part: Any, location: str) -> str:
+    if not (isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str)):
+        raise UsageError(
+            f'{location}: the part {part!r:.60} is no text. Each must be {{"type": "text", "text": "..."}}.'
+        )
+    return part["text"]
 
-    def prompt(self, question: str) -> list[int]:
-        """The tokens after which the assistant answers `question`."""
-        asked = Conversation([{"role": "user", "content": question}], [], None, "The prompt")
-        text = self._apply(asked, 1, tokenize=False, add_generation_prompt=True)
-        return self._tokenizer(text, add_special_tokens=False)["input_ids"]
 
-    def encode(self, conversations: Sequence[Conversation]) -> list[tuple[list[int], np.ndarray]]:
-        """Each conversation's tokens, and for each token whether it is part of an answer."""
-        texts = [self._apply(conversation, None, tokenize=False) for conversation in conversations]
-        encoded = self._tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return [
-            (ids, self._trained(conversation, text, np.array(offsets).reshape(-1, 2)))
-            for conversation, text, ids, offsets in zip(
-                conversations, texts, encoded["input_ids"], encoded["offset_mapping"], strict=True
-            )
-        ]
-
-    def _trained(self, conversation: Conversation, text: str, offsets: np.ndarray) -> np.ndarray:
-        """offsets: (T, 2), where in `text` each token starts and ends."""
-        turns = sum(message["role"] == "assistant" for message in conversation.messages)
-        if self._marks_answers and turns == len(conversation.answers):
-            marked = self._apply(conversation, None, return_dict=True, return_assistant_tokens_mask=True)
-            return np.array(marked["assistant_masks"], bool)
-        trained = np.zeros(len(offsets), bool)
-        for index in conversation.answers:
-            start, end = self._span(conversation, index, text)
-            trained |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
-        return trained
-
-    def _span(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
-        """Where in the whole `text` an answer lies: it is what its message adds to the prompt for it."""
-        before = self._apply(conversation, index, tokenize=False, add_generation_prompt=True) if index else ""
-        through = self._apply(conversation, index + 1, tokenize=False)
-        if before and through.startswith(before) and text.startswith(through):
-            return len(before), len(through)
-        # The template writes a turn in another way once more follow, as those do that drop earlier reasoning.
-        content = conversation.messages[index]["content"].rpartition("</think>")[2].strip()
-        start = text.find(content, len(os.path.commonprefix([before, text])))  # noqa: RUF071  (they are no paths)
-        if start < 0 or not content:
-            raise UsageError(
-                f"{conversation.location}: message {index + 1} cannot be found in what the chat template makes of the "
-                "row. Use a tokenizer whose template has {% generation %} blocks, or rows of prompt and completion."
-            )
-        end_of_turn = self._end_of_turn.match(text, start + len(content))
-        assert end_of_turn is not None  # the pattern also matches nothing
-        return start, end_of_turn.end()
-
-    def _apply(self, conversation: Conversation, count: int | None, **options: Any) -> Any:
-        messages, tools = conversation.messages[:count], conversation.tools
-        try:
-            return self._tokenizer.apply_chat_template(messages, tools=tools, strftime_now=_CLOCK, **options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            cause = str(error).partition("\n")[0].rstrip(".")
-            raise UsageError(f"{conversation.location}: the chat template refuses it ({cause}). Correct it.") from None
+def _tool_calls(calls: Any, location: str) -> list[Message]:
+    """OpenAI's format has the arguments as a JSON text, which most templates would put in quotes once more."""
+    if not isinstance(calls := _parsed(calls), list) or not all(isinstance(call, dict) for call in calls):
+        raise UsageError(f"{location}: tool_calls is {calls!r:.40}. Give a list of objects with a function each.")
+    functions = [call.get("function", call) for call in calls]
+    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
+        raise UsageError(
+            f"{location}: a tool call has no name. Write {{'function': {{'name': ..., 'arguments': ...}}}}."
+        )
+    return [
+        {"type": "function", **call, "function": function | {"arguments": _parsed(function.get("arguments") or {})}}
+        for call, function in zip(calls, functions, strict=True)
+    ]

@@ -54,21 +54,30 @@ def training_files(path: Path, val_path: Any, held_out: Iterable[Any], all_files
         raise UsageError(
             f"Every file of data.path={path} is also in a validation or test set. Give those sets files of their own."
         )
+    if not all_files:
+        ask_about_names(path, files)
+    return files
+
+
+def ask_about_names(path: Any, files: list[Path]) -> None:
     root = Path(os.path.commonpath(files))
     splits = {file: split_of(file.relative_to(root)) for file in files}
-    if len(set(splits.values())) > 1 and not all_files:
+    if len(set(splits.values())) > 1:
         named = [str(file.relative_to(root)) for file, split in splits.items() if split]
         raise UsageError(
             f"data.path={path} has files that are named as held out, and would be trained on: {', '.join(named[:4])}"
             f"{', …' if named[4:] else ''}. Name the training files alone, or give the others as data.val_path and "
             "data.test_path. If all are for training, set data.all_files=true."
         )
-    return files
 
 
 def split_of(name: Path) -> str | None:
     """`val` or `test`, if a word in a file's or its folder's name says so."""
-    return next(filter(None, map(_HELD_OUT_WORDS.get, re.findall("[a-z]+", str(name).lower()))), None)
+    words = (
+        word.lower()
+        for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", re.sub("(?i)held.out", "heldout", str(name)))
+    )
+    return next(filter(None, (_HELD_OUT_WORDS.get(re.sub("(set|data|split)$", "", word)) for word in words)), None)
 
 
 def _matches(root: Path, pattern: Path, key: str) -> Iterator[Path]:

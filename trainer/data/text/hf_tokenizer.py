@@ -6,6 +6,7 @@ the one before, and the two are joined in the middle of that overlap, after a ch
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +31,8 @@ class _Part(NamedTuple):
 
 
 class HuggingFaceTokenizer:
+    libraries: tuple[str, ...] = ("transformers", "tokenizers")
+
     def __init__(self, name: str) -> None:
         hint = " The built-in tokenizers are bytes and chars."
         self._name, folder = name, Path(name).expanduser()
@@ -48,7 +51,31 @@ class HuggingFaceTokenizer:
         self.cache_key = hashlib.sha256(f"{self.identity}{rules}{self.start}{self.end}".encode()).hexdigest()
 
     def encode_prompt(self, text: str) -> list[int]:
-        return self.start + self._ids(text)
+        ids = self._ids(text)
+        return self._missing_start(ids) + ids
+
+    def pair_ids(self, prompts: list[str], answers: list[str]) -> Iterator[tuple[list[int], list[int]]]:
+        """Each prompt's tokens as they are in use, and tokens of its answer that go on to spell the joined text."""
+        joined = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        for prompt, alone, both, text in zip(*map(self.batch_ids, (prompts, answers, joined)), answers, strict=True):
+            spelled = self._spelled(both)
+            fitting = (ids for ids in self._continuations(text, alone) if self._spelled(prompt + ids) == spelled)
+            if (answer := next(fitting, None)) is None:  # a token spans the two, as in WordPiece
+                shared = len(os.path.commonprefix([prompt, both]))  # noqa: RUF071
+                prompt, answer = both[:shared], both[shared:]
+            yield prompt, answer
+
+    def _continuations(self, text: str, alone: list[int]) -> Iterator[list[int]]:
+        """SentencePiece puts a space before a text, which it does not do after a line break."""
+        yield alone
+        yield self._ids(f"\n{text}")[len(self._ids("\n")) :]
+
+    def _spelled(self, ids: list[int]) -> str:
+        return self.wrapped.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _missing_start(self, ids: list[int]) -> list[int]:
+        """A text that has been through a chat template has its start token already."""
+        return [] if ids[: len(self.start)] == self.start else self.start
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.wrapped.decode([int(token) for token in ids if token < self.vocab_size])
@@ -62,8 +89,10 @@ class HuggingFaceTokenizer:
             ready: list[int] = []
             for part in batch:
                 if not part.overlap:
-                    ready += (ids[done:] + self.end if text else []) + self.start
+                    if text:
+                        ready += ids[done:] + ([] if ids[-1:] == [self.wrapped.eos_token_id] else self.end)
                     text, ids, done = part.fresh, next(encoded), 0
+                    ready += self._missing_start(ids)
                     continue
                 for overlap, shared, after in self._seams(text, ids, part, next(encoded), next(encoded)):
                     edge = len(shared) // 3  # so many tokens at either end of the overlap are not trusted

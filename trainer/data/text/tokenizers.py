@@ -20,6 +20,7 @@ class Tokenizer(Protocol):
     identity: str  # equal for two tokenizers whose ids mean the same
     cache_key: str  # equal for two that also split text in the same way
     stored: dict[str, str]  # what a checkpoint keeps, for `stored_tokenizer`
+    libraries: tuple[str, ...]
 
     def encode(self, documents: Documents) -> Iterator[np.ndarray]: ...
 
@@ -33,14 +34,15 @@ class Bytes:
 
     vocab_size = 256
     identity = cache_key = "bytes"
+    libraries: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self.stored = {"tokenizer": "bytes"}
         self.start: list[int] = []
         self.end = list(SEPARATOR.encode())
 
-    def batch_ids(self, texts: list[str]) -> list[list[int]]:
-        return list(map(self.encode_prompt, texts))
+    def pair_ids(self, prompts: list[str], answers: list[str]) -> Iterator[tuple[list[int], list[int]]]:
+        return zip(map(self.encode_prompt, prompts), map(self.encode_prompt, answers), strict=True)
 
     def encode(self, documents: Documents) -> Iterator[np.ndarray]:
         return (np.frombuffer(text.encode(), np.uint8) for text in _joined(documents))
@@ -55,6 +57,8 @@ class Bytes:
 
 class Characters:
     """One id for each character of an alphabet."""
+
+    libraries: tuple[str, ...] = ()
 
     def __init__(self, alphabet: str) -> None:
         self.alphabet = alphabet

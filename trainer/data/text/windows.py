@@ -111,6 +111,7 @@ def window_splits(
         sizes=sizes,
         fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
         description=f"{source}: {train_count:,} + {val_count:,} held-out tokens, vocabulary {vocab_size:,}",
+        libraries=list(tokenizer.libraries) if tokenizer else [],
         decode=tokenizer.decode if tokenizer else None,
         inference={**sizes, **(tokenizer.stored if tokenizer else {})},
     )

@@ -16,6 +16,7 @@ from trainer.torch_internals import DispatchMode
 
 # They work element by element, so the rows that are missing do not matter to those that are kept.
 _INITIALISERS = {"normal_", "uniform_", "fill_", "zero_", "copy_", "mul_", "div_", "add_", "erfinv_", "clamp_"}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class ShardedInit(DispatchMode):
@@ -43,7 +44,7 @@ class ShardedInit(DispatchMode):
         self._matrices.clear()
 
     def _thin_out(self, module: nn.Module, name: str, p: Tensor) -> None:
-        if p.is_cpu and p.ndim > 1 and p.numel() and p.dtype == torch.float32 and self._matrix_of(p) is None:
+        if p.is_cpu and p.ndim > 1 and p.numel() and p.dtype in _DTYPES and self._matrix_of(p) is None:
             untouched = mmap.mmap(-1, p.nbytes, flags=mmap.MAP_PRIVATE)
             matrix = torch.frombuffer(untouched, dtype=p.dtype).view(p.shape)
             self._own(matrix).copy_(self._own(p.data))
@@ -68,5 +69,9 @@ class ShardedInit(DispatchMode):
             op(whole.as_strided(target.shape, target.stride(), target.storage_offset()), *args[1:], **kwargs)
             self._own(matrix).copy_(self._own(whole))
             return target
+        if len(thinned) == 1 and name == "_to_copy" and self._matrix_of(args[0]).shape == args[0].shape:  # type: ignore[union-attr]
+            converted = op(*args, **kwargs)  # as peft does to an adapter: it has the same rows
+            self._matrices[converted.untyped_storage().data_ptr()] = converted
+            return converted
         self.was_read |= bool(thinned) and not (op.is_view or name.endswith("_like"))
         return op(*args, **kwargs)

@@ -1,0 +1,3 @@
+# Direct preference optimization
+_target_: dpo.dpo
+beta: 0.1
