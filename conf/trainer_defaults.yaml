@@ -19,6 +19,7 @@ dry_run: false
 profile: false
 hooks: {}
 phases: {}
+ramps: {}
 tracker: null
 
 train:
@@ -51,7 +52,7 @@ hardware:
   threads: null
   workers: 0
   loss_scale: dynamic
-  sync_batchnorm: false
+  sync_batchnorm: auto
   find_unused_parameters: true
   grad_dtype: null
   timeout: 7200

@@ -6,6 +6,8 @@ from helpers import GAN, POINTS, TESTS, hook
 COMMON = ["train.drop_last=false", "train.max_steps=10", "log.every=3", "train.ema_decay=0.7"]
 CHAT = TESTS / "fixtures" / "chat.jsonl"  # 17 rows to train on, and 2 held out
 GPT = ["model=gpt", "model.n_layer=1", "model.n_embd=8", "model.n_head=2", "log.sample_tokens=4"]
+MATCHING = ["data=points", "model=towers", "task=matching"]
+RESNET = ["data=masks", "model=tiny_resnet", "task=segmentation", "optimizer=sgd", "optimizer.lr=0.02"]
 FEATURES = {
     "muon and a task's own weights": ["optimizer=gmuon", "task=tempered", "data.train.noisy=true", "data.train.seed=2"],
     "context noise and hooks": [
@@ -56,6 +58,45 @@ FEATURES = {
         f"data.sources.chat={{weight:2,dataset:{{_target_:trainer.data.text.chat.chat,path:{CHAT},block_size:48}}}}",
         f"data.sources.text={{weight:1,dataset:{{_target_:trainer.data.text.text,path:{CHAT},text_field:prompt,"
         "block_size:8}}",
+    ],
+    "a dropout transformer, and a collate function that mixes": [
+        "train.batch_size=2",
+        "model=wobbly",
+        "data.collate=research.swapping_collate",
+    ],
+    "the same from a stream": [
+        "train.batch_size=2",
+        "model=wobbly",
+        "data.collate=research.swapping_collate",
+        "data.train._target_=research.TokenStream",
+    ],
+    "a ResNet in micro-batches": [*RESNET, "train.batch_size=2"],
+    "a ResNet with synchronised BatchNorm": RESNET,
+    "a loss over the whole batch": [*MATCHING, "eval.predictions=true"],
+    "the same with dropout, BatchNorm and a phase": [
+        *MATCHING,
+        "train.batch_size=2",
+        "train.drop_last=true",
+        "model.dropout=0.3",
+        "model.batchnorm=true",
+        "optimizer=sgd",
+        "optimizer.lr=0.01",
+        "optimizer@phases.mix.optimizer=sgd",
+        "phases.mix.match='mix.*'",
+    ],
+    "ramps and a late layer": [
+        *MATCHING,
+        "optimizer=gmuon",
+        "ramps.decay={key:optimizer.weight_decay,to:0.5,curve:cosine}",
+        "ramps.momentum={key:optimizer.momentum,to:0.5,start_step:2,end_step:7}",
+        "ramps.ema={key:train.ema_decay,to:1}",
+        "ramps.beta={key:task.beta,to:-2}",
+        "param_groups.rules=[{match:'towers.1.*',start_step:6},{match:'mix.*',start_step:2}]",
+    ],
+    "sample weights, and any number of rows a sample": [
+        "data.sample_weights._target_=research.by_index",
+        "task=nodes",
+        "eval.predictions=true",
     ],
     "mixup and cutmix": [
         *POINTS,

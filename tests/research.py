@@ -1,14 +1,18 @@
 """Tiny versions of what researchers bring: a diffusion loss, a GAN, whole-set metrics and hooks."""
 
 import os
+import random
 import signal
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset
-from toys import Points
+from torch.utils.data import Dataset, IterableDataset, default_collate
+from toys import Points, Tokens, rank
+
+from trainer.tasks import WholeBatch
 
 
 def mlp(inputs=5, outputs=5):
@@ -132,3 +136,91 @@ class PointStream(IterableDataset):
 
     def __iter__(self):
         return (self.points[i] for i in range(len(self.points)))
+
+
+class Wobbly(nn.Module):
+    """A transformer with all that draws from a global generator: fused attention dropout, stochastic depth, noise."""
+
+    def __init__(self, dropout=0.3):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(11, 8), nn.Linear(8, 11)
+        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 16, dropout, batch_first=True) for _ in range(2))
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            keep = torch.rand(len(x), 1, 1) > 0.2 if self.training else 1
+            x = x + keep * block(x)
+        return self.head(x + 0.1 * torch.randn_like(x) + 0.1 * random.random() + 0.1 * np.random.rand())
+
+
+def swapping_collate(samples):
+    """Mixes the samples of a micro-batch, by chance."""
+    inputs, targets = default_collate(samples)
+    return torch.where(torch.rand(inputs.shape) < 0.3, inputs.roll(1, 0), inputs), targets
+
+
+def resnet():
+    from torchvision.models.resnet import BasicBlock
+
+    stem = [nn.Conv2d(2, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.Tanh()]
+    return nn.Sequential(*stem, nn.Sequential(BasicBlock(4, 4), BasicBlock(4, 4)), nn.Conv2d(4, 3, 1))
+
+
+class Towers(nn.Module):
+    def __init__(self, dropout=0.0, batchnorm=False):
+        super().__init__()
+        norm = nn.BatchNorm1d if batchnorm else nn.LayerNorm
+        self.towers = nn.ModuleList(
+            nn.Sequential(nn.Linear(n, 8, bias=False), norm(8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 4))
+            for n in (5, 3)
+        )
+        self.scale, self.mix = nn.Parameter(torch.tensor(0.5)), nn.Linear(4, 4)
+
+
+class Matching(WholeBatch):
+    """CLIP's loss, with weights that only `loss` uses, noise in both stages, and a buffer that `encode` reads."""
+
+    def __init__(self, beta=1.0, room=None):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(4))
+        self.beta, self.room = beta, room
+
+    def encode(self, model, batch, context):
+        x, labels = batch
+        if self.room and context.training and len(x) > self.room and rank() == dist_size() - 1:
+            raise torch.OutOfMemoryError("no room")
+        x += 0.1 * context.randn(5)  # in place
+        context.collect(labels=labels)
+        return {"a": model.towers[0](x) - self.centre, "b": model.towers[1](x[:, :3].sin()), "odd": labels % 2 == 1}
+
+    def loss(self, model, rows, context):
+        a = rows["a"] + 0.1 * context.randn(4) + 0.1 * torch.randn_like(rows["a"])
+        logits = model.scale.exp() * model.mix(a) @ rows["b"].T + self.beta * rows["odd"]
+        if context.training:
+            self.centre.lerp_(rows["a"].detach().float().mean(0), 0.5)
+        context.collect(best=logits.argmax(1))
+        places = torch.arange(len(a), device=a.device)
+        return F.cross_entropy(logits, places, reduction="sum"), len(a), {"first": logits[0].sum()}
+
+
+def dist_size():
+    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+
+
+class Nodes:
+    """Collects a number of rows that differs from sample to sample."""
+
+    def __call__(self, model, batch, context):
+        logits = model(batch[0])
+        context.collect(chances=logits.softmax(-1)[batch[1] != -100], target=batch[1][batch[1] != -100])
+        return F.cross_entropy(logits.flatten(0, 1), batch[1].flatten(), reduction="sum"), (batch[1] != -100).sum(), {}
+
+
+def by_index(dataset, power=1.0):
+    return [float(index % 4) ** power for index in range(len(dataset))]
+
+
+class TokenStream(PointStream):
+    def __init__(self, **settings):
+        self.points = Tokens(**settings)

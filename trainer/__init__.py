@@ -19,29 +19,35 @@ __all__ = ["UsageError", "fit", "load", "load_info"]
 
 
 def fit(
-    overrides: "Sequence[str] | DictConfig" = (), model: Any = None, train_data: Any = None, val_data: Any = None
+    overrides: "Sequence[str] | DictConfig" = (),
+    model: Any = None,
+    train_data: Any = None,
+    val_data: Any = None,
+    test_data: Any = None,
+    task: Any = None,
 ) -> dict[str, Any]:
     """Trains one run and returns its summary.
 
     `overrides` is a list, as on the command line, or the config of your own `@hydra.main` or `hydra.compose`. Inside a
-    Hydra job, such a run is written into that job's output folder. A given `model` (trained in place) or data set
-    replaces the configured one. A mistake raises `UsageError`; a failed run raises its error.
+    Hydra job, such a run is written into that job's output folder. A given `model` or `task` (trained in
+    place) or data set replaces the configured one. A mistake raises `UsageError`; a failed run raises its error.
     """
     from trainer.launch.api import fit  # here, so that `trainer.optim` imports no Hydra
 
-    return fit(overrides, model, train_data, val_data)
+    return fit(overrides, {"model": model, "train": train_data, "val": val_data, "test": test_data, "task": task})
 
 
-def load(path: str | Path, ema: bool = False, base: str | Path | None = None) -> "nn.Module":
+def load(path: str | Path, ema: bool = False, base: str | Path | None = None, module: str | None = None) -> "nn.Module":
     """Returns the trained model of a checkpoint, in eval mode and on the CPU.
 
     A run folder gives the weights that its test score describes, or without one its newest.
     With `ema` it has the averaged weights. `base` is where the base of a LoRA run is now, if it has moved.
+    `module` names another module to return, such as `task.teacher`.
     The data is not needed, and the random state is left as it was.
     """
     from trainer.trained import read_run, trained_model
 
-    return trained_model(*read_run(Path(path).expanduser(), base), ema)
+    return trained_model(*read_run(Path(path).expanduser(), base), ema, module)
 
 
 def load_info(path: str | Path) -> "Info":

@@ -119,13 +119,14 @@ def export(words: list[str]) -> int:
     parser.add_argument("--hf", action="store_true", help="a folder for transformers, with the tokenizer; merges LoRA")
     parser.add_argument("--adapter", action="store_true", help="as --hf, but the LoRA adapter alone, as peft saves it")
     parser.add_argument("--base", metavar="NAME", help="where the base of a LoRA run is now, if it has moved")
+    parser.add_argument("--module", metavar="NAME", help="a module in place of the model, such as task.teacher")
     arguments = parser.parse_args(words)
     from trainer import hf_export
     from trainer.storage import weights
 
     source, out = arguments.source.expanduser(), local_path(arguments.out, "OUT")
     if arguments.hf or arguments.adapter:
-        say(hf_export.export_hf(source, out, arguments.ema, arguments.adapter, arguments.base))
+        say(hf_export.export_hf(source, out, arguments.ema, arguments.adapter, arguments.base, arguments.module))
     else:
-        say(weights.export(source, out, arguments.ema))
+        say(weights.export(source, out, arguments.ema, arguments.module))
     return 0

@@ -13,13 +13,15 @@ from trainer.models.lora import has_lora, merge_lora, save_adapter
 from trainer.trained import Info, read_run, trained_model
 
 
-def export_hf(source: Path, out: Path, ema: bool, adapter: bool, base: str | None = None) -> str:
+def export_hf(
+    source: Path, out: Path, ema: bool, adapter: bool, base: str | None = None, module: str | None = None
+) -> str:
     """Writes the folder `out`, whole or not at all, and returns a line that says so."""
     transformers = import_extra("transformers", "hf", "--hf")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists already, and nothing is written over. Give a new folder, or remove that one.")
     path, state = read_run(source, base)
-    model: Any = trained_model(path, state, ema)
+    model: Any = trained_model(path, state, ema, module)
     if hasattr(model, "merge_and_unload") and not adapter:  # a model of peft that the user's own code has built
         model = model.merge_and_unload()
     if not (isinstance(model, transformers.PreTrainedModel) or hasattr(model, "merge_and_unload")):

@@ -21,7 +21,7 @@ from trainer.hugging_face import from_pretrained
 from trainer.secrets import map_texts, what_is_withheld
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.stored_config import restored, unsafe_targets
-from trainer.storage.weights import load_weights, model_weights, read_checkpoint
+from trainer.storage.weights import load_weights, model_weights, module_path, no_such_module, read_checkpoint
 
 if TYPE_CHECKING:
     from trainer.data.text.tokenizers import Tokenizer
@@ -69,8 +69,42 @@ def read_run(source: Path, base: str | Path | None = None) -> tuple[Path, dict[s
     return path, state | {"inference": stored.pop("inference"), "config": stored}
 
 
-def trained_model(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
-    """Builds the model of the checkpoint `state`, which was read from `path`, and gives it its weights."""
+def trained_model(path: Path, state: Mapping[str, Any], ema: bool, module: str | None = None) -> nn.Module:
+    """Builds the model of the checkpoint `state`, which was read from `path`, or the module of that name."""
+    part, inner = module_path(module)
+    whole = (_task if part == "task" else _model)(path, state, ema)
+    if (result := dict(whole.named_modules(remove_duplicate=False)).get(inner)) is None:
+        raise no_such_module(module, state, path)
+    if not hasattr(result, "pretrained"):  # so that `trainer.fit` gives it no learning rate for scratch
+        result.pretrained = True
+    return result.eval()
+
+
+def _task(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
+    from trainer.build.task import build_task, takes_model
+    from trainer.engine.frozen_parts import fingerprint
+    from trainer.engine.learner import as_module
+
+    node, weights = restored(state["config"])["task"], model_weights(state, path, ema, "task")
+    by_hand = "Build the module yourself, and load what `trainer-export --module` writes."
+    if "_target_" not in node:
+        raise UsageError(f"This run's task was given to trainer.fit as an object. {by_hand}")
+    with _own_random_state(), torch.device("cpu"):
+        for target in unsafe_targets(node):
+            raise UsageError(f"The config in {path} would call {target}. {by_hand}")
+        model = _model(path, state, ema) if takes_model(node) else None
+        task = as_module(build_task(map_texts(_none_if_withheld, node, "task"), model))
+    for name, expected in state["frozen_parts"].items():
+        if fingerprint(task.get_submodule(name)) != expected:
+            raise UsageError(
+                f"task.{name} is not built with the pretrained weights that {path} leaves out. Restore them."
+            )
+    absent = [key for key in task.state_dict() if key.startswith(tuple(f"{name}." for name in state["frozen_parts"]))]
+    load_weights(task, weights, str(path), absent=absent)
+    return task
+
+
+def _model(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
     node, weights = restored(state["config"])["model"], model_weights(state, path, ema)
     by_hand = f"model.load_state_dict(torch.load({str(path)!r})[{'ema' if ema else 'model'!r}])"
     if path.is_dir():  # torch.load reads no folder
@@ -88,9 +122,7 @@ def trained_model(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
         with torch.device("cpu"):
             model = instantiate(map_texts(_none_if_withheld, without_pretrained(node, True), "model"), "model")
         load_weights(model.cpu(), weights, str(path))
-    if not hasattr(model, "pretrained"):  # so that `trainer.fit` gives it no learning rate for scratch
-        model.pretrained = True
-    return model.eval()
+    return model
 
 
 def _require_settings(path: Path, from_env: Mapping[str, Any]) -> None:

@@ -59,10 +59,17 @@ def log_likelihoods(model: nn.Module, tokens: Tensor, targets: Tensor) -> Tensor
     return each.new_zeros(is_answer.shape).masked_scatter(is_answer, each).sum(1)  # (2 B,)
 
 
-def dpo(model: nn.Module, batch: Answer, beta: float = 0.1) -> tuple[Tensor, int, dict[str, Any]]:
-    """The reference is the model without its adapters, so it takes no memory of its own."""
+def dpo(
+    model: nn.Module, batch: Answer, beta: float = 0.1, sft_weight: float = 0.0
+) -> tuple[Tensor, int, dict[str, Any]]:
+    """The reference is the model without its adapters, so it takes no memory of its own.
+
+    DPO alone may lower the likelihood of both answers. `sft_weight` holds up the chosen one's, in training only.
+    """
     with torch.no_grad(), rescale_adapter_scale(model, 0.0):
         reference = log_likelihoods(model, *batch)
-    chosen, rejected = (beta * (log_likelihoods(model, *batch) - reference)).chunk(2)  # the rewards, each (B,)
-    margins = chosen - rejected
-    return -F.logsigmoid(margins).sum(), len(margins), {"accuracy": (margins > 0).sum(), "margin": margins.sum()}
+    likelihoods = log_likelihoods(model, *batch)
+    chosen, rejected = (beta * (likelihoods - reference)).chunk(2)  # the rewards, each (B,)
+    margins, per_token = chosen - rejected, likelihoods / (batch[1] != -100).sum(1)
+    loss = -F.logsigmoid(margins).sum() - model.training * sft_weight * per_token[: len(margins)].sum()
+    return loss, len(margins), {"accuracy": (margins > 0).sum(), "margin": margins.sum()}

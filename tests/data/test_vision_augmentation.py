@@ -17,8 +17,8 @@ import trainer
 from trainer.data.image_sets import fashion_mnist
 from trainer.errors import UsageError
 from trainer.loading.mix_images import image_mixer
-from trainer.loading.order import micro_batch_slices
 from trainer.loading.seeding import derive
+from trainer.plan.batch import BatchSplit
 from trainer.tasks import Classification
 
 IMAGES, LABELS = torch.randn(7, 3, 8, 8).contiguous(memory_format=torch.channels_last), torch.arange(7)
@@ -29,7 +29,7 @@ MIXED = ["task=classification", "data.mix_images={mixup_alpha:0.8,cutmix_alpha:1
 def mixed(keys, position, passes=1):
     mixer = image_mixer(keys, (IMAGES, LABELS), lambda: 7, seed=3)
     parts = [
-        mixer(lambda r: (IMAGES[r], LABELS[r]), rows, 7, position) for rows in micro_batch_slices(slice(0, 7), passes)
+        mixer(lambda r: (IMAGES[r], LABELS[r]), rows, 7, position) for rows in BatchSplit(7, 1, passes).passes(7, 0)
     ]
     assert all(images.is_contiguous(memory_format=torch.channels_last) for images, _ in parts)
     return [torch.cat(column) for column in zip(*parts, strict=True)]

@@ -25,7 +25,7 @@ SPLITS = {
 
 def run(folder, feature, first, then):
     size = [] if "model=gpt" in FEATURES[feature] else ["data.train.size=17"]
-    overrides = [*FEATURES[feature], *size, *COMMON, *first]
+    overrides = [*size, *COMMON, *FEATURES[feature], *first]
     if then is None:
         fit(folder, *overrides)
     else:
@@ -40,6 +40,8 @@ def test_every_split_gives_the_run_of_one_process(feature):
     run("one", feature, [], None)
     expected = checkpoint("one")
     for split, (first, then) in SPLITS.items():
+        if split == "accumulated" and ("BatchNorm" in feature or "train.batch_size=2" in FEATURES[feature]):
+            continue  # another micro-batch size is another run
         run(split, feature, first, then)
         message = {"msg": lambda text, split=split: f"{split}: {text}"}
         for part in ("step", "model", "task", "ema", "task_ema"):

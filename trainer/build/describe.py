@@ -7,13 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainer.build.memory import describe_memory
-from trainer.engine.phase import MAIN, Phase, config_key, group_names
+from trainer.engine.context import MAIN
+from trainer.engine.phase import Phase, config_key, group_names
+from trainer.engine.ramps import Ramp
 from trainer.engine.schedule import Schedule
 from trainer.engine.state import TrainState
 from trainer.loading.inspect import digest
 from trainer.loading.loader import Reader
 from trainer.loading.mixture_order import describe_shares
 from trainer.optim.muon import MuonBase
+from trainer.plan.batch import BatchSplit
 from trainer.tracking.console import plot, table, wrapped
 
 _NAMES_SHOWN = 4
@@ -27,11 +30,7 @@ def describe(state: TrainState, notes: Sequence[str], brief: bool) -> str:
     config, plan, batch, choices = state.config, state.plan, state.plan.batch, state.config.choices
     frozen = sum(p.numel() for p in state.learner.parameters() if not p.requires_grad)
     tokens = state.data.splits.sizes.get("block_size")
-    even = batch.micro * batch.ranks * batch.grad_accum == batch.effective
-    split = (
-        f"{batch.effective} = {'' if even else 'at most '}{batch.micro} per micro-batch × {_some(batch.ranks, 'rank')}"
-    )
-    split += f" × {batch.grad_accum} accumulation" + (f" ({batch.effective * tokens:,} tokens)" if tokens else "")
+    split = _split(batch) + (f" ({batch.effective * tokens:,} tokens)" if tokens else "")
     per_epoch = plan.steps_per_epoch
     epochs = f" ({plan.max_steps / per_epoch:.3g} epochs of {per_epoch:,})" if per_epoch else ""
     clip = f", gradients clipped at {config.train.clip_grad_norm:g}" if config.train.clip_grad_norm else ""
@@ -45,8 +44,10 @@ def describe(state: TrainState, notes: Sequence[str], brief: bool) -> str:
         ("device", state.learner.device.describe() + (", compiled" if config.hardware.compile else "")),
         *describe_memory(state),
         ("batch", split + (", or smaller micro-batches if need be" if config.train.batch_size == "auto" else "")),
+        *([("depends", state.depends_on)] if state.depends_on else []),
         ("length", f"{_some(plan.max_steps, 'update')}{epochs}{clip}{ema}"),
         *(row for phase in state.phases for row in _phase(state, phase)),
+        *(("ramp", _ramp(ramp)) for ramp in state.ramps),
         *_evaluation(state),
     ]
     if brief:
@@ -62,6 +63,17 @@ def draw_schedule(state: TrainState) -> str:
         title = "" if phase.name == MAIN else f"phases.{phase.name}, in its own updates\n"
         cut = f"\n(the first {last:,} of {length:,} updates)" if last < length else ""
         drawings.append(title + plot(rates, min(done + 1, length), last) + cut)
+    step, last = min(state.progress.step, state.plan.max_steps - 1), state.plan.max_steps
+    steps = [step + round(i * (last - 1 - step) / (_PLOT_WIDTH - 1)) for i in range(_PLOT_WIDTH)]
+    for ramp in state.ramps:
+        values = [ramp.value(at) for at in steps]
+        drawings.append(f"ramps.{ramp.name}: {ramp.key}\n{plot(values, step + 1, last, floor=min(values))}")
+    for rule in state.config.param_groups.rules:
+        if rule.start_step:
+            is_trained = [float(at >= rule.start_step) for at in steps]
+            drawings.append(
+                f"{rule.match} is trained from step {rule.start_step:,}\n{plot(is_trained, step + 1, last, 1)}"
+            )
     return "\n\n".join(drawings)
 
 
@@ -90,6 +102,14 @@ def identify_given(given: Mapping[str, Any], state: TrainState) -> dict[str, str
         identity["model"] = (
             f"{type(model).__name__}, {sum(p.numel() for p in model.parameters()):,} parameters, {structure}"
         )
+    if "task" in given:
+        task = given["task"]
+        settings = {
+            key: value
+            for key, value in getattr(task, "keywords", getattr(task, "__dict__", {})).items()
+            if isinstance(value, int | float | str) and key != "training"
+        }
+        identity["task"] = f"{state.config.task['given']}, {digest(repr(settings))}"
     if "train" in given:
         identity["data"] = f"{type(given['train']).__name__}, {state.data.fingerprint}"
     return identity
@@ -99,10 +119,24 @@ def _some(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def _split(batch: BatchSplit) -> str:
+    micro = f"{batch.effective} = {'' if batch.micro * batch.count == batch.effective else 'at most '}{batch.micro}"
+    if batch.count % batch.ranks:
+        return f"{micro} per micro-batch × {batch.count}, on {batch.ranks} ranks, so some sit out the last pass"
+    return f"{micro} per micro-batch × {_some(batch.ranks, 'rank')} × {batch.grad_accum} accumulation"
+
+
+def _ramp(ramp: Ramp) -> str:
+    steps = f"{ramp.curve} from step {ramp.start_step:,} to {ramp.end_step:,}"
+    return f"{ramp.name}: {ramp.key} from {ramp.first:g} to {ramp.last:g}, {steps}"
+
+
 def _data(state: TrainState) -> str:
     data = state.data
     further = [held_out for held_out in (*data.validations, *data.tests) if held_out.name != "val"]
     more = "".join(f"; {s.name}: {'a stream' if s.samples is None else _some(s.samples, 'sample')}" for s in further)
+    if weighting := state.config.data.get("sample_weights"):
+        more += "; classes are drawn equally often" if weighting == "balanced" else "; drawn by their weights"
     if data.splits.description:
         return data.splits.description + more
     if not isinstance(data.train, Reader):
@@ -141,7 +175,8 @@ def _groups(state: TrainState, phase: Phase) -> str:
         more = f" and {len(patterns) - len(shown)} more" if len(shown) < len(patterns) else ""
         peak, size = group.get("max_lr", group.get("initial_lr", group["lr"])), sum(p.numel() for p in group["params"])
         decay = group.get("weight_decay", 0)
-        rows.append((name, f"{size:,}", f"lr {float(peak):.3g}", f"decay {decay:g}", ", ".join(shown) + more))
+        late = f" from step {start:,}" if (start := phase.starts.get(group["params"][0])) else ""
+        rows.append((name, f"{size:,}", f"lr {float(peak):.3g}{late}", f"decay {decay:g}", ", ".join(shown) + more))
     return table(rows)
 
 

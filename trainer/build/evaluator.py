@@ -11,11 +11,12 @@ import torch
 from trainer.build.preflight import Preflight
 from trainer.config.instantiate import instantiate, required
 from trainer.config.schema import Config
+from trainer.engine.context import MAIN
 from trainer.engine.evaluate import Evaluator
 from trainer.engine.hooks import Hooks
 from trainer.engine.learner import Learner
 from trainer.engine.metrics import Collector, Rows, finalizes_rows, flat_numbers, unknown_metric
-from trainer.engine.phase import MAIN, Phase
+from trainer.engine.phase import Phase
 from trainer.errors import UsageError
 from trainer.loading.data import Data
 from trainer.parallel.strategy import Strategy
@@ -23,7 +24,7 @@ from trainer.plan.run import Plan
 
 
 def build_evaluator(
-    config: Config, plan: Plan, learner: Learner, strategy: Strategy, preflight: Preflight
+    config: Config, plan: Plan, learner: Learner, strategy: Strategy, data: Data, preflight: Preflight
 ) -> Evaluator:
     settings, collected = config.eval, preflight.collected
     if settings.predictions and collected == {}:
@@ -31,8 +32,24 @@ def build_evaluator(
     metrics = {} if collected is None else _metrics(settings.metrics, collected, strategy.device.torch)
     micro = None if config.train.batch_size == "auto" else config.train.batch_size
     couples = strategy.ranks.broadcast(preflight.couples_samples)
-    batch_size = settings.batch_size or (plan.batch.effective if couples else micro or plan.batch.micro)
-    return Evaluator(learner, strategy, config.seed, plan.max_steps, batch_size, metrics, settings.predictions, couples)
+    if couples and not learner.is_whole_batch:
+        size = group_size = settings.batch_size or plan.batch.effective
+    else:
+        size, group_size = (
+            settings.batch_size or micro or plan.batch.micro,
+            plan.batch.effective * learner.is_whole_batch,
+        )
+    return Evaluator(
+        learner,
+        strategy,
+        config.seed,
+        plan.max_steps,
+        size,
+        metrics,
+        settings.predictions,
+        group_size or None,
+        data.example,
+    )
 
 
 def _metrics(nodes: Mapping[str, Any], example: Rows, device: torch.device) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from trainer.build.preflight import Preflight, is_lazy, misfit, run_preflight
 from trainer.build.pretrained import frozen_task_parts
 from trainer.build.recompute import recompute
+from trainer.build.task import build_task, takes_model
 from trainer.config.instantiate import instantiate, locate, parameters, required, without_pretrained
 from trainer.config.schema import Config
 from trainer.engine.frozen_parts import FrozenParts
@@ -23,22 +24,23 @@ from trainer.optim.dtypes import DTYPES
 from trainer.parallel.allocator import save_memory
 from trainer.parallel.blocks import Blocks, describe_blocks, find_blocks
 from trainer.parallel.strategy import Strategy
+from trainer.plan.run import synchronises_batchnorm
 
 _DRY_RUN_BYTES = 2**30  # of weights; a dry run allocates no more
 
 
 def build_learner(
-    config: Config, given: nn.Module | None, data: Data, strategy: Strategy, notes: list[str]
+    config: Config, given: Mapping[str, Any], data: Data, strategy: Strategy, notes: list[str]
 ) -> tuple[Learner, Preflight, FrozenParts]:
     hardware, ranks = config.hardware, strategy.ranks
-    task_node = data.with_sizes(config.task, "task")
+    task_node = {} if "task" in given else data.with_sizes(config.task, "task")
     with ranks.rank_zero_first():
         seed_all(config.seed)
-        model = _new_model(config, data, strategy) if given is None else given
-        task = _task(task_node)
+        model = given["model"] if "model" in given else _new_model(config, data, strategy, takes_model(task_node))
+        task = given["task"] if "task" in given else build_task(task_node, model)
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
-    learner = Learner(model, task, strategy.device, hardware.sync_batchnorm and ranks.world_size > 1)
+    learner = Learner(model, task, strategy.device, synchronises_batchnorm(config) and ranks.world_size > 1)
     for name, module in learner.named_parts():
         if getattr(module, "sparse", False) is True:
             raise UsageError(f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False.")
@@ -50,7 +52,7 @@ def build_learner(
     if config.train.batch_size == "auto":
         strategy.check_can_retry()
 
-    if config.dry_run and given is None and is_on_meta(learner):
+    if config.dry_run and "model" not in given and is_on_meta(learner):
         notes.append("the model is too large for a dry run to allocate, so it has not been tried on a batch")
         return learner, Preflight(), FrozenParts(learner.task_module, {}, strategy)
     preflight = None
@@ -69,7 +71,7 @@ def is_on_meta(module: nn.Module) -> bool:
     return any(p.is_meta for p in module.parameters())
 
 
-def _new_model(config: Config, data: Data, strategy: Strategy) -> nn.Module:
+def _new_model(config: Config, data: Data, strategy: Strategy, is_needed_whole: bool) -> nn.Module:
     target = locate(config.model, "model")
     for name in required(target):
         if name in DATA_SIZES and config.model.get(name) is None and "_args_" not in config.model:
@@ -88,7 +90,7 @@ def _new_model(config: Config, data: Data, strategy: Strategy) -> nn.Module:
             return model
         del model  # before the real one is built
     build = functools.partial(_instantiate_model, config, whole)
-    return strategy.build_model(build, getattr(target, "supports_sharded_init", False))
+    return strategy.build_model(build, getattr(target, "supports_sharded_init", False) and not is_needed_whole)
 
 
 @contextlib.contextmanager
@@ -114,16 +116,6 @@ def _instantiate_model(config: Config, node: Mapping[str, Any]) -> nn.Module:
         if passed_through_users_code(error):
             raise
         raise UsageError(f"model={config.choices['model']}: {error}") from None
-
-
-def _task(node: Mapping[str, Any]) -> Any:
-    """A function of (model, batch) or (model, batch, context) is the task. Any other target makes one."""
-    target = locate(node, "task")
-    is_the_task = not isinstance(target, type) and sum(name not in node for name in required(target)) in (2, 3)
-    task = instantiate({"_partial_": is_the_task, **node}, "task")
-    if not callable(task):
-        raise UsageError(f"task._target_={node['_target_']} must give something callable as task(model, batch).")
-    return task
 
 
 def _blocks(config: Config, learner: Learner) -> Blocks:

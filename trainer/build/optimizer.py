@@ -44,22 +44,28 @@ def first_matches(rules: Sequence[schema.Rule], names: Mapping[Tensor, list[str]
 
 def build_groups(
     settings: schema.Optimizer, key: str, no_decay: bool, rules: Sequence[schema.Rule], learner: Learner, lr: float
-) -> Groups:
-    """Groups of the parameters that require gradients now."""
+) -> tuple[Groups, set[str]]:
+    """Groups of the parameters that require gradients now, and the names of those with a decay of their own."""
     muon, names = is_muon(settings, key), learner.parameter_names()
     try:
-        return param_groups(
+        groups = param_groups(
             learner.model,
             learner.task_module,
             lr=lr,
-            weight_decay=settings.weight_decay,
+            weight_decay=None,
             no_decay=no_decay,
-            rules=[r.model_dump(exclude={"optional"}) for r in rules if not r.optional or first_matches([r], names)],
+            rules=[
+                r.model_dump(exclude={"optional", "start_step"})
+                for r in rules
+                if not r.optional or first_matches([r], names)
+            ],
             matrices=(settings.node.get("matrices") or "hidden") if muon else None,
             adamw_lr=settings.node.get("adamw_lr") if muon else None,
         )
     except ValueError as error:
         raise UsageError(str(error)) from None
+    decay = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
+    return [decay | group for group in groups], {group["name"] for group in groups if "weight_decay" in group}
 
 
 def build_optimizer(settings: schema.Optimizer, key: str, label: str, groups: Groups, lr: float) -> Optimizer:

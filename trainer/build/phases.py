@@ -12,11 +12,13 @@ from trainer.build.optimizer import build_groups, build_optimizer, first_matches
 from trainer.build.preflight import Preflight
 from trainer.build.scheduler import build_schedule
 from trainer.config.schema import Config, Rule, Scheduler
+from trainer.engine.context import MAIN
 from trainer.engine.learner import Learner
-from trainer.engine.objective import SumOverSamples
-from trainer.engine.phase import MAIN, Phase, config_key, train_only
+from trainer.engine.objective import Objective, SumOverSamples
+from trainer.engine.phase import Phase, config_key, train_only
 from trainer.engine.requires_grad import RequiresGrad
 from trainer.engine.update import Updater
+from trainer.engine.whole_batch import OverWholeBatch
 from trainer.errors import UsageError, suggest
 from trainer.loading.data import Data
 from trainer.loading.datasets import BatchedDataset
@@ -60,7 +62,8 @@ def build_phases(
 
         train_only([*parameters, *(frozen if name == MAIN else ())], list(names))
         rules = [rule for rule in config.param_groups.rules if _concerns(rule, name, parameters, rule_of)]
-        groups = fresh = build_groups(settings.optimizer, key, config.param_groups.no_decay, rules, learner, lr)
+        fresh, own_decay = build_groups(settings.optimizer, key, config.param_groups.no_decay, rules, learner, lr)
+        groups = fresh
         if resumed and name == MAIN:
             groups = migrate.param_groups(groups, resumed.state["optimizer"]["param_groups"])
         if groups is not fresh:
@@ -78,7 +81,7 @@ def build_phases(
             strategy.add_phase(name, module)
         updater = Updater(
             phase=name,
-            objective=SumOverSamples(learner, strategy, data.example, RequiresGrad(all_names, parameters, untrained)),
+            objective=_objective(config, learner, strategy, data, RequiresGrad(all_names, parameters, untrained)),
             strategy=strategy,
             optimizer=optimizer,
             names={p: names[p][0] for p in parameters},
@@ -87,10 +90,24 @@ def build_phases(
             loss_scale=LossScale.of(hardware.loss_scale) if device.precision == "fp16" else None,
             expected_count=expected_count,
         )
-        when = () if name == MAIN else (settings.start_step, settings.every)
-        phases.append(Phase(name, own_plan, parameters, optimizer, schedule, updater, *when))
+        start, every = (0, 1) if name == MAIN else (settings.start_step, settings.every)
+        starts = {p: rule_of[p].start_step for p in parameters if p in rule_of and rule_of[p].start_step}
+        phase = Phase(name, own_plan, parameters, optimizer, schedule, updater, start, every, starts, own_decay)
+        if not phase.parameters_at(start):
+            raise UsageError(
+                f"The start_step of param_groups.rules leaves {key} nothing to train at step {start}. Narrow the rule."
+            )
+        phases.append(phase)
     train_only(list(trained), list(names))
     return phases
+
+
+def _objective(config: Config, learner: Learner, strategy: Strategy, data: Data, flags: RequiresGrad) -> Objective:
+    if not learner.is_whole_batch:
+        return SumOverSamples(learner, strategy, data.example, flags)
+    objective = OverWholeBatch(learner, strategy, data.example, flags)
+    objective.may_be_redone = config.train.batch_size == "auto"
+    return objective
 
 
 def _compiled(learner: Learner, data: Data) -> nn.Module:

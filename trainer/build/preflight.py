@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from trainer.build import sums
@@ -18,12 +18,15 @@ from trainer.build.no_trace import leaving_no_trace, unsaved_modules
 from trainer.config.instantiate import own_method
 from trainer.config.schema import Config
 from trainer.engine.context import Context
-from trainer.engine.learner import Learner, has_statistics
+from trainer.engine.learner import Learner
 from trainer.engine.metrics import finalizes_rows
+from trainer.engine.whole_batch import checked_rows
 from trainer.errors import UsageError, passed_through_users_code
 from trainer.loading.data import Data
 from trainer.loading.seeding import derive, generator_states, seed_all
 from trainer.parallel.device import using_tf32
+from trainer.parallel.running_statistics import has_statistics
+from trainer.torch_internals import persistent_buffer_names
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,8 @@ class Preflight:
     metrics: dict[str, Any] = field(default_factory=dict)
     collected: dict[str, Tensor] | None = None
     draws_globally: bool = False  # noise from a global generator, although dropout is off
-    norms_without_gradients: set[nn.Module] = field(default_factory=set)  # the norm layers that only ran under no_grad
-    couples_samples: bool = False  # found by the check, or declared by `per_micro_batch`
+    changing_buffers: list[str] = field(default_factory=list)  # in a training pass, but for running statistics
+    couples_samples: bool = False  # found by the check, or declared by the task
     flops_per_sample: float = 0.0  # of a training pass; 0 if nobody asks, or they cannot be counted
 
 
@@ -63,6 +66,8 @@ def run_preflight(
                 note = layer.register_forward_pre_hook(lambda m, _: grad_modes.add((m, torch.is_grad_enabled())))
                 cleanup.enter_context(note)
             before = generator_states(device.torch)
+            if learner.is_whole_batch:
+                checked_rows(learner.score(copy.deepcopy(batch), new_context(), "encode")[1], len(ids))
             _, count, metrics = learner.score(copy.deepcopy(batch), context)
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
             if passed_through_users_code(error) or isinstance(error, torch.OutOfMemoryError):
@@ -71,13 +76,40 @@ def run_preflight(
         draws = not was_lazy and generator_states(device.torch) != before
         flops = _flops(lambda: learner.score(copy.deepcopy(batch), new_context())) if device.peak_flops() else 0.0
         couples = _couples_samples(config, learner, data)
+        changing = _changing_buffers(learner, batch, new_context())
     per_sample = float(count) / len(ids) if 0 < float(count) < math.inf else 1.0
-    without_gradients = {layer for layer, _ in grad_modes if (layer, True) not in grad_modes}
-    return Preflight(per_sample, metrics, context.collected, draws, without_gradients, couples, flops / len(ids))
+    learner.norms_without_gradients = {layer for layer, _ in grad_modes if (layer, True) not in grad_modes}
+    return Preflight(per_sample, metrics, context.collected, draws, changing, couples, flops / len(ids))
+
+
+def _changing_buffers(learner: Learner, batch: Any, context: Context) -> list[str]:
+    """Only a model with buffers other than running statistics is tried in train mode."""
+
+    def buffers() -> dict[str, Any]:
+        parts = [(name, part) for name, part in learner.named_parts() if not has_statistics(part)]
+        return {
+            f"{name}.{key}".lstrip("."): getattr(part, key)
+            for name, part in parts
+            for key in persistent_buffer_names(part)
+        }
+
+    before = {name: None if buffer is None else buffer.clone() for name, buffer in buffers().items()}
+    if not before:
+        return []
+    learner.train_as_given()
+    context.training = True
+    with contextlib.suppress(Exception), torch.no_grad():  # two samples may be too few to train on
+        learner.score(copy.deepcopy(batch), context, "encode" * learner.is_whole_batch)
+    learner.eval()
+    pairs = {name: (before.get(name), now) for name, now in buffers().items() if now is not None}
+    return [name for name, (old, now) in pairs.items() if old is None or not torch.equal(old, now)]
 
 
 def _couples_samples(config: Config, learner: Learner, data: Data) -> bool:
-    is_declared, device = bool(getattr(learner.task, "per_micro_batch", False)), learner.device
+    is_declared, device = (
+        learner.is_whole_batch or bool(getattr(learner.task, "per_micro_batch", False)),
+        learner.device,
+    )
     has_16_bits = any(p.dtype in (torch.float16, torch.bfloat16) for p in learner.parameters())
 
     def measure(phase: str, precision: str, rows: Sequence[int], data_key: int, noise_key: int) -> sums.Totals:

@@ -9,10 +9,12 @@ from torch.nn.parameter import is_lazy
 from trainer.build.optimizer import first_matches
 from trainer.config.instantiate import locate, parameters
 from trainer.config.schema import Config
+from trainer.engine.context import MAIN
 from trainer.engine.frozen_parts import fingerprint
-from trainer.engine.learner import Learner, has_statistics
-from trainer.engine.phase import MAIN, Phase, config_key
+from trainer.engine.learner import Learner
+from trainer.engine.phase import Phase, config_key
 from trainer.errors import UsageError
+from trainer.parallel.running_statistics import has_statistics
 
 _BATCHES_OF_TRAINING = 100  # fewer may be a try of the model's shapes
 

@@ -4,18 +4,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.build import checks, pretrained
+from trainer.build import checks, pretrained, same_run
 from trainer.build.evaluator import build_evaluator, check_eval_metric
 from trainer.build.learner import build_learner, is_on_meta
 from trainer.build.optimizer import settle_ns_dtype
 from trainer.build.phases import build_phases
+from trainer.build.ramps import build_ramps
 from trainer.config.instantiate import instantiate, locate
 from trainer.config.schema import Config
 from trainer.engine.averaging import Ema
+from trainer.engine.context import MAIN
 from trainer.engine.frozen_parts import FrozenParts
 from trainer.engine.hooks import EVENTS, Hooks
-from trainer.engine.learner import Learner, has_dropout
-from trainer.engine.phase import MAIN, config_key
+from trainer.engine.learner import Learner
+from trainer.engine.phase import config_key
 from trainer.engine.requires_grad import RequiresGrad
 from trainer.engine.state import Progress, TrainState
 from trainer.errors import UsageError
@@ -40,8 +42,8 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
         pretrained.check_same_split(initial[1]["config"]["data"] if "format_version" in initial[1] else {}, config.data)
     plan = _plan(config, data, ranks.world_size, resumed)
     config = _settled(config, plan, data, device, notes)
-    config = config if start.stated is None else _pinned(config, strategy)
-    learner, preflight, frozen_parts = build_learner(config, given.get("model"), data, strategy, notes)
+    config = config if start.stated is None else _pinned(config, data, strategy)
+    learner, preflight, frozen_parts = build_learner(config, given, data, strategy, notes)
     if resumed:
         saved, source = resumed.state, str(resumed.path)
         load_weights(learner.model, saved["model"], source)
@@ -53,14 +55,18 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
         pretrained.check_learning_rates(config, start.stated, learner, phases, trained_before)
     ranks.broadcast_tensors(learner.buffers())  # DDP and FSDP have done so for the parameters
 
-    moving = {p for phase in phases for p in phase.moving_parameters()}
-    if frozen := learner.keep_frozen_parts(moving, preflight.norms_without_gradients):
+    couples_samples = ranks.broadcast(preflight.couples_samples)
+    if frozen := learner.keep_frozen_parts({p for phase in phases for p in phase.moving_parameters()}):
         notes.append(f"{len(frozen)} frozen norm layer(s) keep their statistics, the first being {frozen[0]}")
+    if not config.eval.only:
+        same_run.check_split(config, plan.batch, learner, couples_samples)
+    depends_on = same_run.depends_on(config, plan.batch, learner, preflight)
+    step = resumed.state["step"] if resumed else 0
+    learner.keep_frozen_parts({p for phase in phases for p in phase.moving_parameters(step)})
     trained, decay = [p for p in learner.parameters() if p.requires_grad], config.train.ema_decay
     ema = None if decay is None else Ema(trained, learner.saved_buffers, decay, strategy)
-    evaluator, hooks = build_evaluator(config, plan, learner, strategy, preflight), _hooks(config, learner, strategy)
-    if evaluator.couples_samples:
-        checks.check_coupling(config, plan, learner.task)
+    evaluator = build_evaluator(config, plan, learner, strategy, data, preflight)
+    hooks = _hooks(config, learner, strategy)
     if not is_on_meta(learner):
         check_eval_metric(config, data, evaluator, preflight, hooks, phases)
 
@@ -79,8 +85,9 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
         progress=_progress(resumed, evaluator.group_size, notes) if resumed else Progress(),
         flops_per_sample=preflight.flops_per_sample,
         evaluates_at_start=_evaluates_at_start(config, data, any(p.requires_grad for p in trained_before)),
-        watches_global_noise=not (preflight.draws_globally or has_dropout(learner)),
-        notes=[*notes, *strategy.notes, *checks.cautions(config, plan, data, preflight)],
+        ramps=build_ramps(config, plan.max_steps, learner, phases, ema),
+        depends_on=depends_on,
+        notes=[*notes, *strategy.notes, *checks.cautions(config, plan, data)],
     )
     if resumed:
         state.restore(resumed)
@@ -100,7 +107,7 @@ def _plan(config: Config, data: Data, world_size: int, resumed: Resumption | Non
         if found := resumed.found_batch_size(config):
             batch = batch.with_micro(found)
     plan = plan_run(config, batch, data.samples)
-    checks.check_batch(config, plan, data)
+    checks.check_batch(plan, data)
     if resumed:
         resumed.check_length(plan.max_steps)
     return plan
@@ -141,8 +148,10 @@ def _settled(config: Config, plan: Plan, data: Data, device: Device, notes: list
     return config.with_values(values)
 
 
-def _pinned(config: Config, strategy: Strategy) -> Config:
-    """A new run stores what its model's name stands for today."""
+def _pinned(config: Config, data: Data, strategy: Strategy) -> Config:
+    """A new run stores the sizes that its task takes from the data, and what its model's name stands for today."""
+    if "_target_" in config.task:
+        config = config.with_values({"task": data.with_sizes(config.task, "task")})
     pinned = getattr(locate(config.model, "model"), "pinned", None) if "_target_" in config.model else None
     if pinned is None:
         return config

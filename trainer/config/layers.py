@@ -14,14 +14,14 @@ LAYER_GROUPS = ("recipe", "experiment")
 GROUPS = (*OPTION_GROUPS, "hardware", *LAYER_GROUPS)
 # The user names what is below these keys, so nothing there needs a `+`.
 OPEN_KEYS: tuple[str, ...] = ("eval.metrics.", "hooks.", "phases.", "tracker.", "data.test.", "data.val_sets.")
-OPEN_KEYS += ("data.sources.", "data.mix_images.")
+OPEN_KEYS += ("data.sources.", "data.mix_images.", "data.sample_weights.", "ramps.")
 # What the engine reads from an option, whether its file has these keys or not.
 _ENGINE_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"lr": None, "blr": None, "weight_decay": None},
     "scheduler": {"interval": "step"},
     "data": {"collate": None},
 }
-BESIDE_GIVEN_DATA = ("collate", "test", "val_sets", "mix_images")
+BESIDE_GIVEN_DATA = ("collate", "test", "val_sets", "mix_images", "sample_weights")
 WARMUP_LENGTHS = ("warmup_steps", "warmup_epochs", "warmup_ratio")
 _ALTERNATIVES = (
     ("optimizer", ("lr", "blr")),
@@ -180,7 +180,9 @@ def _own_values(layer: Layer, choices: Mapping[str, str | None], notes: list[str
         own |= {group: kept} if kept else {}
     own.pop("per_option", None)
     # An empty section, such as one whose keys are all commented out, changes nothing.
-    return {key: value for key, value in own.items() if value is not None or key in ("resume", "hooks", "phases")}
+    return {
+        key: value for key, value in own.items() if value is not None or key in ("resume", "hooks", "phases", "ramps")
+    }
 
 
 def _apply_rules(below: dict[str, Any], layer: Mapping[str, Any], keep_batch: bool) -> None:

@@ -40,7 +40,9 @@ def finish(merged: Merged, typed: list[Typed], is_stored: bool = False) -> tuple
             data["val_sets"] = switched_on(data.get("val_sets"))
         except ValueError as error:
             raise UsageError(f"data.val_sets {error}.") from None
-        values["data"] = {key: value for key, value in data.items() if value or key not in ("test", "val_sets")}
+        values["data"] = {
+            key: value for key, value in data.items() if value or key not in ("test", "val_sets", "sample_weights")
+        }
     values["from_env"] = taken_from_environment(merged.values, values)
     needs_mode = isinstance(values["eval"], dict) and values["eval"].get("mode") is None
     if needs_mode:
@@ -127,6 +129,9 @@ def _check_together(config: Config, typed: set[str]) -> None:
             raise UsageError("phases.main: main is the phase of `optimizer` and `scheduler`. Choose another name.")
         if not phase.optimizer.lr and phase.optimizer.blr is None:
             raise UsageError(f"The phase {name} has no learning rate. Set phases.{name}.optimizer.lr or blr above 0.")
+    for index, rule in enumerate(config.param_groups.rules):
+        if rule.frozen and rule.start_step:
+            raise UsageError(f"param_groups.rules[{index}] is frozen for good, and has a start_step. Remove one.")
     if train.max_steps is None and train.max_epochs is None:
         raise UsageError("The run has no length. Set train.max_steps or train.max_epochs.")
     if train.effective_batch_size is None and train.batch_size is None:
@@ -134,7 +139,7 @@ def _check_together(config: Config, typed: set[str]) -> None:
     if train.batch_size == "auto":
         if train.effective_batch_size is None or train.grad_accum:
             raise UsageError("train.batch_size=auto divides train.effective_batch_size. Set that, and no grad_accum.")
-        if config.hardware.sync_batchnorm:
+        if config.hardware.sync_batchnorm is True:
             raise UsageError("hardware.sync_batchnorm needs a fixed micro-batch. Give train.batch_size a number.")
     if optimizer.lr and (keys := sorted(key for key in typed if key.startswith("lr_scaling."))):
         raise UsageError(

@@ -118,6 +118,16 @@ class PhaseSettings(_Section):
     every: Count = 1
 
 
+class RampSettings(_Section):
+    """Moves the number at `key` from its value in the config to `to`."""
+
+    key: Annotated[str, Role.FIXED]
+    to: Annotated[float, Field(allow_inf_nan=False), _Number]
+    curve: Literal["linear", "cosine"] = "linear"
+    start_step: Whole = 0
+    end_step: Count | None = None
+
+
 class Train(_Section):
     max_steps: Annotated[Count | None, Role.SCHEDULE]
     max_epochs: Annotated[Positive | None, Role.SCHEDULE]
@@ -145,6 +155,7 @@ class Rule(_Section):
     frozen: bool = False
     algorithm: Literal["muon", "adam"] | None = None
     optional: bool = False
+    start_step: Whole = 0
 
 
 class ParamGroups(_Section):
@@ -162,7 +173,7 @@ class Hardware(_Section):
     threads: Annotated[Count, Field(le=1024)] | None
     workers: Annotated[Whole, Field(le=256)]
     loss_scale: Positive | Literal["dynamic"]
-    sync_batchnorm: bool
+    sync_batchnorm: bool | Literal["auto"]
     find_unused_parameters: bool
     grad_dtype: Literal["fp32", "bf16", "fp16"] | None
     timeout: Positive
@@ -237,6 +248,7 @@ class Config(_Section):
     wandb: Annotated[Wandb, Role.RECORDING]
     hooks: Annotated[dict[str, Node], _Named, Role.TRAINING, Arguments({})]
     phases: Annotated[dict[str, PhaseSettings], _Named, Role.FIXED]
+    ramps: Annotated[dict[str, RampSettings], _Named, Role.TRAINING]
     tracker: Annotated[Node | None, Role.RECORDING] = None
     profile: Annotated[bool, Role.COMMAND]
 
@@ -262,8 +274,12 @@ def _explain(errors: list[Any]) -> str:
     path = [str(part) for part in first["loc"] if "[" not in str(part) and part != "str"]
     key = ".".join(path)
     if first["type"] == "extra_forbidden":
-        section: Any = {"param_groups": Rule if "rules" in path else ParamGroups, "phases": PhaseSettings}.get(path[0])
-        section = section or Config.model_fields[path[0]].annotation
+        named = {
+            "param_groups": Rule if "rules" in path else ParamGroups,
+            "phases": PhaseSettings,
+            "ramps": RampSettings,
+        }
+        section: Any = named.get(path[0]) or Config.model_fields[path[0]].annotation
         return f"Unknown key {key}.{suggest(path[-1], section.model_fields)}"
     if first["type"] == "value_error" and isinstance(first["input"], Mapping):
         return f"{key} {first['ctx']['error']}."

@@ -14,6 +14,10 @@ from trainer.plan.batch import BatchSplit
 _T = TypeVar("_T")
 
 
+class AnotherRankRanOut(Exception):
+    """The ranks have agreed, in the midst of their passes, that one of them is out of memory."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """On a CPU and on an Apple GPU, torch raises a plain RuntimeError."""
     texts = ("DefaultCPUAllocator: ", "MPS backend out of memory")
@@ -45,13 +49,15 @@ def fit_into_memory(
     """
     fits, too_large = 0, batch.micro + 1
     while True:
-        restore_buffers, result = buffers.snapshot(), None
+        restore_buffers, result, is_agreed = buffers.snapshot(), None, False
         try:
             result = passes()
+        except AnotherRankRanOut:
+            is_agreed = True
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-        if strategy.any_rank_failed(failed_here=result is None):
+        if is_agreed or strategy.any_rank_failed(failed_here=result is None):
             fits, too_large = fits if fits < batch.micro else 0, batch.micro
             if too_large == 1:
                 raise RunError(

@@ -20,7 +20,7 @@ class Ema:
     """
 
     def __init__(self, parameters: Sequence[Tensor], buffers: Buffers, decay: float, strategy: Strategy) -> None:
-        self._parameters, self._buffers, self._decay, self._strategy = list(parameters), buffers, decay, strategy
+        self._parameters, self._buffers, self.decay, self._strategy = list(parameters), buffers, decay, strategy
         self._average_of = {p: _fp32_copy(p) for p in parameters}
         self._averages = list(self._average_of.values())
         self._are_fp32 = all(p.dtype == average.dtype for p, average in zip(parameters, self._averages, strict=True))
@@ -34,7 +34,7 @@ class Ema:
             live = [p.to(average.dtype) for p, average in zip(live, self._averages, strict=True)]
         live += [buffer.to(average.dtype) for buffer, average in pairs]
         averages = [*self._strategy.local_shards(self._averages), *(average for _, average in pairs)]
-        torch._foreach_lerp_(averages, live, 1 - self._decay)
+        torch._foreach_lerp_(averages, live, 1 - self.decay)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:

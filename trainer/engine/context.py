@@ -1,6 +1,7 @@
 """What a task is told about the micro-batch that it is called on, and noise that no split can change."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,15 @@ import torch
 from torch import Tensor
 
 from trainer.errors import UsageError
-from trainer.loading.seeding import derive, mix
+from trainer.loading.seeding import derive, mix, seed_all
 from trainer.parallel.device import Device
 
+MAIN = "main"  # the phase that every run has
 # SplitMix64's constants (Steele et al., 2014), as the int64 numbers with the same bits.
 _STRIDE, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _COUNTERS_PER_DRAW = 2**40
+_DRAWS_OF_ENCODE = 2**20
 _STEP = r"L\[.*\.step$"  # as torch.compile names an attribute `step` of an argument
-
-GLOBAL_NOISE = (
-    "the task or the model draws from a global random generator, so the numbers depend on how the batch is split "
-    "over ranks and micro-batches. Give the task a third parameter, context, and draw with context.randn"
-)
 
 
 class Context:
@@ -60,16 +58,13 @@ class Context:
         return (_shifted(bits, 1) % high).reshape(len(bits), *sizes)
 
     def collect(self, **tensors: Tensor) -> None:
-        """Hands one row a sample to `eval.metrics`, `finalize` and `eval.predictions`. Ignored in training."""
+        """Hands any number of rows to `eval.metrics`, `finalize` and `eval.predictions`. Ignored in training."""
         if not self.collecting:
             return
         for name, rows in tensors.items():
-            if not isinstance(rows, Tensor) or rows.shape[:1] != (len(self._sample_ids),):
-                what = f"has shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else f"is a {type(rows).__name__}"
-                raise UsageError(
-                    f"context.collect needs a tensor with one row for each of the {len(self._sample_ids)} samples, "
-                    f"and {name} {what}. Keep the samples as its first dimension."
-                )
+            if not isinstance(rows, Tensor) or not rows.ndim:
+                what = "has no dimension" if isinstance(rows, Tensor) else f"is a {type(rows).__name__}"
+                raise UsageError(f"context.collect needs a tensor of rows, and {name} {what}. Give one of (rows, ...).")
             if name in self.collected:
                 raise UsageError(f"context.collect was given {name} twice for one batch. Use two names.")
             self.collected[name] = rows
@@ -107,6 +102,34 @@ class Context:
         words = self._bits((count + 1) // 2)  # flattened, or torch 2.11 cannot compile the view
         halves = words.flatten().view(torch.int32).view(len(words), 2 * words.shape[1])[:, :count]  # (B, count)
         return (halves >> 8).float().reshape(len(halves), *sizes)
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """Starts the passes of one update or evaluation. Their noise follows from where they are, never from the rank."""
+
+    step: int
+    max_steps: int
+    training: bool
+    phase: str
+    seed: int
+    position: int  # of the update's batch
+    device: Device
+    collecting: bool = False
+
+    def for_micro_batch(self, number: int | str, sample_ids: np.ndarray) -> Context:
+        """Also seeds the global generators, for dropout and the like."""
+        key = ("noise", self.seed) if self.training else ("evaluation",)
+        seed_all(derive(*key, number, *[self.phase] * (self.phase != MAIN)) + self.position, self.device.torch)
+        context = Context(self.step, self.max_steps, self.training, self.phase, self.seed, sample_ids, self.device)
+        context.collecting = self.collecting
+        return context
+
+    def for_whole_batch(self, sample_ids: np.ndarray) -> Context:
+        """For a loss over the whole batch, whose draws are not those of `encode` again."""
+        context = self.for_micro_batch(f"from {sample_ids[0]}", sample_ids)
+        context._draws = _DRAWS_OF_ENCODE
+        return context
 
 
 def _sizes(shape: tuple[Any, ...]) -> tuple[int, ...]:

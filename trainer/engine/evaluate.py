@@ -1,22 +1,23 @@
 """Evaluation: every sample of a set once, on any number of ranks."""
 
-import collections
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.engine.averaging import Ema
-from trainer.engine.context import Context
+from trainer.engine.context import MAIN, Contexts
 from trainer.engine.learner import Learner
 from trainer.engine.metrics import Collector, Means, Rows, finalizes_rows, flat_numbers, means_of, merged
+from trainer.engine.whole_batch import checked_rows, joined
 from trainer.loading.data import HeldOut
 from trainer.loading.order import MicroBatch
-from trainer.loading.seeding import derive, seed_all
 from trainer.parallel.failures import ErrorOnAllRanks, Failures
 from trainer.parallel.strategy import Strategy
 
@@ -32,7 +33,8 @@ class Evaluator:
     """Runs the task over held-out sets, with the raw weights and with the EMA's.
 
     The ranks take a set's batches in turn, so the batches are those of one process. Sums are added up at the end.
-    Collected rows go to rank 0 batch by batch, so that any metric sees them all, in order.
+    Collected rows go to rank 0 batch by batch, so that any metric sees them all, in order. All ranks make the same
+    number of passes, as a model may call collectives.
     """
 
     learner: Learner
@@ -42,17 +44,14 @@ class Evaluator:
     batch_size: int
     metrics: Mapping[str, Any]  # those of `eval.metrics`
     keeps_predictions: bool
-    couples_samples: bool  # then the score depends on `batch_size`
+    group_size: int | None  # the samples that are scored together, if the loss couples them
+    example: MicroBatch  # for a rank that has no batch of its own to make a pass with
 
     def __post_init__(self) -> None:
         self._ranks = self.strategy.ranks
         self._finalize: Any = getattr(self.learner.task, "finalize", lambda means: None)
         self._finalizes_rows = finalizes_rows(self.learner.task)
         self._is_collecting = bool(self.metrics) or self.keeps_predictions or self._finalizes_rows
-
-    @property
-    def group_size(self) -> int | None:
-        return self.batch_size if self.couples_samples else None
 
     def __call__(
         self, sets: Sequence[HeldOut], ema: Ema | None, step: int, stop_request: Callable[[], int]
@@ -81,16 +80,12 @@ class Evaluator:
         ranks, device, sums, failures = self._ranks, self.learner.device.torch, Means(), Failures(self._ranks)
         collector = Collector(self.metrics, self.keeps_predictions or self._finalizes_rows, device)
         what = f"A metric over the whole {held_out.name} set"
-        seed_all(derive("evaluation", ranks.rank), device)  # the same at every evaluation, for a task that draws
-        scored = self._score(held_out.batches(self.batch_size), step, sums, stop_request)
-        if self._is_collecting:
-            for rows in self._in_order(scored):
-                if not failures:
-                    with failures.catching(what):
-                        collector.add(rows)
-        else:
-            with self.strategy.inference():
-                collections.deque(scored, maxlen=0)
+        contexts = Contexts(step, self.max_steps, False, MAIN, self.seed, 0, self.learner.device, self._is_collecting)
+        groups = held_out.groups(self.group_size or self.batch_size, self.batch_size)
+        for rows in self._score(groups, contexts, sums, stop_request):
+            if not failures:
+                with failures.catching(what):
+                    collector.add(rows)
         stops, states = zip(*ranks.all_gather((stop_request(), sums.state_dict())), strict=True)
         if any(stops):
             return None
@@ -127,30 +122,45 @@ class Evaluator:
         return {"predictions": self._ranks.broadcast(len(next(iter(whole.values()), ())))}, whole
 
     def _score(
-        self, batches: Iterator[MicroBatch], step: int, sums: Means, stop_request: Callable[[], int]
+        self, groups: Iterator[list[MicroBatch]], contexts: Contexts, sums: Means, stop_request: Callable[[], int]
     ) -> Iterator[Rows]:
-        """Adds each of this rank's batches to `sums`, and yields what the task collected from it."""
-        for batch, sample_ids in batches:
-            if stop_request():
-                return
-            context = Context(step, self.max_steps, False, "main", self.seed, sample_ids, self.learner.device)
-            context.collecting = self._is_collecting
-            loss, count, metrics = self.learner.score(batch, context)
-            # A task may return 0 / 0 for a batch with nothing to count.
-            values = {"loss": loss} | {name: value for name, value in metrics.items() if name != "loss"}
-            sums.add({name: _if_counted(value, count) for name, value in values.items()}, count)
-            yield context.collected
-
-    def _in_order(self, scored: Iterator[Rows]) -> Iterator[Rows]:
-        """On rank 0 the rows of all ranks, and on the others nothing."""
+        """Adds this rank's groups to `sums`. On rank 0 it yields what the task has collected on all ranks, in order."""
+        ranks, filler = self._ranks, self.example
         while True:
-            with self.strategy.inference():
-                rows = next(scored, None)
-            if not self._ranks.all_reduce_max([rows is not None])[0]:
+            group = next(groups, [])
+            passes, is_stopped = ranks.all_reduce_max([len(group), stop_request()])
+            if is_stopped or not passes:
                 return
-            if rows is not None and self._ranks.world_size > 1:
-                rows = {name: tensor.to("cpu", copy=True) for name, tensor in rows.items()}
-            yield from (part for part in self._ranks.gather(rows) if part is not None)
+            filler = group[-1] if group else filler
+            with self.strategy.inference():
+                rows = self._score_group(group, contexts, sums) if group else None
+                for _ in range(passes - len(group)):
+                    context = contexts.for_micro_batch("filler", filler.sample_ids)
+                    self.learner.score(copy.deepcopy(filler.data), context, "encode" * self.learner.is_whole_batch)
+            if self._is_collecting:
+                if rows is not None and ranks.world_size > 1:
+                    rows = {name: tensor.to("cpu", copy=True) for name, tensor in rows.items()}
+                yield from (part for part in ranks.gather(rows) if part is not None)
+
+    def _score_group(self, group: list[MicroBatch], contexts: Contexts, sums: Means) -> Rows:
+        learner, results, used = self.learner, [], []
+        for batch, sample_ids in group:
+            used.append(contexts.for_micro_batch(int(sample_ids[0]), sample_ids))
+            result = learner.score(batch, used[-1], "encode" * learner.is_whole_batch)
+            if learner.is_whole_batch:
+                result = {name: rows.clone() for name, rows in checked_rows(result[1], len(sample_ids)).items()}
+            results.append(result)
+        if learner.is_whole_batch:
+            used.append(contexts.for_whole_batch(np.concatenate([sample_ids for _, sample_ids in group])))
+            results = [learner.score(joined(results), used[-1], "loss")]
+        ((loss, count, metrics),) = results
+        # A task may return 0 / 0 for a batch with nothing to count.
+        values = {"loss": loss} | {name: value for name, value in metrics.items() if name != "loss"}
+        sums.add({name: _if_counted(value, count) for name, value in values.items()}, count)
+        collected: dict[str, list[Tensor]] = {}
+        for name, rows in (item for context in used for item in context.collected.items()):
+            collected.setdefault(name, []).append(rows)
+        return {name: torch.cat(parts) if parts[1:] else parts[0] for name, parts in collected.items()}
 
 
 def _check_finite(loss: float, held_out: HeldOut, ema: bool) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from trainer.config.instantiate import own_method, parameters
 from trainer.engine.context import Context
 from trainer.errors import UsageError
-from trainer.parallel.batchnorm import synchronise_batchnorm
+from trainer.parallel.batchnorm import NormSync
 from trainer.parallel.buffers import Buffers
 from trainer.parallel.device import Device
+from trainer.parallel.running_statistics import has_statistics
 
 Scores = tuple[Tensor, Any, dict[str, Any]]  # the sum of the loss, what it counts, and the sums of other metrics
 
@@ -29,10 +30,10 @@ class Learner(nn.Module):
     def __init__(self, model: nn.Module, task: Any, device: Device, sync_batchnorm: bool) -> None:
         super().__init__()
         self.model, self.device = model, device
-        self.task_module = task if isinstance(task, nn.Module) else _as_module(task)
+        self.task_module = as_module(task)
         vars(self)["task"] = task  # not registered a second time
-        if sync_batchnorm:
-            synchronise_batchnorm(self, device.torch)
+        self.norm_sync = NormSync(self, sync_batchnorm)
+        self.is_whole_batch = bool(getattr(task, "is_whole_batch", False))
         self.saved_buffers = Buffers(self)
         self._context_keyword = _context_parameter(task)
         self._has_targets = own_method(task, "has_targets")
@@ -40,6 +41,7 @@ class Learner(nn.Module):
         roots = [root for root in (model, self.task_module) if root.training]
         self._given_in_eval = {module for root in roots for module in root.modules() if not module.training}
         self._kept_in_eval: list[nn.Module] = []
+        self.norms_without_gradients: set[nn.Module] = set()  # as the check before the run has seen them
 
     def unregistered_parameters(self) -> list[Tensor]:
         """The bare parameters of a task that is not an `nn.Module`."""
@@ -51,8 +53,13 @@ class Learner(nn.Module):
             for name, buffer in self.task_module.named_buffers(recurse=False):
                 setattr(self.task, name, buffer)
 
-    def forward(self, batch: Any, context: Context) -> Scores:
-        if self._context_keyword is None:
+    def forward(self, batch: Any, context: Context, stage: str = "") -> Any:
+        """Returns `Scores`. A task over the whole batch also has the stages `encode` and, with its rows, `loss`."""
+        if stage == "encode":  # a strategy takes a loss first
+            return torch.zeros((), device=self.device.torch), self.task.encode(self.model, batch, context)
+        if stage == "loss":
+            result = self.task.loss(self.model, batch, context)
+        elif self._context_keyword is None:
             result = self.task(self.model, batch)
         elif self._context_keyword == "":
             result = self.task(self.model, batch, context)
@@ -67,10 +74,10 @@ class Learner(nn.Module):
         # Detached, or DDP would wait for the gradients of whatever a metric depends on.
         return _scalar(loss), _scalar(_detached(count)), {name: _detached(value) for name, value in metrics.items()}
 
-    def score(self, batch: Any, context: Context, forward: Callable[..., Scores] | None = None, **keys: Any) -> Scores:
+    def score(self, batch: Any, context: Context, stage: str = "", forward: Callable[..., Any] | None = None) -> Any:
         """Calls the task on a batch from the host, directly or through a strategy's `forward`."""
         with self.device.autocast():
-            scores = (forward or self)(self.device.put(batch), context, **keys)
+            scores = (forward or self)(self.device.put(batch), context, stage)
         context.is_closed = True
         return scores
 
@@ -84,18 +91,23 @@ class Learner(nn.Module):
             module.eval()
         return self
 
-    def keep_frozen_parts(self, trained: Collection[Tensor], without_gradients: Collection[nn.Module]) -> list[str]:
+    def train_as_given(self) -> None:
+        self.train()
+        for module in self._given_in_eval:
+            module.eval()
+
+    def keep_frozen_parts(self, trained: Collection[Tensor]) -> list[str]:
         """From now on, frozen parts keep their statistics. Returns the names of the layers whose statistics stay.
 
         A part is frozen if none of its parameters is `trained`. It stays in eval mode if it was passed in eval mode.
-        A norm layer that was passed in eval mode is also frozen if its parent was not, or ran `without_gradients`.
+        A norm layer that was passed in eval mode is also frozen if its parent was not, or ran without gradients.
         """
         kept: set[nn.Module] = set()
         for module in self.modules():
             if {p in trained for p in module.parameters()} == {False}:
                 kept |= {module} if module in self._given_in_eval else set(filter(has_statistics, module.modules()))
             for child in set(filter(has_statistics, module.children())) & self._given_in_eval:
-                if module not in self._given_in_eval or child in without_gradients:
+                if module not in self._given_in_eval or child in self.norms_without_gradients:
                     kept.add(child)
         self._kept_in_eval = list(kept)
         self.train()
@@ -112,16 +124,6 @@ class Learner(nn.Module):
             for name, p in module.named_parameters(prefix, remove_duplicate=False):
                 names.setdefault(p, []).append(name)
         return names
-
-
-def has_statistics(module: nn.Module) -> bool:
-    return bool(getattr(module, "track_running_stats", False))
-
-
-def has_dropout(learner: Learner) -> bool:
-    """Whether any layer has a dropout probability above 0."""
-    rates = (getattr(module, name, 0) for module in learner.modules() for name in ("p", "drop_prob", "dropout"))
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def _detached(value: Any) -> Any:
@@ -146,8 +148,10 @@ def _context_parameter(task: Any) -> str | None:
     return None
 
 
-def _as_module(task: Any) -> nn.Module:
-    """The parameters and modules of a task that is not itself a module."""
+def as_module(task: Any) -> nn.Module:
+    """The task, or if it is no module itself, one that holds its parameters and modules."""
+    if isinstance(task, nn.Module):
+        return task
     owned = nn.Module()
     for name, value in getattr(task, "__dict__", {}).items():
         if isinstance(value, nn.Module | nn.Parameter):

@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 from trainer.engine.auto_batch import fit_into_memory
-from trainer.engine.context import GLOBAL_NOISE, Context
+from trainer.engine.context import Contexts
 from trainer.engine.diagnostics import Speedometer, measure_update
 from trainer.engine.hooks import RunView
 from trainer.engine.metrics import Means, flat_numbers, means_of, merged, unknown_metric
-from trainer.engine.phase import MAIN, Phase, train_only
+from trainer.engine.phase import Phase, train_only
 from trainer.engine.state import TrainState
 from trainer.engine.update import Update
 from trainer.errors import RunError
 from trainer.loading.data import HeldOut
-from trainer.loading.seeding import derive, generator_states, seed_all
 from trainer.parallel.failures import ErrorOnAllRanks
 from trainer.stop import Stop
 from trainer.storage.run_folder import RunFolder
@@ -39,9 +38,8 @@ class Loop:
         self._state, self._config, self._progress = state, state.config, state.progress
         self._strategy, self._ranks, self._device = state.strategy, state.ranks, state.strategy.device
         self._trackers, self._writer, self._overrides, self._stop_request = trackers, writer, overrides, stop
-        key = ("noise", state.config.seed, state.ranks.rank)
-        self._noise_keys = {MAIN: derive(*key)} | {name: derive(*key, name) for name in state.config.phases}
         self._trained = [p for phase in state.phases for p in phase.parameters]
+        self._starts = {step for phase in state.phases for step in phase.starts.values()}
         mfu_per_sample = state.flops_per_sample / ((self._device.peak_flops() or math.inf) * self._ranks.world_size)
         tokens_per_sample = state.data.splits.sizes.get("block_size")
         self._speed = Speedometer(state.progress.train_seconds, tokens_per_sample, mfu_per_sample)
@@ -52,6 +50,7 @@ class Loop:
         config, progress, state = self._config, self._progress, self._state
         to_profile = state.plan.max_steps - progress.step if config.profile else 0
         profile = Profile(to_profile, self._device.torch, self._ranks, self._trained, self._trackers)
+        self._follow_step()
         try:
             if progress.step:  # a run that was stopped here may have left these undone
                 self._call_hooks_and_evaluate()
@@ -60,13 +59,14 @@ class Loop:
                 self._evaluate_at_start()
             while not (self._is_finished() or self._stop_code):
                 # The start of this update's line of metrics, or None if it logs none.
-                line = self._learning_rates() if self._is_due(config.log.every, progress.step + 1) else None
+                line = self._scheduled_values() if self._is_due(config.log.every, progress.step + 1) else None
                 update = profile.around(self._update, line)
                 if update.skipped:
                     continue
                 progress.step += 1
                 if state.ema is not None:
                     state.ema.update()
+                self._follow_step()
                 self._trackers.advance(progress.step)
                 if line is not None:
                     self._log(line | {"grad_norm": update.grad_norm()})
@@ -91,6 +91,7 @@ class Loop:
     def evaluate_only(self, source: RunFolder | None) -> int:
         """`source` is the run folder that the weights came from, or None if they came from one file."""
         self._progress.last = {}
+        self._follow_step()
         if self._state.data.validations:
             self._evaluate()
         if not self._stop_code:
@@ -105,20 +106,28 @@ class Loop:
 
     # Updating
 
+    def _follow_step(self) -> None:
+        """Sets what is a function of the updates that are done."""
+        state, step = self._state, self._progress.step
+        for ramp in state.ramps:
+            ramp.write(ramp.value(step))
+        if step in self._starts:
+            state.learner.keep_frozen_parts({p for phase in state.phases for p in phase.moving_parameters(step)})
+
     def _update(self, line: dict[str, Any] | None) -> Update:
         """Runs `main` and then each phase that is due, on one batch. If `main` is skipped, all are."""
         state, progress = self._state, self._progress
-        state.micro_batches = next(state.batches)
+        state.passes = next(state.batches)
         progress.position += 1
         main, *others = state.phases
         update = self._update_phase(main, line)
         if not update.skipped:
-            self._speed.samples += sum(len(micro_batch.sample_ids) for micro_batch in state.micro_batches)
+            self._speed.samples += sum(len(micro_batch.sample_ids) for micro_batch in filter(None, state.passes))
             for phase in others:
                 if phase.is_due(progress.step) and not (own := self._update_phase(phase, line)).skipped:
                     share = 1 / self._ranks.world_size  # every rank adds it, so weight it by 1 / world size
                     state.log_sums.add({phase.label("grad_norm"): own.grad_norm() * share}, share)
-        if others:
+        if others or self._starts:
             train_only(self._trained, self._trained)
         if self._ranks.world_size > 1:
             self._ranks.broadcast_tensors(state.learner.saved_buffers.tensors(), coalesce=True)
@@ -127,8 +136,8 @@ class Loop:
     def _update_phase(self, phase: Phase, line: dict[str, Any] | None) -> Update:
         """One optimizer step, and one of its schedule."""
         state = self._state
-        if len(state.phases) > 1:
-            train_only(phase.parameters, self._trained)
+        if len(state.phases) > 1 or self._starts:
+            train_only(phase.parameters_at(self._progress.step), self._trained)
         if self._config.train.batch_size == "auto":
             update = self._accumulate_within_memory(phase)
         else:
@@ -150,15 +159,9 @@ class Loop:
 
     def _accumulate(self, phase: Phase, stop_request: Stop | None) -> Update:
         """The forward and backward passes of a phase over this update's micro-batches."""
-        state, progress, device = self._state, self._progress, self._device
-        # Dropout's noise follows from the position, so there is no random state to save.
-        seed_all(self._noise_keys[phase.name] + progress.position - 1, device.torch)
-        before = generator_states(device.torch) if progress.position == 1 and state.watches_global_noise else None
-        facts = (progress.step, state.plan.max_steps, True, phase.name, self._config.seed)
-        update = phase.updater.accumulate(state.micro_batches, lambda ids: Context(*facts, ids, device), stop_request)
-        if before is not None and before != generator_states(device.torch):
-            self._trackers.say_once(f"Note: {GLOBAL_NOISE}.")
-        return update
+        state, progress = self._state, self._progress
+        facts = (progress.step, state.plan.max_steps, True, phase.name, self._config.seed, progress.position - 1)
+        return phase.updater.accumulate(state.passes, Contexts(*facts, self._device), stop_request)
 
     def _accumulate_within_memory(self, phase: Phase) -> Update:
         state, before = self._state, self._state.plan.batch
@@ -173,9 +176,12 @@ class Loop:
 
     # Logging
 
-    def _learning_rates(self) -> dict[str, Any]:
-        started = (phase for phase in self._state.phases if self._progress.step >= phase.start_step)
-        return {name: lr for phase in started for name, lr in phase.learning_rates().items()}
+    def _scheduled_values(self) -> dict[str, Any]:
+        """The learning rates and the ramps' values of the next update."""
+        state, step = self._state, self._progress.step
+        started = (phase for phase in state.phases if step >= phase.start_step)
+        rates = {name: lr for phase in started for name, lr in phase.learning_rates().items()}
+        return rates | {f"ramp/{ramp.name}": ramp.value(step) for ramp in state.ramps}
 
     def _log(self, line: dict[str, Any]) -> None:
         """Logs the means since the last log point, with `line`. This is where the host waits for the device."""

@@ -101,7 +101,7 @@ def finalizes_rows(task: Any) -> bool:
 
 
 class Collector:
-    """Takes the rows of one set in the data set's order, each sample once. It keeps them only if `keeps_rows`."""
+    """Takes the rows of one set in the data set's order, each once. It keeps them only if `keeps_rows`."""
 
     def __init__(self, metrics: Mapping[str, Any], keeps_rows: bool, device: torch.device) -> None:
         self._metrics, self._keeps_rows, self._device = metrics, keeps_rows, device

@@ -1,89 +1,112 @@
 """An objective turns the micro-batches of an update into gradients."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import numpy as np
-
-from trainer.engine.context import Context
-from trainer.engine.learner import Learner, Scores
+from trainer.engine.context import Context, Contexts
+from trainer.engine.learner import Learner
 from trainer.engine.requires_grad import RequiresGrad
-from trainer.loading.order import MicroBatch
+from trainer.loading.order import MicroBatch, Passes
+from trainer.parallel.running_statistics import RunningStatistics
 from trainer.parallel.strategy import Strategy
 from trainer.tracking import stopwatch
 
-NewContext = Callable[[np.ndarray], Context]  # for the sample ids of a micro-batch
 Sums = list[tuple[dict[str, Any], Any]]  # one (sums, count) for each micro-batch with targets
+OnSums = Callable[[Sums], object] | None
 
 
-class Objective(Protocol):
-    def may_be_empty(self, micro_batches: Sequence[MicroBatch]) -> bool:
+class Objective:
+    """What the two objectives share. All ranks make the same number of passes, as a model may call collectives.
+
+    A rank without samples for a pass makes it at weight zero on a filler: its last micro-batch, or else `example`.
+    """
+
+    def __init__(self, learner: Learner, strategy: Strategy, example: MicroBatch, flags: RequiresGrad) -> None:
+        self._learner, self._strategy, self._example, self._flags = learner, strategy, example, flags
+        self._statistics = RunningStatistics(learner, strategy.ranks)
+
+    def may_be_empty(self, passes: Passes) -> bool:
         """Whether the update may turn out to have nothing to count."""
+        return not any(self._learner.has_targets(batch) for batch, _ in filter(None, passes))
 
-    def accumulate(
-        self,
-        micro_batches: Sequence[MicroBatch],
-        new_context: NewContext,
-        loss_weight: float,
-        on_sums: Callable[[Sums], object] | None,
-    ) -> Sums:
+    def accumulate(self, passes: Passes, contexts: Contexts, loss_weight: float, on_sums: OnSums) -> Sums:
         """Adds the gradient of `loss_weight` × this rank's summed loss to the parameters, and returns its sums.
 
         With `on_sums`, the all-reduces may overlap the last backward pass: it gets the sums just before that pass.
         Without, they must wait, as the update may be started again.
         """
+        self._flags.accept()
+        self._statistics.begin(len(passes))
+        try:
+            return self._accumulate(passes, contexts, loss_weight, on_sums)
+        finally:
+            self._learner.norm_sync.role = None
 
+    def finish(self) -> None:
+        """All ranks call this once their passes have succeeded."""
+        self._statistics.combine()
 
-class SumOverSamples:
-    """A loss that is a sum over samples: one forward and one backward pass for each micro-batch."""
+    def _accumulate(self, passes: Passes, contexts: Contexts, loss_weight: float, on_sums: OnSums) -> Sums:
+        raise NotImplementedError
 
-    def __init__(self, learner: Learner, strategy: Strategy, filler: MicroBatch, flags: RequiresGrad) -> None:
-        """A rank that has to make a pass without samples of its own makes it on `filler`, at weight zero."""
-        self._learner, self._strategy, self._filler, self._flags = learner, strategy, filler, flags
+    @contextlib.contextmanager
+    def _counting(self, own: MicroBatch | None) -> Iterator[None]:
+        """Around a pass. One without samples of its own leaves the buffers as they were."""
+        learner, is_alone = self._learner, self._strategy.ranks.world_size == 1
+        restore_buffers = None if own else learner.saved_buffers.snapshot()
+        learner.norm_sync.role = None if is_alone else "takes part" if own else "sits out"
+        yield
+        if restore_buffers is not None:
+            restore_buffers()
+        self._statistics.record(len(own.sample_ids) if own else 0)
 
-    def may_be_empty(self, micro_batches: Sequence[MicroBatch]) -> bool:
-        return not any(self._learner.has_targets(batch) for batch, _ in micro_batches)
+    def _forward(self, batch: MicroBatch, index: int, contexts: Contexts, stage: str, is_last: bool) -> Any:
+        """This rank's pass number `index`."""
+        ranks = self._strategy.ranks
+        context = contexts.for_micro_batch(index * ranks.world_size + ranks.rank, batch.sample_ids)
+        return self._call(batch.data, context, stage, is_last)
 
-    def accumulate(
-        self,
-        micro_batches: Sequence[MicroBatch],
-        new_context: NewContext,
-        loss_weight: float,
-        on_sums: Callable[[Sums], object] | None,
-    ) -> Sums:
-        sums: Sums = []
-        passes = self._strategy.num_passes(len(micro_batches))
-        for number, (batch, sample_ids) in enumerate(micro_batches, 1):
-            is_last = number == passes and on_sums is not None
-            has_targets = self._learner.has_targets(batch)
-            loss, count, metrics = self._forward(batch, new_context(sample_ids), is_last)
-            if has_targets is None:
-                has_targets = bool(count > 0)  # if the count is a tensor, this waits for the device
-            if has_targets:
-                sums.append(({**metrics, "loss": loss.detach()}, count))
-            if is_last and on_sums is not None:
-                on_sums(sums)
-            if self._strategy.can_backward(loss):
-                self._strategy.backward(loss, loss_weight if has_targets else 0.0)
-            else:  # a task may skip the model where nothing counts
-                self._filler_pass(new_context)
-        for _ in range(passes - len(micro_batches)):
-            self._filler_pass(new_context)
-        return sums
-
-    def _forward(self, batch: Any, context: Context, is_last: bool) -> Scores:
+    def _call(self, batch: Any, context: Context, stage: str, is_last: bool) -> Any:
         stopwatch.begin("forward")
         if self._strategy.hardware.compile:
             context.prepare_to_compile()
-        scores = self._learner.score(batch, context, self._strategy.forward, is_last=is_last)
+        result = self._learner.score(batch, context, stage, functools.partial(self._strategy.forward, is_last=is_last))
         self._flags.check()
         stopwatch.begin("backward")
-        return scores
+        return result
 
-    def _filler_pass(self, new_context: NewContext) -> None:
-        batch, sample_ids = self._filler
-        restore_buffers = self._learner.saved_buffers.snapshot()
-        loss, _, _ = self._forward(copy.deepcopy(batch), new_context(sample_ids), is_last=False)
-        self._strategy.backward(loss, 0.0)
-        restore_buffers()
+    def _filler(self, passes: Passes) -> MicroBatch:
+        return copy.deepcopy(next(filter(None, reversed(passes)), self._example))
+
+
+class SumOverSamples(Objective):
+    """A loss that is a sum over samples: one forward and one backward pass for each micro-batch."""
+
+    def _accumulate(self, passes: Passes, contexts: Contexts, loss_weight: float, on_sums: OnSums) -> Sums:
+        sums: Sums = []
+        for index, own in enumerate(passes):
+            report = on_sums if index == len(passes) - 1 else None
+            has_targets = own is not None and self._learner.has_targets(own.data)
+            with self._counting(own):
+                loss, count, metrics = self._forward(own or self._filler(passes), index, contexts, "", bool(report))
+                if has_targets is None:
+                    has_targets = bool(count > 0)  # if the count is a tensor, this waits for the device
+                if has_targets:
+                    sums.append(({**metrics, "loss": loss.detach()}, count))
+                if is_done := self._strategy.can_backward(loss):
+                    if report:
+                        report(sums)
+                    if not has_targets and self._learner.norm_sync.takes_part():
+                        self._strategy.backward(loss * 0, 1.0)  # its samples are in the other ranks' statistics
+                    else:
+                        self._strategy.backward(loss, loss_weight if has_targets else 0.0)
+            if not is_done:  # a task may skip the model where nothing counts
+                with self._counting(None):
+                    loss, _, _ = self._forward(copy.deepcopy(self._example), index, contexts, "", bool(report))
+                    if report:
+                        report(sums)
+                    self._strategy.backward(loss, 0.0)
+        return sums

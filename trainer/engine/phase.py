@@ -1,13 +1,15 @@
 """A phase: one optimizer with its parameters and schedule. Every run has `main`; a GAN has one more."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.engine.context import MAIN
 from trainer.engine.schedule import Schedule
 from trainer.engine.update import Update, Updater
 from trainer.errors import RunError
@@ -15,7 +17,6 @@ from trainer.plan.run import Plan
 from trainer.storage.shards import materialize_all
 from trainer.storage.snapshot import lacks_anything, revived
 
-MAIN = "main"
 _MAX_SKIPPED_IN_A_ROW = 50
 
 
@@ -38,11 +39,16 @@ class Phase:
     updater: Updater
     start_step: int = 0
     every: int = 1
+    starts: Mapping[Tensor, int] = field(default_factory=dict)  # the parameters that are frozen up to a step
+    groups_with_own_decay: Collection[str] = ()
     counts: UpdateCounts = field(default_factory=UpdateCounts)
 
     def is_due(self, step: int) -> bool:
         """`step` is the number of updates that the run has done."""
         return step >= self.start_step and (step - self.start_step) % self.every == 0
+
+    def parameters_at(self, step: int) -> list[Tensor]:
+        return [p for p in self.parameters if self.starts.get(p, 0) <= step]
 
     def label(self, kind: str, *parts: str) -> str:
         """The name under which a value of this phase is logged, as in `lr/critic/decay`. `main` goes unnamed."""
@@ -53,10 +59,11 @@ class Phase:
         groups = zip(group_names(self.optimizer), self.optimizer.param_groups, strict=True)
         return {self.label("lr"): self.schedule.lr(), **{self.label("lr", n): float(g["lr"]) for n, g in groups}}
 
-    def moving_parameters(self) -> list[Tensor]:
-        """Its parameters, less those of a group whose learning rate is zero throughout."""
+    def moving_parameters(self, step: float = math.inf) -> list[Tensor]:
+        """Its parameters, less those that start after `step`, and those whose learning rate is zero throughout."""
         groups = self.optimizer.param_groups
-        return [p for group in groups if group.get("initial_lr", group["lr"]) for p in group["params"]]
+        moving = (p for group in groups if group.get("initial_lr", group["lr"]) for p in group["params"])
+        return [p for p in moving if self.starts.get(p, 0) <= step]
 
     def count_update(self, update: Update) -> None:
         """Counts an update, and fails a run that only skips."""

@@ -14,6 +14,10 @@ class RequiresGrad:
         self._names, self._parameters = names, [*on, *off]
         self._expected = [True] * len(on) + [False] * len(off)
 
+    def accept(self) -> None:
+        """The flags are right as they are now: the engine has just set them."""
+        self._expected = [p.requires_grad for p in self._parameters]
+
     def check(self) -> None:
         if [p.requires_grad for p in self._parameters] == self._expected:
             return
@@ -21,6 +25,6 @@ class RequiresGrad:
         effect = "but no optimizer has it" if p.requires_grad else "which a resumed run would not know"
         raise RunError(
             f"Your code has set requires_grad={p.requires_grad} on {self._names[p][0]} in mid-run, {effect}. "
-            "Keep the flag as it was at the start. To train a part for some of the time, detach its output in the "
-            "task by context.step, or give it a phase with a start_step."
+            "Keep the flag as it was at the start. To train a part only from some update on, leave it trainable and "
+            "give it a rule in param_groups.rules with a start_step."
         )

@@ -18,8 +18,9 @@ from trainer.engine.hooks import Hooks
 from trainer.engine.learner import Learner
 from trainer.engine.metrics import Means, merged
 from trainer.engine.phase import Phase
+from trainer.engine.ramps import Ramp
 from trainer.loading.data import Data
-from trainer.loading.order import MicroBatch
+from trainer.loading.order import Passes
 from trainer.loading.stream import StreamBatches
 from trainer.parallel.ema_model import EmaModel
 from trainer.parallel.strategy import Strategy
@@ -83,10 +84,11 @@ class TrainState:
     progress: Progress
     flops_per_sample: float  # of a training pass; 0 if unknown
     evaluates_at_start: bool
-    watches_global_noise: bool  # whether to tell the user of a draw from a global generator in training
+    ramps: list[Ramp]
+    depends_on: str  # what of the hardware or the split would make it another run, for the printed plan
     notes: list[str]  # for the printed plan
     log_sums: Means = field(default_factory=Means)  # this rank's sums since the last line of metrics
-    micro_batches: list[MicroBatch] = field(default_factory=list)  # this rank's, of the update that is being made
+    passes: Passes = field(default_factory=list)  # this rank's, of the update that is being made
 
     def __post_init__(self) -> None:
         self.ranks = self.strategy.ranks
@@ -97,8 +99,8 @@ class TrainState:
         """Cuts this update's samples, and those of all later ones, into other micro-batches."""
         self.plan = dataclasses.replace(self.plan, batch=batch)
         self.batches = self.data.repeat_last(self.batches, self.plan, self.progress.position - 1)
-        self.micro_batches = next(self.batches)
-        if not self.evaluator.couples_samples:
+        self.passes = next(self.batches)
+        if self.evaluator.group_size is None or self.learner.is_whole_batch:
             self.evaluator.batch_size = self.config.eval.batch_size or batch.micro
 
     def headline(self) -> dict[str, Any]:

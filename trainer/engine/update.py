@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.engine.objective import NewContext, Objective, Sums
+from trainer.engine.context import Contexts
+from trainer.engine.objective import Objective, Sums
 from trainer.errors import RunError
-from trainer.loading.order import MicroBatch
+from trainer.loading.order import Passes
 from trainer.parallel.buffers import Buffers
 from trainer.parallel.loss_scale import LossScale
 from trainer.parallel.strategy import Strategy
@@ -73,20 +74,18 @@ class Updater:
         # 0 until a loss or a gradient norm is not finite, and NaN from then on.
         self._nan_flag = torch.zeros((), device=self.strategy.device.torch)
 
-    def accumulate(
-        self, micro_batches: Sequence[MicroBatch], new_context: NewContext, stop_request: Callable[[], int] | None
-    ) -> Update:
+    def accumulate(self, passes: Passes, contexts: Contexts, stop_request: Callable[[], int] | None) -> Update:
         """Makes an update's passes. Without a `stop_request` nothing is all-reduced yet, so they can be redone."""
         for p in self.names:
             p.grad = None
         update = Update((self.loss_scale.value if self.loss_scale else 1.0) / self.expected_count)
-        if self.loss_scale or self.objective.may_be_empty(micro_batches):  # it may be skipped
+        if self.loss_scale or self.objective.may_be_empty(passes):  # it may be skipped
             update.restore_buffers = self.buffers.snapshot()
         on_sums = None
         if stop_request is not None and self.strategy.allows_overlap:
             on_sums = functools.partial(self._start_all_reduces, update, stop_request)
         self.strategy.begin(self.phase)
-        update.sums = self.objective.accumulate(micro_batches, new_context, update.loss_weight, on_sums)
+        update.sums = self.objective.accumulate(passes, contexts, update.loss_weight, on_sums)
         return update
 
     def step(self, update: Update, stop_request: Callable[[], int]) -> None:
@@ -94,6 +93,7 @@ class Updater:
         stopwatch.begin("exchange")
         reduced = update.all_reduces or self._start_all_reduces(update, stop_request, update.sums)
         self.strategy.finish()
+        self.objective.finish()
         loss_sum, count = reduced.totals()
         stopwatch.begin("optimizer")
         scale = count * (update.loss_weight / self.strategy.ranks.world_size)
@@ -118,10 +118,10 @@ class Updater:
     def _normalise_and_clip(self, update: Update, loss_sum: Any, scale: Any) -> bool:
         """Turns `scale` times the gradient of the mean loss into that gradient, clipped. False if fp16 overflowed."""
         grads = [grad for p in self.names if (grad := p.grad) is not None]
-        if not grads or (not self.strategy.hardware.find_unused_parameters and len(grads) < len(self.names)):
-            unused = next(name for p, name in self.names.items() if p.grad is None)
+        unused = (name for p, name in self.names.items() if p.grad is None and p.requires_grad)
+        if not (grads and self.strategy.hardware.find_unused_parameters) and (name := next(unused, None)):
             raise RunError(
-                f"{unused} got no gradient. Make the loss depend on it, freeze it, "
+                f"{name} got no gradient. Make the loss depend on it, freeze it, "
                 "or set hardware.find_unused_parameters=true."
             )
         norm, grads = self.strategy.norm(grads), self.strategy.local_shards(grads)

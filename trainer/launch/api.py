@@ -23,12 +23,13 @@ from trainer.stop import QUIET
 from trainer.storage.run_folder import RunFolder
 
 
-def fit(overrides: Sequence[str] | DictConfig, model: Any, train_data: Any, val_data: Any) -> dict[str, Any]:
+def fit(overrides: Sequence[str] | DictConfig, objects: Mapping[str, Any]) -> dict[str, Any]:
     """See `trainer.fit`."""
-    if val_data is not None and train_data is None:
-        raise UsageError("trainer.fit was given val_data without train_data. Give both.")
-    objects = {"model": model, "train": train_data, "val": val_data}
     given = {key: value for key, value in objects.items() if value is not None}
+    if "val" in given and "train" not in given:
+        raise UsageError("trainer.fit was given val_data without train_data. Give both.")
+    if "task" in given and (isinstance(given["task"], type) or not callable(given["task"])):
+        raise UsageError(f"trainer.fit was given task={given['task']!r}. Give an object to call as task(model, batch).")
     outcome = _fit_config(overrides, given) if isinstance(overrides, DictConfig) else _fit_overrides(overrides, given)
     if outcome.exception is not None:
         raise outcome.exception
@@ -37,10 +38,10 @@ def fit(overrides: Sequence[str] | DictConfig, model: Any, train_data: Any, val_
     if outcome.status == "failed":
         show_error(outcome)
         raise RunError(outcome.error)
-    if model is not None and outcome.folder is not None and not outcome.trained_here:
+    if given.keys() & {"model", "task"} and outcome.folder is not None and not outcome.trained_here:
         from trainer.launch.given_model import take_trained_weights
 
-        take_trained_weights(model, outcome.folder)
+        take_trained_weights(given, outcome.folder)
     if outcome.status != "finished" and outcome.stop > QUIET:
         # The run is saved; a script's loop over runs must not carry on as if nothing had been asked.
         raise KeyboardInterrupt if outcome.stop == 130 else SystemExit(outcome.stop)

@@ -1,27 +1,30 @@
-"""The model that was given to `trainer.fit` gets the trained weights, and is otherwise left as it was."""
+"""The model and task that were given to `trainer.fit` get the trained weights, and are otherwise left as they were."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from trainer.engine.learner import as_module
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.weights import load_weights, read_weights
 from trainer.torch_internals import uncompiled
 
 
-def take_trained_weights(model: Any, folder: Path) -> None:
+def take_trained_weights(given: Mapping[str, Any], folder: Path) -> None:
     if RunFolder(folder).has_checkpoint():
         path, state = read_weights(folder)
-        load_weights(uncompiled(model), state["model"], str(path))
+        if "model" in given:
+            load_weights(uncompiled(given["model"]), state["model"], str(path))
+        if "task" in given:
+            task = as_module(given["task"])
+            load_weights(task, state["task"], str(path), absent=task.state_dict().keys() - state["task"].keys())
 
 
 @contextlib.contextmanager
-def keeping_forwards(model: Any) -> Iterator[None]:
+def keeping_forwards(given: Iterable[Any]) -> Iterator[None]:
     """Recomputing and BatchNorm over ranks replace some modules' `forward`, for one run only."""
-    before = {part: vars(part).get("forward") for part in _modules(model)}
+    before = {part: vars(part).get("forward") for root in given for part in as_module(root).modules()}
     try:
         yield
     finally:
@@ -29,7 +32,3 @@ def keeping_forwards(model: Any) -> Iterator[None]:
             vars(part).pop("forward", None)
             if forward is not None:
                 part.forward = forward
-
-
-def _modules(model: Any) -> list[Any]:
-    return list(model.modules()) if isinstance(model, torch.nn.Module) else []

@@ -1,6 +1,7 @@
 """A job: what is handed to the ranks of a run, and what comes back. Imports no torch."""
 
 import contextlib
+import inspect
 import os
 import shlex
 import sys
@@ -27,7 +28,7 @@ class Caller:
     """Who starts a job: a command, or a script through `trainer.fit`."""
 
     command: str  # what the user types before the overrides
-    given: Mapping[str, Any] = field(default_factory=dict)  # the script's objects: model, train, val
+    given: Mapping[str, Any] = field(default_factory=dict)  # the script's objects: model, task, train, val, test
     has_config: bool = False  # the script handed over a config, not overrides
     sets_up_logging: bool = True  # by hydra.job_logging
 
@@ -49,7 +50,7 @@ class Job:
 
     start: Start
     command: str  # how the user starts us
-    given: Mapping[str, Any]  # the objects given to `trainer.fit`: model, train, val
+    given: Mapping[str, Any]  # the objects given to `trainer.fit`
     sweep: SweepMember | None = None
     hydra: HydraJob = field(default_factory=lambda: HydraJob(None, False))  # for a rank in another process to enter
     started: float = field(default_factory=time.time)
@@ -136,11 +137,14 @@ def preview(request: Request, composer: Composer) -> Config:
 def _with_given(request: Request, caller: Caller) -> Request:
     """Objects given to `trainer.fit` replace their options."""
     beside = tuple(f"data.{key}" for key in BESIDE_GIVEN_DATA)
-    for group, key in (("model", "model"), ("data", "train")):
+    for group, key in (("model", "model"), ("data", "train"), ("task", "task")):
         if key not in caller.given:
             continue
         keys = [t.key for t in request.typed if t.key.split(".")[0] == group and not t.key.startswith(beside)]
-        node = {"given": type(caller.given[key]).__qualname__}
+        given = (
+            getattr(caller.given[key], "func", caller.given[key]) if key == "task" else caller.given[key]
+        )  # a partial
+        node = {"given": (given if inspect.isroutine(given) else type(given)).__qualname__}
         if caller.has_config:  # the script may have built the object from these values, so they are recorded
             node |= {name: value for name, value in merge(request).values[group].items() if name != "_target_"}
             layers = [replace(layer, values=layer.values | {group: None}) for layer in request.layers]

@@ -32,7 +32,7 @@ def run_local_ranks(job: Job, size: int) -> Outcome:
         _Pickler(payload := io.BytesIO()).dump(job)
     except Exception as error:
         raise UsageError(
-            f"Several ranks need a copy of the given model and data, and one cannot be pickled: {error}"
+            f"Several ranks need a copy of the given model, task and data, and one cannot be pickled: {error}"
         ) from None
     # The ranks meet in a file that torch locks, and a cluster's TMPDIR may be on a file system without locks.
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None

@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from trainer.build.describe import describe, draw_schedule, identify_given
 from trainer.build.run import build
 from trainer.config.instantiate import instantiate
@@ -89,12 +87,14 @@ class _Rank:
         # Made before there is a folder, so that a mistake in their settings leaves none.
         self._chosen_trackers = _chosen_trackers(self._job) if ranks.rank == 0 else []
         strategy, given = choose_strategy(ranks, device, config.hardware), dict(self._job.given)
-        if isinstance(given.get("model"), nn.Module):
-            model = uncompiled(given["model"])
-            given["model"] = model if self._has_parent else strategy.adopt_model(model)
-            cleanup.enter_context(keeping_forwards(model))
+        trained: dict[str, Any] = {part: uncompiled(given[part]) for part in ("model", "task") if part in given}
+        given |= trained if self._has_parent else strategy.adopt(trained)
+        self._trains_copies = any(given[part] is not own for part, own in trained.items())
+        cleanup.enter_context(keeping_forwards(trained.values()))
         self._state = state = build(self._start, given, strategy, self._resumption)
         cleanup.callback(lambda: state.batches.close())
+        for ramp in state.ramps:  # a given task may be used again
+            cleanup.callback(ramp.write, ramp.first)
         code = ranks.broadcast(provenance(_sources(state)) if ranks.rank == 0 else None)
         if note := add_stretch(state.progress.stretches, state.progress.step, code):
             state.notes.append(note)
@@ -161,10 +161,9 @@ class _Rank:
         trackers.say(_closing_words(self._job, state, summary, folder.path))
         # A sweep's next job must not start on one rank while another has been told to stop.
         stop_code = self._ranks.all_reduce_max([stop_code or stop.code])[0]
-        given = self._job.given.get("model")
-        is_copy = given is not None and uncompiled(given) is not state.learner.model  # which the strategy has trained
-        if is_copy or (given is not None and tested_step(summary) not in (None, summary["step"])):
-            take_trained_weights(given, folder.path)
+        needs_weights = self._trains_copies or tested_step(summary) not in (None, summary["step"])
+        if needs_weights and self._job.given.keys() & {"model", "task"}:
+            take_trained_weights(self._job.given, folder.path)
         summary, path = strict_json(trackers.with_facts(summary)), self._folder.path if self._folder else None
         return Outcome(summary["status"], path, summary, stop_code, signals=frozenset(stop.signals))
 

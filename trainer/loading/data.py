@@ -17,9 +17,10 @@ from trainer.loading.datasets import Splits
 from trainer.loading.fingerprint import has_changed, sample_hashes
 from trainer.loading.further_sets import build_option, check_classes, further_set, paths_of
 from trainer.loading.mixture_order import MixtureOrder
-from trainer.loading.order import MicroBatch, Order
+from trainer.loading.order import AnyOrder, MicroBatch, Order
 from trainer.loading.seeding import derive, mix, seed_all
 from trainer.loading.stream import Stream, StreamBatches
+from trainer.loading.weighted_order import WeightedOrder, sample_weights
 from trainer.parallel.device import Device
 from trainer.parallel.ranks import Ranks
 from trainer.plan.run import Plan
@@ -33,7 +34,7 @@ class HeldOut:
     """A set to evaluate on: `val`, `test` or one of `data.val_sets`."""
 
     name: str
-    batches: Callable[[int], Iterator[MicroBatch]]  # this rank's, for a batch size
+    groups: Callable[[int, int], Iterator[list[MicroBatch]]]  # this rank's, by their size and their micro-batches'
     samples: int | None  # None for a stream
 
     @property
@@ -53,7 +54,7 @@ class Data:
         self._config, self._ranks = config, ranks
         self._workers = {"workers": config.hardware.workers, "pin": device.torch.type == "cuda"}
         option = dict(config.data)
-        mix_images = option.pop("mix_images", None)
+        mix_images, weighting = option.pop("mix_images", None), option.pop("sample_weights", None)
         seed_all(config.seed)
         with ranks.rank_zero_first():
             collate, further = _collate(option.pop("collate", None)), _take_further_sets(option)
@@ -62,6 +63,10 @@ class Data:
             sets = {"train": self.splits.train, "val": self.splits.val, "test": self.splits.test}
             sets |= {f"val_sets.{name}": set_ for name, set_ in self.splits.val_sets.items()}
             self.splits.class_names = self.splits.class_names or inspect.class_names(self.splits.train)
+            if "test" in given:
+                if "test" in further or option.get("test_path"):
+                    raise UsageError("trainer.fit was given test_data, and the config names a test set. Drop one.")
+                sets["test"] = given["test"]
             sets |= {key: further_set(node, f"data.{key}", self.splits) for key, node in further.items()}
         check_classes(self.splits.val, "data.val", self.splits)
         readers = {key: _open(set_, collate, ranks, f"data.{key}") for key, set_ in sets.items() if set_ is not None}
@@ -92,6 +97,7 @@ class Data:
         self.sample_hashes: dict[str, list[str]] = ranks.broadcast(
             {key: sample_hashes(source) for key, source in self._hashed.items()} if ranks.rank == 0 else None
         )
+        self._weights = None if weighting is None else self._sample_weights(weighting)
         self.has_own_generators = ranks.broadcast(any(source.own_generators for source in self._hashed.values()))
         if len(sizes := set(ranks.all_gather(self.samples))) > 1:
             raise UsageError(
@@ -107,6 +113,17 @@ class Data:
 
             self._take = image_mixer(mix_images, example, partial(self.size, "num_classes"), config.seed) or self._take
 
+    def _sample_weights(self, setting: Any) -> np.ndarray:
+        if isinstance(self.train, Stream) or self.splits.shares:
+            raise UsageError("data.sample_weights is for one data set with a length, not a stream or a mixture.")
+        seed_all(derive("sample weights", self._config.seed))
+        weights = sample_weights(setting, self.train) if self._ranks.rank == 0 else None
+        weights = self._ranks.broadcast(weights)
+        self.sample_hashes["data.sample_weights"] = [
+            inspect.digest(np.rint(weights / weights.max() * 2**16).astype(int))
+        ]
+        return weights
+
     def with_sizes(self, node: Mapping[str, Any], key: str) -> dict[str, Any]:
         """Returns a model's or a task's node with the sizes that it leaves to the data."""
         return filled(node, key, lambda name: self.size(name) if name in DATA_SIZES else None)
@@ -115,6 +132,8 @@ class Data:
         """The keys of the sets whose samples are not those of a checkpoint's `sample_hashes`."""
         keys = [key for key in self._hashed if key in hashes_before] if self._ranks.rank == 0 else []
         changed = [key for key in keys if has_changed(self._hashed[key], self.sample_hashes[key], hashes_before[key])]
+        if hashes_before.get(key := "data.sample_weights") != self.sample_hashes.get(key):
+            changed.append(key)
         return self._ranks.broadcast(changed)
 
     def trial_batch(self, rows: Sequence[int], of: int, key: int) -> MicroBatch:
@@ -138,14 +157,16 @@ class Data:
         return reader.fixed(np.unique(np.arange(count) * len(reader.dataset) // count))
 
     def training_batches(self, plan: Plan, position: int) -> Any:
-        """An iterator of this rank's micro-batches, a list for each update. It has `close()`."""
+        """An iterator of this rank's `Passes`, update by update. It has `close()`."""
         config, batch, ranks = self._config, plan.batch, self._ranks
         if isinstance(self.train, Stream):
             workers, drop_last = config.hardware.workers, config.train.drop_last
             return StreamBatches(self.train, position, batch, ranks, config.seed, workers, drop_last, self._take)
         assert self.samples and plan.steps_per_epoch
-        order: Order | MixtureOrder
-        if self.splits.shares:
+        order: AnyOrder
+        if self._weights is not None:
+            order = WeightedOrder(self._weights, batch.effective, config.seed)
+        elif self.splits.shares:
             order = MixtureOrder(self.splits.shares, batch.effective, config.seed)
         else:
             order = Order(self.samples, batch.effective, plan.steps_per_epoch, config.seed)
@@ -160,14 +181,14 @@ class Data:
 
     def _held_out(self, name: str, reader: loader.Reader | Stream, limit: int | None) -> HeldOut:
         if isinstance(reader, Stream):
-            return HeldOut(name, partial(reader.validation_batches, max_samples=limit), None)
+            return HeldOut(name, partial(reader.validation_groups, max_samples=limit), None)
         options: dict[str, Any] = {
             "max_samples": limit,
             "rank": self._ranks.rank,
             "ranks": self._ranks.world_size,
             **self._workers,
         }
-        return HeldOut(name, partial(loader.validation_batches, reader, **options), len(reader.dataset))
+        return HeldOut(name, partial(loader.validation_groups, reader, **options), len(reader.dataset))
 
 
 def _take_further_sets(option: dict[str, Any]) -> dict[str, Any]:

@@ -105,6 +105,32 @@ def infer_size(name: str, stated: Mapping[str, int], batch: Any, dataset: Any, r
     return inferred[name]() if name in inferred else None
 
 
+def labels_of(reader: _Reader) -> np.ndarray | None:
+    """Each sample's class number, or None if that is not what its target is.
+
+    A data set's own `targets` or `labels` spare reading it, if a few samples bear them out.
+    """
+
+    def read(indices: np.ndarray) -> np.ndarray | None:
+        batch = reader.fixed(indices)
+        is_pair = isinstance(batch, list | tuple) and len(batch) == 2
+        labels = batch.get("labels") if isinstance(batch, Mapping) else batch[1] if is_pair else None
+        fits = isinstance(labels, Tensor) and labels.numel() == len(indices)
+        return labels.flatten().numpy() if fits and torch.equal(labels, labels.long()) else None  # type: ignore[union-attr, arg-type]
+
+    size = len(reader.dataset)
+    spaced = np.unique(np.linspace(0, size - 1, _SCAN_BATCH).astype(np.int64))
+    if (some := read(spaced)) is None:
+        return None
+    for name in ("targets", "labels"):
+        stated = getattr(reader.dataset, name, None)
+        has_all = isinstance(stated, list | np.ndarray | Tensor) and len(stated) == size
+        if has_all and np.array_equal((labels := np.asarray(stated))[spaced], some):
+            return labels
+    parts = [read(np.arange(start, min(start + _SCAN_BATCH, size))) for start in range(0, size, _SCAN_BATCH)]
+    return None if any(part is None for part in parts) else np.concatenate(parts)  # type: ignore[arg-type]
+
+
 def _largest(reader: _Reader, inputs_too: bool) -> int:
     largest, size = 0, len(reader.dataset)
     for start in range(0, size, _SCAN_BATCH):

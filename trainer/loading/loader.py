@@ -11,19 +11,18 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from trainer.loading.datasets import BatchedDataset, RaggedDataset
 from trainer.loading.generators import OwnGenerator, own_generators
-from trainer.loading.mixture_order import MixtureOrder
-from trainer.loading.order import MicroBatch, Order, micro_batch_slices, share
+from trainer.loading.order import AnyOrder, MicroBatch, Passes
 from trainer.loading.seeding import GENERATORS, derive, mix
 from trainer.loading.workers import awaiting_worker_death, worker_options
-from trainer.plan.batch import BatchSplit
+from trainer.plan.batch import BatchSplit, cut
 from trainer.torch_internals import stop_loader_workers
 
 Collate = Callable[[list[Any]], Any]
 # Makes a micro-batch from: a reader of any rows of the effective batch, its own rows, the batch's size and position.
-Take = Callable[[Callable[[np.ndarray], Any], slice, int, int], Any]
+Take = Callable[[Callable[[np.ndarray], Any], range, int, int], Any]
 
 
-def take_own_rows(read: Callable[[np.ndarray], Any], rows: slice, size: int, position: int) -> Any:
+def take_own_rows(read: Callable[[np.ndarray], Any], rows: range, size: int, position: int) -> Any:
     return read(np.arange(rows.start, rows.stop))
 
 
@@ -38,9 +37,8 @@ class Reader:
         self._unseeded: list[Any] = list(GENERATORS)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Any:
-        if isinstance(self.dataset, BatchedDataset):
-            batch = self.dataset.batch(indices, seeds)
-            return batch if self.collate is None else self.collate(list(zip(*batch, strict=True)))
+        if isinstance(self.dataset, BatchedDataset) and self.collate is None:
+            return self.dataset.batch(indices, seeds)
         if type(self.dataset) is TensorDataset and self.collate is None:
             rows = torch.from_numpy(indices)
             return [tensor[rows] for tensor in self.dataset.tensors]
@@ -48,7 +46,7 @@ class Reader:
         # has been seen to move. That batch is read again, which gives what seeding all along would have.
         while True:
             before = [generator.state() for generator in self._unseeded]
-            batch = (self.collate or default_collate)(self._samples(indices.tolist(), seeds.tolist()))
+            batch = (self.collate or default_collate)(self._samples(indices, seeds))
             moved = [one for one, state in zip(self._unseeded, before, strict=True) if one.state() != state]
             if is_first := self.own_generators is None:
                 self.own_generators = own_generators([self.dataset, self.collate], self._key)
@@ -58,16 +56,23 @@ class Reader:
             self._seeded += moved
             self._unseeded = [one for one in self._unseeded if one not in moved]
 
-    def _samples(self, indices: list[int], seeds: list[int]) -> list[Any]:
+    def _samples(self, indices: np.ndarray, seeds: np.ndarray) -> list[Any]:
+        """The collate function goes on from the last sample's seed, so its draws belong to the micro-batch."""
+        if isinstance(self.dataset, BatchedDataset):
+            self._seed(int(seeds[-1]))
+            return list(zip(*self.dataset.batch(indices, seeds), strict=True))
         if not self._seeded:
             read_many = getattr(self.dataset, "__getitems__", None)
-            return read_many(indices) if read_many else [self.dataset[index] for index in indices]
+            return read_many(indices.tolist()) if read_many else [self.dataset[index] for index in indices.tolist()]
         samples = []
-        for index, seed in zip(indices, seeds, strict=True):
-            for generator in self._seeded:
-                generator.seed(seed)
+        for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
+            self._seed(seed)
             samples.append(self.dataset[index])
         return samples
+
+    def _seed(self, seed: int) -> None:
+        for generator in self._seeded:
+            generator.seed(seed)
 
     def fixed(self, indices: np.ndarray) -> Any:
         """Returns a batch that is the same whatever the run's seed."""
@@ -75,54 +80,59 @@ class Reader:
 
 
 class _Updates(Dataset[Any]):
-    def __init__(self, reader: Reader, order: Order | MixtureOrder, batch: BatchSplit, rank: int, take: Take) -> None:
+    def __init__(self, reader: Reader, order: AnyOrder, batch: BatchSplit, rank: int, take: Take) -> None:
         self.reader, self.order, self.batch, self.rank, self.take = reader, order, batch, rank, take
 
-    def __getitem__(self, position: int) -> list[MicroBatch]:
+    def __getitem__(self, position: int) -> Passes:
         indices, seeds = self.order.batch(position)
-        mine, first = share(len(indices), self.rank, self.batch.ranks), position * self.batch.effective
-        slices, order = micro_batch_slices(mine, self.batch.grad_accum_for(len(indices))), np.arange(len(indices))
-        if slices[1:] and isinstance(self.reader.dataset, RaggedDataset):  # rows of like length need less padding
-            order[mine] = order[mine][np.argsort(-self.reader.dataset.lengths(indices[mine]), kind="stable")]
+        passes, first = self.batch.passes(len(indices), self.rank), position * self.batch.effective
+        order = np.arange(len(indices))
+        if isinstance(self.reader.dataset, RaggedDataset) and (passes[1:] or self.batch.ranks > 1):
+            order = np.argsort(-self.reader.dataset.lengths(indices), kind="stable")  # like lengths need less padding
             indices, seeds = indices[order], seeds[order]
 
         def read(rows: np.ndarray) -> Any:
             return self.reader.read(indices[rows], seeds[rows])
 
-        return [MicroBatch(self.take(read, rows, len(indices), position), first + order[rows]) for rows in slices]
+        return [
+            MicroBatch(self.take(read, rows, len(indices), position), first + order[rows.start : rows.stop])
+            if rows
+            else None
+            for rows in passes
+        ]
 
 
 class _Fixed(Dataset[Any]):
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
 
-    def __getitem__(self, indices: np.ndarray) -> MicroBatch:
-        return MicroBatch(self.reader.fixed(indices), indices)
+    def __getitem__(self, parts: list[np.ndarray]) -> list[MicroBatch]:
+        return [MicroBatch(self.reader.fixed(indices), indices) for indices in parts]
 
 
 def training_batches(
     reader: Reader,
-    order: Order | MixtureOrder,
+    order: AnyOrder,
     position: int,
     batch: BatchSplit,
     rank: int,
     take: Take = take_own_rows,
     **workers: Any,
-) -> Iterator[list[MicroBatch]]:
+) -> Iterator[Passes]:
     """Yields this rank's micro-batches of each update from `position` on."""
     return _load(_Updates(reader, order, batch, rank, take), itertools.count(position), **workers)
 
 
-def validation_batches(
-    reader: Reader, batch_size: int, max_samples: int | None, rank: int, ranks: int, **workers: Any
-) -> Iterator[MicroBatch]:
-    """Yields this rank's validation batches. The ranks take them in turn."""
+def validation_groups(
+    reader: Reader, group_size: int, micro: int, max_samples: int | None, rank: int, ranks: int, **workers: Any
+) -> Iterator[list[MicroBatch]]:
+    """Yields this rank's groups of samples, each in micro-batches. The ranks take the groups in turn."""
     total = len(reader.dataset)
     chosen = min(total, max_samples or total)
+    starts = range(rank * group_size, chosen, ranks * group_size)
+    groups = (cut(range(start, min(start + group_size, chosen)), micro) for start in starts)
     # Evenly spaced, because the first samples of a sorted data set are all of one class.
-    starts = range(rank * batch_size, chosen, ranks * batch_size)
-    batches = (np.arange(start, min(start + batch_size, chosen)) * total // chosen for start in starts)
-    return _load(_Fixed(reader), batches, **workers)
+    return _load(_Fixed(reader), ([np.array(rows) * total // chosen for rows in group] for group in groups), **workers)
 
 
 def _load(dataset: Dataset[Any], keys: Iterable[Any], workers: int, pin: bool) -> Iterator[Any]:

@@ -25,7 +25,7 @@ class ImageMixer:
     def __init__(self, transforms: list[Any], seed: int) -> None:
         self._transform, self._seed = v2.RandomChoice(transforms), seed
 
-    def __call__(self, read: Callable[[np.ndarray], Any], rows: slice, size: int, position: int) -> list[Tensor]:
+    def __call__(self, read: Callable[[np.ndarray], Any], rows: range, size: int, position: int) -> list[Tensor]:
         """Returns the mixed `rows` of a batch of `size`. `read` gives the images and labels of any of its rows."""
         images, labels = read(np.arange(rows.start - 1, rows.stop) % size)  # (B + 1, C, H, W), (B + 1,)
         with torch.random.fork_rng(devices=[]):

@@ -1,6 +1,6 @@
 """Which samples an update takes: a function of the seed and the position alone."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +17,14 @@ class MicroBatch(NamedTuple):
     sample_ids: np.ndarray  # each sample's number: in the run when training, in its data set when evaluating
 
 
+Passes = list[MicroBatch | None]  # one rank's part of an update: None for a pass in which it has no samples
+
+
+class AnyOrder(Protocol):
+    def batch(self, position: int) -> tuple[np.ndarray, np.ndarray]:
+        """The indices and augmentation seeds of the effective batch that follows `position` earlier ones."""
+
+
 class Order:
     """The shuffled order of a data set's epochs, from which any batch can be read without those before it."""
 
@@ -28,7 +36,6 @@ class Order:
         self._indices = self._seeds = np.empty(0)
 
     def batch(self, position: int) -> tuple[np.ndarray, np.ndarray]:
-        """The indices and augmentation seeds of the effective batch that follows `position` earlier ones."""
         epoch, batch = divmod(position, self._per_epoch)
         chunk, batch = divmod(batch, self._per_chunk)
         if self._cached_chunk != (epoch, chunk):
@@ -38,19 +45,6 @@ class Order:
             self._seeds = mix(self._indices, derive("augmentation", self._seed, epoch))
         rows = slice(batch * self._batch_size, (batch + 1) * self._batch_size)
         return self._indices[rows], self._seeds[rows]
-
-
-def share(samples: int, rank: int, ranks: int) -> slice:
-    """The `rank`-th of `ranks` contiguous parts, which differ in size by one at most."""
-    size, extra = divmod(samples, ranks)
-    return slice(rank * size + min(rank, extra), (rank + 1) * size + min(rank + 1, extra))
-
-
-def micro_batch_slices(part: slice, count: int) -> list[slice]:
-    """`part` in `count` even pieces, none of them empty."""
-    size = part.stop - part.start
-    pieces = [share(size, i, min(count, size)) for i in range(min(count, size))]
-    return [slice(part.start + piece.start, part.start + piece.stop) for piece in pieces]
 
 
 def permute(entries: np.ndarray, size: int, key: int) -> np.ndarray:

@@ -14,11 +14,11 @@ from trainer.errors import RunError, UsageError
 from trainer.loading.generators import own_generators
 from trainer.loading.inspect import digest
 from trainer.loading.loader import Collate, Take, take_own_rows
-from trainer.loading.order import MicroBatch, micro_batch_slices, share
+from trainer.loading.order import MicroBatch, Passes
 from trainer.loading.seeding import derive, seed_all
 from trainer.loading.workers import awaiting_worker_death, worker_options
 from trainer.parallel.ranks import Ranks
-from trainer.plan.batch import BatchSplit
+from trainer.plan.batch import BatchSplit, cut, share
 from trainer.torch_internals import stop_loader_workers
 
 _PEEK = 16
@@ -89,6 +89,7 @@ class Stream:
         self.dataset, self.collate, self._ranks = dataset, collate or default_collate, ranks
         # A stream that saves its state answers for its generators.
         self.own_generators = [] if hasattr(dataset, "load_state_dict") else own_generators(dataset, key)
+        self._collate_generators = own_generators(collate, f"{key}.collate")
         self.first = self.peek()
         firsts = ranks.all_gather(self.first)
         self.first = next((samples for samples in firsts if samples), [])
@@ -116,18 +117,24 @@ class Stream:
                 "Share it out by torch.utils.data.get_worker_info(), or set hardware.workers to 0 or 1."
             )
 
-    def validation_batches(self, batch_size: int, max_samples: int | None) -> Iterator[MicroBatch]:
-        """The ranks take the batches in turn, unless each has its own shard."""
+    def collated(self, samples: list[Any], seed: int) -> Any:
+        seed_all(seed)
+        for generator in self._collate_generators:
+            generator.seed(seed)
+        return self.collate(samples)
+
+    def validation_groups(self, group_size: int, micro: int, max_samples: int | None) -> Iterator[list[MicroBatch]]:
+        """The ranks take the groups in turn, unless each has its own shard."""
         rank, ranks = self._ranks.rank, self._ranks.world_size
         if self.is_split_by_rank and max_samples is not None:
-            max_samples = len(range(max_samples)[share(max_samples, rank, ranks)])
+            max_samples = len(share(range(max_samples), rank, ranks))
         samples = itertools.islice(itertools.chain.from_iterable(_Chunks(self, 1, derive("fixed"))), max_samples)
-        for number, chunk in enumerate(iter(lambda: list(itertools.islice(samples, batch_size)), [])):
-            sample_ids = number * batch_size + np.arange(len(chunk))
+        for number, chunk in enumerate(iter(lambda: list(itertools.islice(samples, group_size)), [])):
+            ids = number * group_size + np.arange(len(chunk))
+            ids = ids * ranks + rank if self.is_split_by_rank else ids
             if self.is_split_by_rank or number % ranks == rank:
-                yield MicroBatch(
-                    self.collate(chunk), sample_ids * ranks + rank if self.is_split_by_rank else sample_ids
-                )
+                parts = (slice(rows.start, rows.stop) for rows in cut(range(len(chunk)), micro))
+                yield [MicroBatch(self.collated(chunk[p], derive("fixed", int(ids[p][0]))), ids[p]) for p in parts]
 
 
 class StreamBatches:
@@ -155,26 +162,25 @@ class StreamBatches:
     def __iter__(self) -> "StreamBatches":
         return self
 
-    def __next__(self) -> list[MicroBatch]:
+    def __next__(self) -> Passes:
         if not self._repeats:
             self._last, self._position = self._next_update(), self._position + 1
         chunk, batch, ranks, self._repeats = self._last, self._batch, self._ranks, False
         position = self._position - 1
         first = position * batch.effective
         if self._stream.is_split_by_rank:
-            first += share(batch.effective, ranks.rank, ranks.world_size).start
-            parts = micro_batch_slices(slice(0, len(chunk)), batch.grad_accum_for(len(chunk) * ranks.world_size))
+            first += share(range(batch.effective), ranks.rank, ranks.world_size).start
+            passes = batch.own_passes(len(chunk))
         else:
-            parts = micro_batch_slices(
-                share(len(chunk), ranks.rank, ranks.world_size), batch.grad_accum_for(len(chunk))
-            )
+            passes = batch.passes(len(chunk), ranks.rank)
 
         def read(rows: np.ndarray) -> Any:
-            return self._stream.collate([chunk[row] for row in rows])
+            seed = derive("collate", self._seed, first + int(rows[-1]))
+            return self._stream.collated([chunk[row] for row in rows], seed)
 
         return [
-            MicroBatch(self._take(read, rows, len(chunk), position), np.arange(first + rows.start, first + rows.stop))
-            for rows in parts
+            MicroBatch(self._take(read, rows, len(chunk), position), first + np.array(rows)) if rows else None
+            for rows in passes
         ]
 
     def repeat_last(self, batch: BatchSplit) -> "StreamBatches":
@@ -211,7 +217,7 @@ class StreamBatches:
     def _open(self) -> Any:
         stream, size, rank = self._stream, self._batch.effective, 0
         if stream.is_split_by_rank:
-            size, rank = len(range(size)[share(size, self._ranks.rank, self._ranks.world_size)]), self._ranks.rank
+            size, rank = len(share(range(size), self._ranks.rank, self._ranks.world_size)), self._ranks.rank
         if hasattr(stream.dataset, "set_epoch"):
             stream.dataset.set_epoch(self.epoch)
         chunks = _Chunks(stream, size, derive("stream", self._seed, self.epoch, rank), derive(self._seed, self.epoch))

@@ -1,60 +1,104 @@
-"""BatchNorm over the samples of all ranks: torch's own on GPUs, and ours on CPUs, where torch has none."""
+"""BatchNorm over the samples of all ranks. torch's own has no CPU form, and would drop a subclass's `forward`."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from trainer.errors import UsageError
 from trainer.torch_internals import BatchNorm
 
 
-def synchronise_batchnorm(module: nn.Module, device: torch.device) -> None:
-    layers = {
-        name: m
-        for name, m in module.named_modules()
-        if isinstance(m, BatchNorm) and not isinstance(m, nn.SyncBatchNorm)
-    }
-    for name, layer in layers.items():
-        if type(layer).forward is not BatchNorm.forward:  # as timm's, which would lose their activation
-            raise UsageError(
-                f"hardware.sync_batchnorm cannot convert {name}, a {type(layer).__name__} with its own forward. "
-                "Convert the model in your code (timm: timm.layers.convert_sync_batchnorm), or leave the key out."
-            )
-    if device.type == "cuda":
-        nn.SyncBatchNorm.convert_sync_batchnorm(module)
-        return
-    for layer in layers.values():
-        layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
+class NormSync:
+    """Synchronises BatchNorm layers while `role` is set. A rank that sits out joins the all-reduces with no samples."""
+
+    def __init__(self, root: nn.Module, converts: bool) -> None:
+        """Without `converts`, only the layers that are `nn.SyncBatchNorm` already."""
+        self.role: Literal["takes part", "sits out"] | None = None
+        self.layers = [m for m in root.modules() if isinstance(m, BatchNorm if converts else nn.SyncBatchNorm)]
+        for layer in self.layers:  # a partial, unlike a closure, follows the layer into a deep copy
+            layer.forward = functools.partial(_forward, layer.forward, layer, self)  # type: ignore[method-assign]
+
+    def takes_part(self) -> bool:
+        return bool(self.layers) and self.role == "takes part"
+
+
+def has_synchronised_layers(module: nn.Module) -> bool:
+    return any(getattr(part.forward, "func", None) is _forward for part in module.modules())
+
+
+def _forward(forward: Callable[..., Tensor], layer: Any, sync: NormSync, /, x: Tensor, *args: Any, **keys: Any) -> Any:
+    if sync.role is None or not layer.training:
+        return forward(x, *args, **keys)
+    return torch.compiler.disable(_synchronised)(forward, layer, sync, x, *args, **keys)
+
+
+def _synchronised(forward: Any, layer: Any, sync: NormSync, /, x: Tensor, *args: Any, **keys: Any) -> Any:
+    is_torchs = isinstance(layer, nn.SyncBatchNorm)
+    if is_torchs and not x.is_cuda:
+        forward, is_torchs = functools.partial(BatchNorm.forward, layer), False
+    with _OverAllRanks() as mode:
+        result = forward(x[:0] if sync.role == "sits out" else x, *args, **keys)
+    if not (mode.was_used or is_torchs):
+        raise UsageError(
+            f"{type(layer).__name__} does not call F.batch_norm, so it cannot be synchronised over the ranks. "
+            "Set train.batch_size, which gives the same run on any ranks without that."
+        )
+    # What follows a layer that sits out only has to stay finite, and to lead back to its all-reduce.
+    return F.layer_norm(x, x.shape[1:]).to(result.dtype) + result.sum() if sync.role == "sits out" else result
+
+
+class _OverAllRanks(TorchFunctionMode):
+    was_used = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.batch_norm:
+            self.was_used, function = True, _batch_norm
+        return function(*args, **kwargs or {})
+
+
+def _batch_norm(
+    inputs: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    if not training:
+        return F.batch_norm(inputs, running_mean, running_var, weight, bias, False, momentum, eps)
+    x = inputs.to(torch.promote_types(inputs.dtype, torch.float32))  # (B, C, ...)
+    axes, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
+    own_variance, own_mean = torch.var_mean(x, axes, correction=0) if count else (x.sum(axes),) * 2  # (C,)
+    own_mean = own_mean.double()  # so that E[x²] − E[x]² does not cancel
+    sums = _AllReduce.apply(
+        count * torch.stack([own_mean, own_variance + own_mean.square(), torch.ones_like(own_mean)])
+    )
+    mean, total = sums[0] / sums[2], sums[2]
+    variance = (sums[1] / total - mean.square()).clamp(min=0)
+    if running_mean is not None:
+        with torch.no_grad():
+            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.lerp_((variance * total / (total - 1).clamp(min=1)).to(running_var.dtype), momentum)
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean * scale
+    shape = (-1, *[1] * (x.ndim - 2))  # (C, 1, ...)
+    return torch.addcmul(shift.to(x.dtype).view(shape), x, scale.to(x.dtype).view(shape)).to(inputs.dtype)
 
 
 class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
-        dist.all_reduce(total := values.clone())
+        dist.all_reduce(total := values.clone(memory_format=torch.contiguous_format))
         return total
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Tensor:
-        dist.all_reduce(total := gradients[0].clone())
-        return total
-
-
-def _forward(layer: Any, inputs: Tensor) -> Tensor:
-    if not layer.training:
-        return BatchNorm.forward(layer, inputs)
-    x = inputs.float().movedim(1, -1)  # (..., C)
-    rows = x.reshape(-1, x.shape[-1]).double()  # (N, C); in float64, so that E[x²] − E[x]² does not cancel
-    sums = _AllReduce.apply(torch.stack([rows.sum(0), rows.square().sum(0), rows.new_full(rows.shape[1:], len(rows))]))
-    mean, count = sums[0] / sums[2], sums[2]
-    variance = sums[1] / count - mean.square()
-    if layer.track_running_stats:
-        with torch.no_grad():
-            layer.num_batches_tracked += 1
-            momentum = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
-            layer.running_mean.lerp_(mean.float(), momentum)
-            layer.running_var.lerp_((variance * count / (count - 1)).float(), momentum)
-    x = (x - mean.float()) * (variance + layer.eps).rsqrt().float()
-    return (x * layer.weight + layer.bias if layer.affine else x).movedim(-1, 1).to(inputs.dtype)
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        return _AllReduce.apply(gradients[0])

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from trainer.config.schema import Hardware
 from trainer.optim.dtypes import DTYPES
 from trainer.optim.muon import MuonBase
+from trainer.parallel.batchnorm import has_synchronised_layers
 from trainer.parallel.device import Device
 from trainer.parallel.graph import parameters_reached_by
 from trainer.parallel.ranks import Ranks
@@ -30,7 +32,7 @@ class _Wrapper:
 
 
 class DDP(Strategy):
-    """Ranks may make different numbers of passes. They all-reduce once an update, during the last if they can."""
+    """The ranks all-reduce once an update, during the last backward pass if they can."""
 
     def __init__(self, ranks: Ranks, device: Device, hardware: Hardware) -> None:
         super().__init__(ranks, device, hardware)
@@ -44,13 +46,13 @@ class DDP(Strategy):
             # Also keeps DDP from regrouping its buckets after one update: a resumed run would add in another order.
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
-            # Ranks make different numbers of passes, so the loop broadcasts the buffers itself.
+            # The loop broadcasts the buffers itself, once an update.
             **{"forward_sync_buffers" if renamed else "broadcast_buffers": False},  # type: ignore[arg-type]
         )
         if self.hardware.grad_dtype is not None:
             ddp.register_comm_hook(DTYPES[self.hardware.grad_dtype], _all_reduce_in)
         trained: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
-        self._wrappers[phase] = _Wrapper(ddp, trained, False if self.hardware.sync_batchnorm else None)
+        self._wrappers[phase] = _Wrapper(ddp, trained, False if has_synchronised_layers(module) else None)
 
     def prepare_optimizer(self, optimizer: Optimizer, label: str) -> None:
         if isinstance(optimizer, MuonBase):
@@ -68,18 +70,25 @@ class DDP(Strategy):
         with contextlib.nullcontext() if self._will_reduce else self._wrapper.ddp.no_sync():
             return self._wrapper.ddp(*inputs)
 
+    def can_backward(self, loss: Tensor) -> bool:
+        return self._wrapper.ddp.module.had_graph  # the model's own collectives need this rank too
+
     def backward(self, loss: Tensor, weight: float) -> None:
-        if weight or self.hardware.sync_batchnorm:  # BatchNorm's all-reduce needs every rank
-            if self._wrapper.overlaps is None:
-                self._in_graph |= parameters_reached_by(loss)
+        if weight and self._wrapper.overlaps is None:
+            self._in_graph |= parameters_reached_by(loss)
+        with contextlib.ExitStack() as hooks:
+            for p in () if weight else filter(lambda p: p.requires_grad, self._wrapper.parameters):
+                hooks.enter_context(get_gradient_edge(p).node.register_prehook(lambda _: (None,)))
             (loss * weight).backward()
-            self._has_reduced = self._will_reduce
+        self._has_reduced = self._will_reduce
 
     def finish(self) -> None:
         wrapper = self._wrapper
-        if wrapper.overlaps is None and self._in_graph:
+        if wrapper.overlaps is None:
             # Reentrant checkpointing hides parameters from the graph. DDP would send their buckets too early.
-            wrapper.overlaps = all(p.grad is None or p in self._in_graph for p in wrapper.parameters)
+            hides = any(p.grad is not None and p not in self._in_graph for p in wrapper.parameters)
+            is_known, any_hides = self.ranks.all_reduce_max([bool(self._in_graph), hides])
+            wrapper.overlaps = not any_hides if is_known else None
         if not self._has_reduced:
             wrapper.ddp()[0].backward()
         wrapper.ddp.module.anchor.grad = wrapper.ddp.module.spare.grad = None
@@ -88,8 +97,8 @@ class DDP(Strategy):
 class _Anchored(nn.Module):
     """Adds two parameters that stay zero.
 
-    `anchor` is added to the loss, and makes a pass by itself if there are no inputs. So a rank with no samples, or with
-    nothing to count, still has a backward pass with which to join the all-reduce. `spare` is in no loss: DDP advises
+    `anchor` is added to the loss, and makes a pass by itself if there are no inputs. That is how the all-reduce is
+    started after the passes. `spare` is in no loss: DDP advises
     against `find_unused_parameters`, which is not the user's to turn off, whenever it finds none.
     """
 
@@ -100,6 +109,7 @@ class _Anchored(nn.Module):
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         loss, *rest = self.module(*inputs) if inputs else [0.0]
+        self.had_graph = isinstance(loss, Tensor) and loss.grad_fn is not None
         return loss + self.anchor, *rest
 
 

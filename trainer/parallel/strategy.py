@@ -18,8 +18,7 @@ from trainer.parallel.ranks import Ranks
 class Strategy:
     """The strategy of a single process, and the interface that DDP and FSDP override.
 
-    All ranks call each method together. The exceptions are `forward` and `backward`: between `begin` and `finish`,
-    each rank calls them as often as `num_passes` has told it. After `finish`, it has the mean of all ranks' gradients.
+    All ranks call each method together. After `finish`, each has the mean of all ranks' gradients.
     """
 
     shards = 1  # the ranks over which one copy of the model is spread
@@ -37,9 +36,9 @@ class Strategy:
         """Returns what `build` makes."""
         return build()
 
-    def adopt_model(self, model: nn.Module) -> nn.Module:
-        """Returns the module to train for one that was given to `trainer.fit`: that one, or else a copy."""
-        return model
+    def adopt(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns what to train of the model and the task that were given to `trainer.fit`: those, or else copies."""
+        return given
 
     def distribute(
         self, module: nn.Module, blocks: Blocks, keep_replicated: Iterable[Tensor], ema_of: nn.Module | None
@@ -69,10 +68,6 @@ class Strategy:
     def begin(self, phase: str) -> None:
         """Starts an update of `phase`, or starts it again after `any_rank_failed`."""
         self._module = self._modules[phase]
-
-    def num_passes(self, micro_batches: int) -> int:
-        """Returns how many passes a rank with so many micro-batches must make. Any further ones are dummies."""
-        return micro_batches
 
     def forward(self, *inputs: Any, is_last: bool) -> Any:
         """Calls the module, which returns its loss first. After `is_last`, the gradients' all-reduce may start."""

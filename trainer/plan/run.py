@@ -27,6 +27,11 @@ def plan_batch(config: Config, ranks: int) -> BatchSplit:
     return split_batch(train.effective_batch_size, micro, train.grad_accum, ranks)
 
 
+def synchronises_batchnorm(config: Config) -> bool:
+    setting = config.hardware.sync_batchnorm
+    return config.train.batch_size is None if setting == "auto" else setting
+
+
 def plan_run(config: Config, batch: BatchSplit, train_samples: int | None) -> Plan:
     train = config.train
     per_epoch = None if train_samples is None else epoch_length(train_samples, batch.effective, train.drop_last)

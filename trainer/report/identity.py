@@ -24,7 +24,9 @@ def deciding_configs(runs: list[Run]) -> dict[Run, dict[str, Any]]:
     configs = {}
     for run in runs:
         given = {
-            f"{part}.given": run.summary[key] for part in ("model", "data") if (key := f"given.{part}") in run.summary
+            f"{part}.given": run.summary[key]
+            for part in ("model", "data", "task")
+            if (key := f"given.{part}") in run.summary
         }
         # A user's own key, such as paths.root, acts only through the keys that interpolate it, or a given object.
         kept = keys if given else ours

@@ -14,6 +14,7 @@ _ADDED_KEYS: dict[str, Any] = {
     "wandb": {"upload_samples": False},
     "hooks": {},
     "phases": {},
+    "ramps": {},
     "tracker": None,
     "choices": {"tracker": None},
     "eval": {"metrics": {}, "patience": None, "predictions": False, "at_start": False},
@@ -52,6 +53,9 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     values = _filled(stored, _ADDED_KEYS)
     if not isinstance(stored.get("eval"), Mapping) or "at_start" not in stored["eval"]:
         values |= {"data": _old_data(values["data"], "data", values["data"])} if "data" in values else {}
+    if isinstance(groups := values.get("param_groups"), Mapping) and isinstance(groups.get("rules"), list):
+        rules = [_filled(rule, {"start_step": 0}) if isinstance(rule, Mapping) else rule for rule in groups["rules"]]
+        values["param_groups"] = {**groups, "rules": rules}
     for group in ("model", "optimizer"):
         if isinstance(node := values.get(group), dict):
             values[group] = _filled(node, _ADDED_ARGUMENTS.get(str(node.get("_target_")), {}))

@@ -102,9 +102,8 @@ def reopen(start: Start, ranks: Ranks) -> tuple[Start, Resumption | None]:
     notes = [*start.notes, *(f"passed over {file.name}, which is damaged" for file in damaged)]
     if ranks.world_size != saved["world_size"]:
         notes.append(f"saved on {saved['world_size']} rank(s): the effective batch is kept")
-        if config.train.grad_accum and "train.grad_accum" not in changes.values:
-            size = config.train.batch_size or saved["micro_batch_size"]
-            derived |= {"train.batch_size": size, "train.grad_accum": None}
+        if config.train.batch_size and "train.grad_accum" not in changes.values:
+            derived["train.grad_accum"] = None
     verb = "evaluating" if config.eval.only else "resuming from" if start.in_place else "branching from"
     notes += [f"{verb} {path} at step {saved['step']}", *changes.describe()]
 

@@ -174,7 +174,7 @@ def resolve_saved(
 ) -> tuple[Config, list[str]]:
     """A saved config with what the command asks for over it, and notes. `Changes` judges the keys later."""
     old, new = saved["choices"], request.choices
-    for part in ("model", "data"):
+    for part in ("model", "data", "task"):
         if (old[part] == "given") != (new[part] == "given"):
             how = "was" if old[part] == "given" else "was not"
             raise UsageError(

@@ -2,5 +2,6 @@
 
 from trainer.tasks.segmentation import Segmentation
 from trainer.tasks.supervised import Classification, LanguageModel, MultiLabel, Regression
+from trainer.tasks.whole_batch import WholeBatch
 
-__all__ = ["Classification", "LanguageModel", "MultiLabel", "Regression", "Segmentation"]
+__all__ = ["Classification", "LanguageModel", "MultiLabel", "Regression", "Segmentation", "WholeBatch"]

@@ -158,6 +158,7 @@ class LanguageModel(Classification):
             self._large_head.examine(model, batch)
         super().check_model(model, batch, classes)
         self._router_weight = router_weight(model, batch)
+        self.term_per_micro_batch = "the router's balancing loss" if self._router_weight else ""
         if isinstance(batch, Mapping) and "input_ids" in batch and not self.shift_labels:
             inputs, labels = batch["input_ids"], batch["labels"]
             counted = labels != IGNORE

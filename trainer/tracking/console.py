@@ -50,12 +50,14 @@ def show_metrics(metrics: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:{'.4f' if abs(value) < 1e6 else '.3e'}}" for name, value in shown.items())
 
 
-def plot(values: Sequence[float], first: int, last: int, height: int = 7) -> str:
-    top = max(values) or 1.0
+def plot(values: Sequence[float], first: int, last: int, height: int = 7, floor: float = 0.0) -> str:
+    top = max(values) if max(values) > floor else floor + 1
     lines = []
     for row in range(height, 0, -1):
-        bars = "".join(" ▁▂▃▄▅▆▇█"[min(8, max(0, round((v / top * height - row + 1) * 8)))] for v in values)
-        lines.append(f"{f'{top:.3g}' if row == height else '0' if row == 1 else '':>10} │{bars}".rstrip())
+        levels = (round(((v - floor) / (top - floor) * height - row + 1) * 8) for v in values)
+        bars = "".join(" ▁▂▃▄▅▆▇█"[min(8, max(0, level))] for level in levels)
+        label = f"{top:.{5 if floor else 3}g}" if row == height else f"{floor:.5g}" if row == 1 else ""
+        lines.append(f"{label:>10} │{bars}".rstrip())
     return "\n".join(
         [
             *lines,

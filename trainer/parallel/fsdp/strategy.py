@@ -81,9 +81,10 @@ class FSDP(Strategy):
             self.notes.append("this model reads its weights as it is built, so each rank builds all of it on the host")
         return build()
 
-    def adopt_model(self, model: nn.Module) -> nn.Module:
-        """A copy, as torch cannot make a sharded module whole again."""
-        return copy.deepcopy(model, detached_attributes(model))
+    def adopt(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Copies, as torch cannot make a sharded module whole again."""
+        modules = nn.ModuleList(part for part in given.values() if isinstance(part, nn.Module))
+        return copy.deepcopy(given, detached_attributes(modules))
 
     def distribute(
         self, module: nn.Module, blocks: Blocks, keep_replicated: Iterable[Tensor], ema_of: nn.Module | None
@@ -171,9 +172,6 @@ class FSDP(Strategy):
         self._replicated = [p for p in self._trained if not is_sharded(p)]
         self._reached: set[Tensor] = set()  # by any pass of this update, on any rank
         self._counted: set[Tensor] = set()  # by one that had targets
-
-    def num_passes(self, micro_batches: int) -> int:
-        return self.ranks.all_reduce_max([micro_batches])[0]
 
     def forward(self, *inputs: Any, is_last: bool) -> Any:
         self._in_forward = True

@@ -1,0 +1,3 @@
+_target_: research.Towers
+dropout: 0.0
+batchnorm: false

@@ -1,0 +1,3 @@
+_target_: research.Matching
+beta: 1.0
+room: null
