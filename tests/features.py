@@ -6,8 +6,9 @@ from helpers import GAN, POINTS, TESTS, hook
 COMMON = ["train.drop_last=false", "train.max_steps=10", "log.every=3", "train.ema_decay=0.7"]
 CHAT = TESTS / "fixtures" / "chat.jsonl"  # 17 rows to train on, and 2 held out
 GPT = ["model=gpt", "model.n_layer=1", "model.n_embd=8", "model.n_head=2", "log.sample_tokens=4"]
+GENTLE = ["optimizer=sgd", "optimizer.lr=0.02"]
 MATCHING = ["data=points", "model=towers", "task=matching"]
-RESNET = ["data=masks", "model=tiny_resnet", "task=segmentation", "optimizer=sgd", "optimizer.lr=0.02"]
+RESNET = ["data=masks", "model=tiny_resnet", "task=segmentation", *GENTLE]
 FEATURES = {
     "muon and a task's own weights": ["optimizer=gmuon", "task=tempered", "data.train.noisy=true", "data.train.seed=2"],
     "context noise and hooks": [
@@ -92,6 +93,15 @@ FEATURES = {
         "ramps.ema={key:train.ema_decay,to:1}",
         "ramps.beta={key:task.beta,to:-2}",
         "param_groups.rules=[{match:'towers.1.*',start_step:6},{match:'mix.*',start_step:2}]",
+    ],
+    "examples/contrastive": ["data=garments", "model=two_towers", "task=clip", "train.batch_size=2", *GENTLE],
+    "examples/self_distillation": [
+        *("data=garments", "model=student", "task=dino", *GENTLE),
+        "hooks.teacher._target_=examples.self_distillation.dino.FollowTheStudent",
+        "ramps.decay={key:optimizer.weight_decay,to:0.4,curve:cosine}",
+        "ramps.momentum={key:task.momentum,to:1,curve:cosine}",
+        "ramps.temperature={key:task.temperature,to:0.2}",
+        "param_groups.rules=[{match:last_layer,start_step:5}]",
     ],
     "sample weights, and any number of rows a sample": [
         "data.sample_weights._target_=research.by_index",

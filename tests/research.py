@@ -224,3 +224,13 @@ def by_index(dataset, power=1.0):
 class TokenStream(PointStream):
     def __init__(self, **settings):
         self.points = Tokens(**settings)
+
+
+class Garments(Labels):
+    def __init__(self, size=40, seed=0):
+        generator = torch.Generator().manual_seed(seed)
+        self.x, self.y = (
+            torch.rand(size, 1, 28, 28, generator=generator),
+            torch.randint(10, (size,), generator=generator),
+        )
+        self.x *= torch.rand(size, 1, 28, 1, generator=generator)

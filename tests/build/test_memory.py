@@ -4,6 +4,7 @@ import signal
 
 import pytest
 import torch
+import toys
 from deep import Deep
 from helpers import GAN, assert_same_run, checkpoint, command, fit, hook, lines, summary
 
@@ -126,3 +127,17 @@ def test_a_later_phase_that_runs_out_is_made_anew_alone(monkeypatch):
 def test_the_advice_keeps_the_run(overrides, message, capsys):
     assert command("model=deep", "task=cramped", *overrides) in (1, 2)
     assert message in capsys.readouterr().err
+
+
+def _with_a_part_for_large_batches(model, batch, context):
+    if context.training and len(batch[0]) > 2:
+        model.spare.weight.sum().backward()  # stands for a backward pass that runs out of memory half-way
+        raise torch.OutOfMemoryError("no room")
+    return toys.lazy_task(model, batch)
+
+
+def test_a_parameter_that_only_a_discarded_pass_used_is_left_alone():
+    keys = ["model.spare=true", "hardware=ddp_cpu"]
+    fit("auto", *keys, "train.batch_size=auto", task=_with_a_part_for_large_batches)
+    torch.manual_seed(0)
+    assert torch.equal(checkpoint("auto")["model"]["spare.weight"], toys.Net(spare=True).spare.weight)

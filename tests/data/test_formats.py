@@ -72,7 +72,7 @@ def test_a_csv_as_excel_saves_it_gives_the_same_tokens(tmp_path, plain, separato
 
 def test_each_row_knows_where_it_starts(tmp_path):
     rows = read_rows(saved(tmp_path / "a.csv", '\na, b\n1,"x\ny"\n\na, b\n2,z,\n'))
-    assert list(rows) == [
+    assert [row[:2] for row in rows] == [
         ({"a": "1", "b": "x\ny"}, f"{tmp_path}/a.csv, line 3"),
         ({"a": "2", "b": "z"}, f"{tmp_path}/a.csv, line 7"),
     ]

@@ -104,14 +104,14 @@ def test_a_compiled_task_gets_the_same_noise_and_is_compiled_once(monkeypatch):
     assert len(graphs) == 1 and "erfinv" in graphs[0].code
 
 
-@pytest.mark.parametrize("when", ["always", "training", "never"])
-def test_noise_from_the_global_generator_gets_one_note(when, monkeypatch, capsys):
+@pytest.mark.parametrize("when", ["always", "never"])
+def test_noise_from_the_global_generator_is_in_the_plan(when, monkeypatch, capsys):
     def task(model, batch):
-        draws = when == "always" or (when == "training" and model.training)
+        draws = when == "always"
         return (model(batch[0]) - (torch.randn(5) if draws else 0)).square().sum(), len(batch[0]), {}
 
     fit("run", *with_task(monkeypatch, task))
-    assert capsys.readouterr().out.count("context.randn") == (when != "never")
+    assert capsys.readouterr().out.count("(noise from a global generator)") == (when != "never")
 
 
 def test_dropout_and_lazy_layers_get_no_such_note(capsys):
@@ -120,10 +120,10 @@ def test_dropout_and_lazy_layers_get_no_such_note(capsys):
     assert "context.randn" not in capsys.readouterr().out and column("lazy", "val/loss")
 
 
-def test_collecting_needs_one_row_a_sample(monkeypatch):
+def test_collecting_needs_rows(monkeypatch):
     def task(model, batch, context):
-        context.collect(preds=batch[0].flatten())
+        context.collect(preds=batch[0].sum())
         return toys.plain_task(model, batch)
 
-    with pytest.raises(UsageError, match=r"each of the 2 samples, and preds has shape \(10,\)"):
+    with pytest.raises(UsageError, match="preds has no dimension"):
         fit("run", *with_task(monkeypatch, task), "eval.predictions=true")

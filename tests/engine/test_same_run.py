@@ -21,6 +21,7 @@ SPLITS = {
     "stopped and resumed": ([STOP], []),
     "resumed on other ranks": ([STOP], ["hardware=ddp_cpu"]),
 }
+QUICK = {"accumulated", "three ranks", "stopped and resumed"}
 
 
 def run(folder, feature, first, then):
@@ -35,21 +36,25 @@ def run(folder, feature, first, then):
     assert summary(folder)["status"] == "finished"
 
 
+@pytest.mark.parametrize(
+    "splits", [QUICK, pytest.param(SPLITS.keys() - QUICK, marks=pytest.mark.slow)], ids=["ddp", "shards"]
+)
 @pytest.mark.parametrize("feature", FEATURES)
-def test_every_split_gives_the_run_of_one_process(feature):
+def test_every_split_gives_the_run_of_one_process(feature, splits):
     run("one", feature, [], None)
     expected = checkpoint("one")
-    for split, (first, then) in SPLITS.items():
+    for split in sorted(splits):
         if split == "accumulated" and ("BatchNorm" in feature or "train.batch_size=2" in FEATURES[feature]):
             continue  # another micro-batch size is another run
-        run(split, feature, first, then)
+        run(split, feature, *SPLITS[split])
         message = {"msg": lambda text, split=split: f"{split}: {text}"}
         for part in ("step", "model", "task", "ema", "task_ema"):
             torch.testing.assert_close(checkpoint(split)[part], expected[part], rtol=0, atol=1e-5, **message)
         torch.testing.assert_close(lines(split), lines("one"), rtol=1e-5, atol=1e-5, **message)
         torch.testing.assert_close(outputs(split)[0], outputs("one")[0], rtol=0, atol=1e-5, **message)
         assert outputs(split)[1].keys() == outputs("one")[1].keys()
-    assert_same_run("one", "stopped and resumed")
+        if split == "stopped and resumed":
+            assert_same_run("one", split)
 
 
 def test_three_ranks_resume_bit_for_bit_and_on_one_process():

@@ -1,6 +1,7 @@
 """Real ranks, forked from one server."""
 
 import ast
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -87,9 +88,9 @@ def test_a_parameter_that_no_rank_uses_is_not_decayed_or_is_named():
 def test_synchronised_batchnorm_equals_one_ranks():
     common = ["model.batchnorm=true", "optimizer=sgd", "train.effective_batch_size=3"]
     fit("one", *common)
-    fit("synced", *common, TWO, "hardware.sync_batchnorm=true")
+    fit("synced", *common, TWO)
     assert_close_runs("one", "synced")
-    fit("apart", *common, TWO)
+    fit("apart", *common, TWO, "hardware.sync_batchnorm=false")
     assert column("apart", "train/loss") != pytest.approx(column("one", "train/loss"), rel=1e-3)
 
 
@@ -220,7 +221,8 @@ def test_a_sharded_stream_is_read_whole_when_one_rank_runs_dry():
     inputs = toys.Tokens(100).inputs.tolist()
     for rank, expected in enumerate((inputs[:18], inputs[50:55])):
         lines = Path(f"seen.{rank}").read_text().splitlines()
-        assert [row for line in lines for row in ast.literal_eval(line)] == expected
+        fillers = [inputs[:2]] * 3 * rank  # its three passes after it has run dry, at weight zero
+        assert [row for line in lines for row in ast.literal_eval(line)] == [*expected, *itertools.chain(*fillers)]
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def shown(command, capsys):
 def test_released_options_keep_their_keys_and_defaults(command, capsys):
     default, released = INTERFACE["configs"]["--cfg job"]["values"], INTERFACE["configs"][command]
     inherited = {key: value for key, value in default.items() if key not in released["lacks"]}
-    values = inherited | released["values"]
+    values = inherited | released["values"] | {"hardware.sync_batchnorm": "auto"}
     if "image_sets" in values.get("data._target_", ""):
         values["data.val_fraction"] = 0.1
     if "experiment=fashion_mnist" in command:

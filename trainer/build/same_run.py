@@ -45,7 +45,7 @@ def depends_on(config: Config, batch: BatchSplit, learner: Learner, preflight: P
     }
     parts = []
     if causes := ", ".join(cause for cause, is_there in of_micro_batches.items() if is_there):
-        if batch.size:
+        if batch.size and size != "auto":
             parts.append(f"train.batch_size={size} ({causes})")
         else:
             advice = f"at most {max(1, batch.effective // batch.ranks)}" if isinstance(size, int) else "a number"

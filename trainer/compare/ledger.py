@@ -19,6 +19,7 @@ from trainer.launch.job import is_rank_zero
 from trainer.report.files import number
 from trainer.report.runs import DIVERGED
 from trainer.report.trials import FILE, Purpose, Trials, read_trials
+from trainer.storage import migrate
 from trainer.storage.run_folder import RunFolder
 
 
@@ -81,7 +82,7 @@ class Ledger:
         now = {key: str(value) for key, value in candidate.written.items() if _decides_result(key)}
         lines = [line for line in secrets.redact(candidate.lines) if _decides_result(key_of(line))]
         now |= {"resume": str(candidate.branches_from), "the command": " ".join(sorted(lines))}
-        then = self.trials.configs.get(candidate.name, now)
+        then = migrate.compared_config(self.trials.configs.get(candidate.name, now))
         folders = [name for name, run in self.trials.runs.items() if run.candidate == candidate.name]
         if any((self.folder / name / RunFolder.CONFIG).exists() for name in folders):
             for key in filter(then.__contains__, now):  # a newer release may have more keys

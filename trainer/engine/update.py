@@ -76,6 +76,7 @@ class Updater:
 
     def accumulate(self, passes: Passes, contexts: Contexts, stop_request: Callable[[], int] | None) -> Update:
         """Makes an update's passes. Without a `stop_request` nothing is all-reduced yet, so they can be redone."""
+        self.strategy.begin(self.phase)
         for p in self.names:
             p.grad = None
         update = Update((self.loss_scale.value if self.loss_scale else 1.0) / self.expected_count)
@@ -84,7 +85,6 @@ class Updater:
         on_sums = None
         if stop_request is not None and self.strategy.allows_overlap:
             on_sums = functools.partial(self._start_all_reduces, update, stop_request)
-        self.strategy.begin(self.phase)
         update.sums = self.objective.accumulate(passes, contexts, update.loss_weight, on_sums)
         return update
 

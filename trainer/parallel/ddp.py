@@ -37,6 +37,7 @@ class DDP(Strategy):
     def __init__(self, ranks: Ranks, device: Device, hardware: Hardware) -> None:
         super().__init__(ranks, device, hardware)
         self._wrappers: dict[str, _Wrapper] = {}
+        self._is_unfinished = False
 
     def add_phase(self, phase: str, module: nn.Module) -> None:
         anchored = _Anchored(module, self.device.torch)
@@ -59,7 +60,9 @@ class DDP(Strategy):
             optimizer.distribute()
 
     def begin(self, phase: str) -> None:
-        self._wrapper = self._wrappers[phase]
+        if self._is_unfinished:  # DDP remembers which parameters had gradients until it has all-reduced them
+            self.finish()
+        self._wrapper, self._is_unfinished = self._wrappers[phase], True
         self._in_graph: set[Tensor] = set()
         self._will_reduce = self._has_reduced = False
         # For a parameter without a gradient here, DDP would wait for the GPU to learn whether another rank has one.
@@ -83,7 +86,7 @@ class DDP(Strategy):
         self._has_reduced = self._will_reduce
 
     def finish(self) -> None:
-        wrapper = self._wrapper
+        wrapper, self._is_unfinished = self._wrapper, False
         if wrapper.overlaps is None:
             # Reentrant checkpointing hides parameters from the graph. DDP would send their buckets too early.
             hides = any(p.grad is not None and p not in self._in_graph for p in wrapper.parameters)

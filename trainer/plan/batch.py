@@ -31,8 +31,9 @@ class BatchSplit:
         return math.ceil(self.effective / self.count)
 
     def with_micro(self, size: int) -> "BatchSplit":
-        """The same batch in the fewest passes of at most `size` samples."""
-        return replace(self, grad_accum=math.ceil(self.effective / (self.ranks * size)), size=None)
+        """The same batch in the fewest micro-batches of at most `size` samples."""
+        passes = math.ceil(self.effective / (self.ranks * size))
+        return replace(self, grad_accum=passes, size=size if passes > 1 else None)
 
     def passes(self, samples: int, rank: int) -> list[range]:
         """The rows of a batch of `samples` that `rank` takes in each pass. All ranks get as many, so some are empty."""

@@ -119,6 +119,14 @@ def summary(stored: Mapping[str, Any], run_config: Mapping[str, Any]) -> dict[st
     return {**stored, "given": given, "model_is_known_by_size": "model" in given}
 
 
+def compared_config(stored: Mapping[str, str]) -> dict[str, str]:
+    """A candidate's keys as a comparison has recorded them, with today's defaults where they give the same runs."""
+    is_old, is_alone = "ramps" not in stored, stored.get("hardware.processes") == "1"
+    if is_old and is_alone and "sync_batchnorm" not in stored.get("the command", ""):
+        return {key: value for key, value in stored.items() if key != "hardware.sync_batchnorm"}
+    return dict(stored)
+
+
 def param_groups(groups: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """`groups` with their parameters sorted as in an optimizer's saved `param_groups`, so that its state loads.
 

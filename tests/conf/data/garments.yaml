@@ -1,0 +1,2 @@
+train: {_target_: research.Garments, size: 40}
+val: {_target_: research.Garments, size: 21, seed: 1}

@@ -1,0 +1,1 @@
+{_target_: examples.contrastive.clip.Clip, word_dropout: 0.5}
