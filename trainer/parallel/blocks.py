@@ -18,7 +18,9 @@ def find_blocks(parts: Mapping[str, nn.Module], model: nn.Module, patterns: str 
         name: part for name, part in parts.items() if name and type(part).forward is not nn.Module.forward
     }
     if patterns is None:
-        repeated = _repeated(model)
+        # A task's copy of the model, such as a teacher, is laid out alike, so that their weights can be mixed.
+        copies = [part for name, part in parts.items() if name.startswith("task.") and type(part) is type(model)]
+        repeated = set().union(*map(_repeated, [model, *copies]))
         return _outermost(callable_parts, {name for name, part in callable_parts.items() if part in repeated})
     names = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
