@@ -25,6 +25,7 @@ tracker: null
 train:
   max_steps: 300
   max_epochs: null
+  max_tokens: null
   effective_batch_size: 32
   batch_size: null
   grad_accum: null
@@ -37,6 +38,8 @@ train:
 lr_scaling:
   rule: linear
   reference_batch_size: 256
+  base: null
+  length_exponent: 0.3
 
 param_groups:
   no_decay: true

@@ -103,6 +103,11 @@ FEATURES = {
         "ramps.temperature={key:task.temperature,to:0.2}",
         "param_groups.rules=[{match:last_layer,start_step:5}]",
     ],
+    "settings carried from a base": [
+        *GPT,
+        *("model.n_embd=16", "model.tie_embeddings=true", "optimizer=gmuon", "optimizer.lr=0.01"),
+        *("optimizer.weight_decay=0.1", "lr_scaling.base.model.n_embd=8", "lr_scaling.base.train.max_steps=5"),
+    ],
     "sample weights, and any number of rows a sample": [
         "data.sample_weights._target_=research.by_index",
         "task=nodes",

@@ -15,6 +15,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 COLLATE_FUNCTIONS = default_collate_fn_map  # documented as the way to extend collation, under this private path
 BatchNorm = _BatchNorm  # the base of all BatchNorm layers, timm's among them, has no public name
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # which torch's FLOP counter leaves out
 DispatchMode = TorchDispatchMode  # documented, but only under this private path
 
 

@@ -1,7 +1,8 @@
 # Muon by Gram Newton-Schulz for matrices, AdamW for the rest (as in RAEv2)
 _target_: trainer.optim.GMuon
 lr: null
-blr: 0.064
+blr: null
+default_lr: {lr: 0.012, batch_size: 32, rule: sqrt}  # without lr or blr
 weight_decay: 0.0
 cautious_decay: false  # decay a weight only where the update also moves it towards zero
 adamw_lr: null  # null: the same as lr

@@ -1,7 +1,8 @@
 # Muon by plain Newton-Schulz for matrices, Nesterov Adam for the rest (ELF)
 _target_: trainer.optim.Muon
 lr: null
-blr: 0.128
+blr: null
+default_lr: {lr: 0.032, batch_size: 32, rule: sqrt}  # without lr or blr
 weight_decay: 0.0
 adamw_lr: null  # null: the same as lr
 momentum: 0.95

@@ -4,7 +4,8 @@ defaults:
 
 _target_: schedulefree.AdamWScheduleFree
 lr: null
-blr: 0.032
+blr: null
+default_lr: {lr: 0.003, batch_size: 32, rule: sqrt}  # without lr or blr
 weight_decay: 0.01
 betas: [0.9, 0.999]
 eps: 1.0e-8

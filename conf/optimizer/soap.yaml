@@ -1,7 +1,8 @@
 # Adam in the eigenbasis of Shampoo's factors (arXiv 2409.11321); needs the optimizers extra
 _target_: pytorch_optimizer.SOAP
 lr: null
-blr: 0.048
+blr: null
+default_lr: {lr: 0.01, batch_size: 32, rule: sqrt}  # without lr or blr
 weight_decay: 0.01
 betas: [0.95, 0.95]
 eps: 1.0e-8

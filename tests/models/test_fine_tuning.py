@@ -161,7 +161,7 @@ def test_a_dry_run_of_a_large_model_needs_no_weights(capsys):
     save_tokenizer("large")
     transformers.LlamaConfig(vocab_size=280, hidden_size=4096, num_hidden_layers=3).save_pretrained("large")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trainer.build.learner._DRY_RUN_BYTES", 2**20)
+        patch.setattr("trainer.build.model._DRY_RUN_BYTES", 2**20)
         tune("run", "large", "model.lora_rank=4", "model.lora_target_modules=[q_proj]", "dry_run=true")
     assert "98,304" in capsys.readouterr().out  # 3 layers × 2 × 4 × 4,096
 

@@ -6,7 +6,9 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from trainer.build.carry import base_sizes
 from trainer.build.memory import describe_memory
+from trainer.config.layers import flatten
 from trainer.engine.context import MAIN
 from trainer.engine.phase import Phase, config_key, group_names
 from trainer.engine.ramps import Ramp
@@ -46,6 +48,8 @@ def describe(state: TrainState, notes: Sequence[str], brief: bool) -> str:
         ("batch", split + (", or smaller micro-batches if need be" if config.train.batch_size == "auto" else "")),
         *([("depends", state.depends_on)] if state.depends_on else []),
         ("length", f"{_some(plan.max_steps, 'update')}{epochs}{clip}{ema}"),
+        *_compute(state),
+        *_base(state),
         *(row for phase in state.phases for row in _phase(state, phase)),
         *(("ramp", _ramp(ramp)) for ramp in state.ramps),
         *_evaluation(state),
@@ -126,6 +130,18 @@ def _split(batch: BatchSplit) -> str:
     return f"{micro} per micro-batch × {_some(batch.ranks, 'rank')} × {batch.grad_accum} accumulation"
 
 
+def _compute(state: TrainState) -> Iterator[tuple[str, str]]:
+    counts, forms = state.compute(), {"samples": "{:,} samples", "tokens": "{:,} tokens", "flops": "{:.3g} FLOPs"}
+    yield "compute", ", ".join(forms[name].format(count) for name, count in counts.items())
+
+
+def _base(state: TrainState) -> Iterator[tuple[str, str]]:
+    if (base := base_sizes(state.config)) and any(phase.carried for phase in state.phases):
+        keys = " ".join(f"{key}={value}" for key, value in flatten(base.model_dump(exclude_defaults=True)))
+        what = "settings are" if state.config.lr_scaling.base else "the default learning rate is"
+        yield "base", f"{what} carried from {keys}"
+
+
 def _ramp(ramp: Ramp) -> str:
     steps = f"{ramp.curve} from step {ramp.start_step:,} to {ramp.end_step:,}"
     return f"{ramp.name}: {ramp.key} from {ramp.first:g} to {ramp.last:g}, {steps}"
@@ -165,6 +181,14 @@ def _phase(state: TrainState, phase: Phase) -> Iterator[tuple[str, str]]:
     yield "optimizer", f"{config.choices['optimizer']}: {how}" if is_main else how
     yield "schedule", (f"{config.choices['scheduler']}: " if is_main else "") + phase.schedule.description
     yield from (("" if index else "groups", line) for index, line in enumerate(_groups(state, phase).split("\n")))
+    words = {"lr": "lr", "weight_decay": "decay", "eps": "eps"}
+    rows = [
+        (name, *(f"{words[setting]} × {factor:.3g}" for setting, factor in factors.items()), reason)
+        for name, (factors, reason) in phase.carried.items()
+    ]
+    yield from (
+        ("" if index else "factors", line) for index, line in enumerate(table(rows).splitlines() if rows else [])
+    )
 
 
 def _groups(state: TrainState, phase: Phase) -> str:
@@ -176,7 +200,7 @@ def _groups(state: TrainState, phase: Phase) -> str:
         peak, size = group.get("max_lr", group.get("initial_lr", group["lr"])), sum(p.numel() for p in group["params"])
         decay = group.get("weight_decay", 0)
         late = f" from step {start:,}" if (start := phase.starts.get(group["params"][0])) else ""
-        rows.append((name, f"{size:,}", f"lr {float(peak):.3g}{late}", f"decay {decay:g}", ", ".join(shown) + more))
+        rows.append((name, f"{size:,}", f"lr {float(peak):.3g}{late}", f"decay {decay:.3g}", ", ".join(shown) + more))
     return table(rows)
 
 

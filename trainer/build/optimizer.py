@@ -44,8 +44,8 @@ def first_matches(rules: Sequence[schema.Rule], names: Mapping[Tensor, list[str]
 
 def build_groups(
     settings: schema.Optimizer, key: str, no_decay: bool, rules: Sequence[schema.Rule], learner: Learner, lr: float
-) -> tuple[Groups, set[str]]:
-    """Groups of the parameters that require gradients now, and the names of those with a decay of their own."""
+) -> tuple[Groups, set[Tensor]]:
+    """Groups of the parameters that require gradients now, and those of them with a decay of their own."""
     muon, names = is_muon(settings, key), learner.parameter_names()
     try:
         groups = param_groups(
@@ -65,7 +65,9 @@ def build_groups(
     except ValueError as error:
         raise UsageError(str(error)) from None
     decay = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
-    return [decay | group for group in groups], {group["name"] for group in groups if "weight_decay" in group}
+    return [decay | group for group in groups], {
+        p for group in groups if "weight_decay" in group for p in group["params"]
+    }
 
 
 def build_optimizer(settings: schema.Optimizer, key: str, label: str, groups: Groups, lr: float) -> Optimizer:

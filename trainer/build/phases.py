@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.build.learner import is_on_meta
+from trainer.build.carry import carry_groups
+from trainer.build.learner import BuiltLearner
+from trainer.build.model import is_on_meta
 from trainer.build.optimizer import build_groups, build_optimizer, first_matches
-from trainer.build.preflight import Preflight
 from trainer.build.scheduler import build_schedule
 from trainer.config.schema import Config, Rule, Scheduler
 from trainer.engine.context import MAIN
@@ -26,7 +27,7 @@ from trainer.optim.muon import MuonBase
 from trainer.parallel.loss_scale import LossScale
 from trainer.parallel.strategy import Strategy
 from trainer.parallel.workarounds import mend_average_pools
-from trainer.plan.run import Plan, plan_phase
+from trainer.plan.run import Plan, given_lr, plan_phase
 from trainer.storage import migrate
 from trainer.storage.reopen import Resumption
 
@@ -36,20 +37,19 @@ _CONSTANT = {"_target_": "trainer.schedules.noop", "interval": "step"}
 def build_phases(
     config: Config,
     plan: Plan,
-    learner: Learner,
+    built: BuiltLearner,
     strategy: Strategy,
     data: Data,
-    preflight: Preflight,
     resumed: Resumption | None,
     notes: list[str],
 ) -> list[Phase]:
     """A phase is built while only its parameters require gradients."""
-    hardware, device = config.hardware, strategy.device
+    hardware, device, learner = config.hardware, strategy.device, built.learner
     names = {p: aliases for p, aliases in learner.parameter_names().items() if p.requires_grad}
     rule_of = first_matches(config.param_groups.rules, names)
     frozen = {p for p, rule in rule_of.items() if rule.frozen}
     trained = {p: aliases for p, aliases in names.items() if p not in frozen}
-    expected_count = strategy.ranks.broadcast(preflight.count_per_sample) * plan.batch.effective
+    expected_count = strategy.ranks.broadcast(built.preflight.count_per_sample) * plan.batch.effective
     module = _compiled(learner, data) if hardware.compile and not is_on_meta(learner) else learner
     all_names = learner.parameter_names()
     untrained = [p for p in all_names if p not in trained]
@@ -62,7 +62,9 @@ def build_phases(
 
         train_only([*parameters, *(frozen if name == MAIN else ())], list(names))
         rules = [rule for rule in config.param_groups.rules if _concerns(rule, name, parameters, rule_of)]
-        fresh, own_decay = build_groups(settings.optimizer, key, config.param_groups.no_decay, rules, learner, lr)
+        base_lr = given_lr(config, settings.optimizer, plan.batch.effective)[0]
+        fresh, own_decay = build_groups(settings.optimizer, key, config.param_groups.no_decay, rules, learner, base_lr)
+        fresh, carried = carry_groups(fresh, built.pairs, settings.optimizer, key, own_plan)
         groups = fresh
         if resumed and name == MAIN:
             groups = migrate.param_groups(groups, resumed.state["optimizer"]["param_groups"])
@@ -92,7 +94,9 @@ def build_phases(
         )
         start, every = (0, 1) if name == MAIN else (settings.start_step, settings.every)
         starts = {p: rule_of[p].start_step for p in parameters if p in rule_of and rule_of[p].start_step}
-        phase = Phase(name, own_plan, parameters, optimizer, schedule, updater, start, every, starts, own_decay)
+        phase = Phase(
+            name, own_plan, parameters, optimizer, schedule, updater, start, every, starts, own_decay, carried
+        )
         if not phase.parameters_at(start):
             raise UsageError(
                 f"The start_step of param_groups.rules leaves {key} nothing to train at step {start}. Narrow the rule."

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from trainer.build import sums
+from trainer.build.flops import count_flops
 from trainer.build.no_trace import leaving_no_trace, unsaved_modules
 from trainer.config.instantiate import own_method
 from trainer.config.schema import Config
@@ -39,7 +40,7 @@ class Preflight:
     draws_globally: bool = False  # noise from a global generator, although dropout is off
     changing_buffers: list[str] = field(default_factory=list)  # in a training pass, but for running statistics
     couples_samples: bool = False  # found by the check, or declared by the task
-    flops_per_sample: float = 0.0  # of a training pass; 0 if nobody asks, or they cannot be counted
+    flops_per_sample: float = 0.0  # of a training pass; 0 if they cannot be counted
 
 
 def run_preflight(
@@ -74,7 +75,7 @@ def run_preflight(
                 raise
             raise misfit(config, str(error).partition("\n")[0]) from None
         draws = not was_lazy and generator_states(device.torch) != before
-        flops = _flops(lambda: learner.score(copy.deepcopy(batch), new_context())) if device.peak_flops() else 0.0
+        flops = count_flops(lambda: learner.score(copy.deepcopy(batch), new_context()))
         couples = _couples_samples(config, learner, data)
         changing = _changing_buffers(learner, batch, new_context())
     per_sample = float(count) / len(ids) if 0 < float(count) < math.inf else 1.0
@@ -157,18 +158,6 @@ def misfit(config: Config, cause: str) -> UsageError:
         f"model={config.choices['model']} does not fit data={config.choices['data']}: {cause.rstrip('.')}. "
         "Choose a model for this kind of data, such as gpt for text, convnet for images or mlp for either."
     )
-
-
-def _flops(forward: Callable[[], Any]) -> float:
-    """A training pass is taken as three forward passes, as is usual for MFU."""
-    from torch.utils.flop_counter import FlopCounterMode
-
-    try:
-        with FlopCounterMode(display=False) as counter:
-            forward()
-    except Exception:  # the pass itself has just worked, so it is the counter that cannot follow
-        return 0.0
-    return 3 * counter.get_total_flops()
 
 
 def is_lazy(module: Any) -> bool:

@@ -68,28 +68,27 @@ def _target(key: str, config: Config, learner: Learner, phases: Sequence[Phase],
 
 def _of_optimizer(key: str, setting: str, phase: Phase) -> Target:
     (name, _, part), optimizer = setting.partition("."), phase.optimizer
-    names = [n for n, group in zip(group_names(optimizer), optimizer.param_groups, strict=True) if name in group]
-    names = [n for n in names if name != "weight_decay" or n not in phase.groups_with_own_decay]
-    if not names:
+    factors = {}  # by the index of each group that follows the ramp; loading a state replaces the groups themselves
+    for index, (label, group) in enumerate(zip(group_names(optimizer), optimizer.param_groups, strict=True)):
+        if name in group and not (name == "weight_decay" and group["params"][0] in phase.with_own_decay):
+            factors[index] = phase.carried[label].factors.get(name, 1) if label in phase.carried else 1
+    if not factors:
         cause = "every group has a decay of its own" if name == "weight_decay" else "the optimizer has no such setting"
         raise UsageError(f"{key} moves nothing, as {cause}.{suggest(name, optimizer.defaults.keys() - {name})}")
 
-    def groups() -> list[dict[str, Any]]:  # loading a state replaces them
-        return [group for n, group in zip(group_names(optimizer), optimizer.param_groups, strict=True) if n in names]
-
     def write(value: float) -> None:
-        for group in groups():
-            old = group[name]
-            group[name] = type(old)(value if str(i) == part else x for i, x in enumerate(old)) if part else value
+        for index, factor in factors.items():
+            old = (group := optimizer.param_groups[index])[name]
+            group[name] = (
+                type(old)(value if str(i) == part else x for i, x in enumerate(old)) if part else value * factor
+            )
 
-    first = groups()[0][name]
+    first, factor = next((optimizer.param_groups[index][name], factor) for index, factor in factors.items())
     if part:
-        first = (
-            dict(zip(map(str, range(len(first))), first, strict=True)).get(part)
-            if isinstance(first, list | tuple)
-            else None
-        )
-    return first, write
+        return dict(enumerate(first)).get(int(part)) if isinstance(
+            first, list | tuple
+        ) and part.isdigit() else None, write
+    return first if factor == 1 else first / factor, write
 
 
 def _of_task(key: str, config: Config, learner: Learner) -> Target:

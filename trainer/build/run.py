@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from trainer.build import checks, pretrained, same_run
+from trainer.build.carry import with_default_base
 from trainer.build.evaluator import build_evaluator, check_eval_metric
-from trainer.build.learner import build_learner, is_on_meta
+from trainer.build.learner import build_learner
+from trainer.build.model import is_on_meta
 from trainer.build.optimizer import settle_ns_dtype
 from trainer.build.phases import build_phases
 from trainer.build.ramps import build_ramps
@@ -42,14 +44,14 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
         pretrained.check_same_split(initial[1]["config"]["data"] if "format_version" in initial[1] else {}, config.data)
     plan = _plan(config, data, ranks.world_size, resumed)
     config = _settled(config, plan, data, device, notes)
-    config = config if start.stated is None else _pinned(config, data, strategy)
-    learner, preflight, frozen_parts = build_learner(config, given, data, strategy, notes)
+    config = config if start.stated is None else with_default_base(_pinned(config, data, strategy))
+    learner, preflight, frozen_parts, _ = built = build_learner(config, given, data, strategy, notes)
     if resumed:
         saved, source = resumed.state, str(resumed.path)
         load_weights(learner.model, saved["model"], source)
         load_weights(learner.task_module, saved["task"], source, absent=frozen_parts.left_out_of(saved, source))
     has_all_weights = initial is not None and _start_from(learner, frozen_parts, *initial, notes)
-    phases = build_phases(config, plan, learner, strategy, data, preflight, resumed, notes)
+    phases = build_phases(config, plan, built, strategy, data, resumed, notes)
     trained_before = pretrained.pretrained_parameters(config, learner, has_all_weights)
     if start.stated is not None and not config.eval.only:
         pretrained.check_learning_rates(config, start.stated, learner, phases, trained_before)
@@ -106,7 +108,7 @@ def _plan(config: Config, data: Data, world_size: int, resumed: Resumption | Non
         resumed.check_data(data.fingerprint, data.has_own_generators, changed, config.choices["data"])
         if found := resumed.found_batch_size(config):
             batch = batch.with_micro(found)
-    plan = plan_run(config, batch, data.samples)
+    plan = plan_run(config, batch, data.samples, data.tokens_per_sample)
     checks.check_batch(plan, data)
     if resumed:
         resumed.check_length(plan.max_steps)

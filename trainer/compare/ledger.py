@@ -54,7 +54,7 @@ class Ledger:
         if before is None and any(RunFolder(path).holds_run() for path in folder.glob("*/")):
             raise UsageError(f"{folder} holds runs that are no comparison's. Choose another hydra.sweep.dir.")
         before = before or Trials()
-        unused = {name: Purpose(run.candidate, "unused", run.length) for name, run in before.runs.items()}
+        unused = {name: Purpose(run.candidate, "unused", run.length, run.rung) for name, run in before.runs.items()}
         self.trials = Trials(runs=unused, seeds=list(seeds), configs=before.configs)
         for candidate in candidates:
             self._refuse_change(candidate)
@@ -80,7 +80,10 @@ class Ledger:
     def _refuse_change(self, candidate: Candidate) -> None:
         """Only what decides a result is held fixed, and only once the candidate has one."""
         now = {key: str(value) for key, value in candidate.written.items() if _decides_result(key)}
-        lines = [line for line in secrets.redact(candidate.lines) if _decides_result(key_of(line))]
+        kept_rates = migrate.compared_rates(self.trials.configs.get(candidate.name, {}))
+        lines = [
+            line for line in secrets.redact(candidate.lines) if _decides_result(key_of(line)) and line not in kept_rates
+        ]
         now |= {"resume": str(candidate.branches_from), "the command": " ".join(sorted(lines))}
         then = migrate.compared_config(self.trials.configs.get(candidate.name, now))
         folders = [name for name, run in self.trials.runs.items() if run.candidate == candidate.name]

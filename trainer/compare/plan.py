@@ -1,15 +1,19 @@
 """From a command to the candidates and their budget. It finds the mistakes before any run, and writes nothing."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig, OmegaConf
 
-from trainer.compare.candidate import Candidate
+from trainer.compare.candidate import Candidate, key_of
+from trainer.compare.ladder import Compose, carried_to, planned
 from trainer.config.adopt import adopt
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import as_hydra_config, grid
@@ -19,11 +23,12 @@ from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
 from trainer.launch.job import preview
 from trainer.launch.sweep_size import MAX_JOBS, count_grid
-from trainer.plan.run import peak_lr, plan_batch
+from trainer.plan.run import given_lr, plan_batch
 from trainer.report.text import counted, listed
+from trainer.report.trials import ForecastRun, read_trials
 from trainer.secrets import redact
-
-Compose = Callable[[tuple[str, ...]], tuple[Config, Request]]
+from trainer.storage import migrate
+from trainer.storage.stored_config import leaves
 
 
 class _Settings(pydantic.BaseModel, extra="forbid", strict=True):
@@ -31,6 +36,10 @@ class _Settings(pydantic.BaseModel, extra="forbid", strict=True):
     seeds: pydantic.PositiveInt
     lengths: list[Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]]
     max_runs: Annotated[int, pydantic.Field(gt=0, le=MAX_JOBS)]
+    ladder: list[str]
+    forecast: str | None
+    over: str | None
+    allow_unequal_data: bool
 
 
 @dataclass(frozen=True)
@@ -43,11 +52,15 @@ class ComparisonPlan:
     lengths: list[float]  # the run's own, 1, comes first
     tuning_runs: int  # the most that one candidate gets
     compose: Compose  # gives the config of any run's overrides
+    repeats: list[str]  # the overrides of the key in `over`, or one empty text
+    ladder: list[list[str]]  # as it was typed
+    forecasts: dict[Candidate, ForecastRun]  # with the overrides that go over the tuned candidate's
+    allow_unequal_data: bool
 
     @property
     def confirming_runs(self) -> int:
         """Returns how many runs one tuned candidate gets."""
-        return len(self.fresh_seeds) * len(self.lengths)
+        return len(self.fresh_seeds) * len(self.repeats) * (len(self.lengths) + len(self.ladder))
 
     def __str__(self) -> str:
         keys = dict.fromkeys(key for candidate in self.candidates for key in candidate.starts)
@@ -55,6 +68,8 @@ class ComparisonPlan:
         tuning = f"up to {self.tuning_runs} to tune {listed(keys)} on seed {self.tuning_seed}, then " if keys else ""
         seeds = f"{'seeds' if len(self.fresh_seeds) > 1 else 'seed'} {listed(map(str, self.fresh_seeds))}"
         lengths = f" at {len(self.lengths)} lengths" if len(self.lengths) > 1 else ""
+        lengths += f", for {len(self.repeats)} values of {key_of(self.repeats[0])}" if self.repeats[0] else ""
+        lengths += f", at {len(self.ladder) + 1} sizes" if self.ladder else ""
         return (
             f"Comparing {counted(len(self.candidates), 'candidate')} in at most {counted(most, 'run')}.\n"
             f"Each gets {tuning}{self.confirming_runs} on {seeds}{lengths}."
@@ -67,7 +82,13 @@ def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: l
     swept = [override.get_key_element() for override in overrides if override.is_sweep_override()]
     _refuse_overlap([key.lstrip("+~") for key in swept], settings.tune)
     lengths = list(dict.fromkeys([1, *sorted(settings.lengths)]))
-    count, confirming = count_grid(overrides), settings.seeds * len(lengths)
+    over = [override for override in overrides if override.get_key_element().lstrip("+") == settings.over]
+    if settings.over and not any(override.is_sweep_override() for override in over):
+        raise UsageError(
+            f"hydra.sweeper.over={settings.over} needs the values of that key, as in {settings.over}=0,1,2."
+        )
+    overrides, each_seed = [override for override in overrides if override not in over], count_grid(over[-1:])
+    count, confirming = count_grid(overrides), settings.seeds * each_seed * (len(lengths) + len(settings.ladder))
     if (least := count * (confirming + bool(settings.tune))) > settings.max_runs:
         raise UsageError(
             f"hydra.sweeper.max_runs={settings.max_runs} is too few: {counted(count, 'candidate')} need at least "
@@ -75,11 +96,16 @@ def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: l
         )
 
     compose = cache(partial(_compose, hydra_config, loader))
+    repeats = [line for (line,) in grid(over[-1:])] if over else [""]
+    earlier = read_trials(Path(hydra_config.hydra.sweep.dir).expanduser())
     candidates = {}
     for lines in grid(overrides):
         name = " ".join(line for line in redact(lines) if line.partition("=")[0] in swept)
         if name in candidates:
             raise UsageError(f"The candidate {name} is given twice. List each value once.")
+        lines += filter(None, repeats[:1])
+        if earlier and name in earlier.configs and compose(tuple(lines))[0].optimizer.uses_default_lr:
+            lines += migrate.compared_rates(earlier.configs[name])
         config, request = compose(tuple(lines))
         written = dict(flatten(redact(merge(request, strict=False).values)))
         candidates[name] = Candidate(name, lines, config, written, _starts(config, settings.tune, name))
@@ -88,9 +114,58 @@ def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: l
     if len(lengths) > 1:
         for candidate in chosen:
             _check_lengths(candidate, lengths, compose)
+    _check_comparable(chosen, compose)
+    forecasts = {c: run for c in chosen if (run := _add_ladder(c, settings, compose))}
     seed = first.config.seed
     fresh = range(seed + 1, seed + 1 + settings.seeds)
-    return ComparisonPlan(chosen, seed, fresh, lengths, settings.max_runs // count - confirming, compose)
+    tuning_runs, ladder = settings.max_runs // count - confirming, [shlex.split(text) for text in settings.ladder]
+    return ComparisonPlan(
+        chosen, seed, fresh, lengths, tuning_runs, compose, repeats, ladder, forecasts, settings.allow_unequal_data
+    )
+
+
+def _add_ladder(candidate: Candidate, settings: _Settings, compose: Compose) -> ForecastRun | None:
+    """Gives the candidate its rungs, each planned once to find mistakes now. Returns the run to forecast, if any."""
+    if settings.forecast is not None and (len(settings.ladder) < 2 or candidate.config.eval.mode != "min"):
+        raise UsageError("hydra.sweeper.forecast needs two or more rungs in hydra.sweeper.ladder, and a loss to fit.")
+    if not settings.ladder:
+        return None
+    if candidate.config.optimizer.uses_default_lr and "optimizer.lr" not in candidate.starts:
+        # A default would be carried from a base of its own on the first rung, and not on the others.
+        rate = _starts(candidate.config, ["optimizer.lr"], candidate.name)
+        candidate.lines = candidate.lines_with(rate)
+        candidate.config = compose(tuple(candidate.lines))[0]
+    for key, text in [*(("ladder", text) for text in settings.ladder), ("forecast", settings.forecast)]:
+        if text is None:
+            return None
+        try:
+            words = carried_to(text, candidate, compose)
+            summary = planned(candidate.lines_with(candidate.starts, words), compose)
+            if words in candidate.rungs or not summary.get("flops"):
+                raise UsageError("it is given twice." if words in candidate.rungs else "its FLOPs cannot be counted.")
+        except UsageError as error:
+            raise UsageError(f"hydra.sweeper.{key} has '{redact(text)}': {error}") from None
+        candidate.rungs += [words] if key == "ladder" else []
+    return ForecastRun(words, summary["parameters"], summary["flops"])
+
+
+def _check_comparable(candidates: list[Candidate], compose: Compose) -> None:
+    """Refuses candidates that the report would set apart. Only those whose keys leave that open are planned."""
+    first = candidates[0]
+    facts = cache(lambda candidate: planned(candidate.lines, compose))
+    for other in candidates[1:]:
+        ours, theirs = first.config, other.config
+        reason = "another task" if ours.choices["task"] != theirs.choices["task"] else None
+        sizes = [(config.train.effective_batch_size, config.eval.batch_size) for config in (ours, theirs)]
+        if not reason and (ours.data != theirs.data or sizes[0] != sizes[1]):
+            causes = {"data_fingerprint": "other data", "eval_group_size": "evaluation groups of another size"}
+            with contextlib.suppress(Exception):  # the runs will say; a user's application may bring its own objects
+                reason = next((cause for key, cause in causes.items() if facts(first)[key] != facts(other)[key]), None)
+        if reason:
+            raise UsageError(
+                f"{other.name} has {reason} than {first.name}, so their {ours.eval.metric} cannot be compared. "
+                "If they are folds, name the key in hydra.sweeper.over; else sweep without hydra/sweeper=compare."
+            )
 
 
 def _read_settings(node: DictConfig) -> _Settings:
@@ -127,11 +202,11 @@ def _compose(hydra_config: DictConfig, loader: ConfigLoader, lines: Sequence[str
 
 def _starts(config: Config, tune: list[str], name: str) -> dict[str, float]:
     """Returns the value of each tuned key that this candidate has. A rate that comes from `blr` is worked out."""
-    values = dict(flatten(config.model_dump()))
+    values = dict(flatten(config.model_dump())) | dict(leaves(config.model_dump()))
     batch = config.train.effective_batch_size or plan_batch(config, ranks=1).effective
     optimizers = {f"phases.{key}.": phase.optimizer for key, phase in config.phases.items()}
     for prefix, optimizer in {"": config.optimizer, **optimizers}.items():
-        values[f"{prefix}optimizer.lr"] = float(f"{peak_lr(config, optimizer, batch)[0]:.12g}")
+        values[f"{prefix}optimizer.lr"] = float(f"{given_lr(config, optimizer, batch)[0]:.12g}")
     starts = {key: values[key] for key in tune if key in values}
     for key, value in starts.items():
         if type(value) not in (int, float) or not value > 0:
@@ -161,5 +236,5 @@ def _check_lengths(candidate: Candidate, lengths: list[float], compose: Compose)
             raise UsageError(f"hydra.sweeper.lengths needs a decay that follows each run's length. Set {key}=null.")
     start = (0,) * len(candidate.starts)
     trains = [compose(candidate.trial(start, candidate.config.seed, length).lines)[0].train for length in lengths]
-    if len({(train.max_steps, train.max_epochs) for train in trains}) < len(lengths):
+    if len({(train.max_steps, train.max_epochs, train.max_tokens) for train in trains}) < len(lengths):
         raise UsageError("Two of hydra.sweeper.lengths come to the same number of updates. Space them further.")

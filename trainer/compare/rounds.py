@@ -1,5 +1,6 @@
 """Runs a comparison: rounds of tuning, one of fresh seeds, and the report. Each round is one batch for the launcher."""
 
+import itertools
 import math
 from pathlib import Path
 
@@ -7,16 +8,17 @@ from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
-from trainer.compare.candidate import Candidate, Trial
+from trainer.compare.candidate import Candidate, Trial, key_of
 from trainer.compare.ledger import Ledger, Result
 from trainer.compare.plan import ComparisonPlan
 from trainer.compare.tuning import Point, Tuning
 from trainer.config.overrides import quote
 from trainer.errors import RunError, UsageError
-from trainer.launch.job import Outcome, is_rank_zero
+from trainer.launch.job import Outcome, command_words, is_rank_zero
 from trainer.report.command import report_comparison
 from trainer.report.text import assignments, counted, measured
-from trainer.report.trials import Purpose, Tuned, short_name
+from trainer.report.trials import ForecastRun, Purpose, Tuned, short_name
+from trainer.secrets import redact
 from trainer.storage.run_folder import RunFolder
 from trainer.tracking.console import say, table
 
@@ -28,6 +30,10 @@ class Rounds:
         self._plan, self._launcher = plan, launcher
         folder = Path(hydra_config.hydra.sweep.dir).expanduser().absolute()
         self._ledger = Ledger(folder, plan.candidates, plan.fresh_seeds)
+        trials, over = self._ledger.trials, key_of(plan.repeats[0])
+        trials.ladder, trials.allow_unequal_data = redact(plan.ladder), plan.allow_unequal_data
+        trials.over, trials.repeats = over or None, [line.partition("=")[2] for line in plan.repeats if line]
+        trials.program = command_words()
         self._tunings = {c: Tuning(list(c.starts), plan.tuning_runs) for c in plan.candidates}
         self._results: dict[Trial, Result] = {}
         self._config = plan.candidates[0].config
@@ -40,7 +46,8 @@ class Rounds:
         try:
             while self._tune():
                 pass
-            self._confirm()
+            for rung in range(len(self._plan.ladder) + 1):
+                self._confirm(rung)
         except _Unfinished:
             _show("\nThe comparison is not finished, because a run has stopped before its end.")
             return
@@ -72,25 +79,30 @@ class Rounds:
             _show(f"\n{self._tuning_table()}")
         return bool(wanted)
 
-    def _confirm(self) -> None:
+    def _confirm(self, rung: int) -> None:
         """The candidates take turns, so that a machine's changing speed favours none of them in seconds."""
         runs = [
-            (turn, trial, Purpose(candidate.name, "confirming", length))
+            (turn, trial, purpose)
             for candidate in self._plan.candidates
-            for turn, (trial, length) in enumerate(self._confirming_trials(candidate).items())
+            for turn, (trial, purpose) in enumerate(self._confirming_trials(candidate).items())
+            if purpose.rung == rung
         ]
         runs.sort(key=lambda run: run[0])
-        self._run("Confirming on fresh seeds", {trial: purpose for _, trial, purpose in runs})
+        title = f"Carrying to {' '.join(self._ledger.trials.ladder[rung - 1])}" if rung else "Confirming on fresh seeds"
+        self._run(title, {trial: purpose for _, trial, purpose in runs})
 
     def _tuning_trials(self, candidate: Candidate) -> dict[Trial, Point]:
         return {candidate.trial(point, self._plan.tuning_seed): point for point in self._tunings[candidate].costs}
 
-    def _confirming_trials(self, candidate: Candidate) -> dict[Trial, float]:
-        """Returns each run with its length, and none for a candidate that failed at every value."""
+    def _confirming_trials(self, candidate: Candidate) -> dict[Trial, Purpose]:
+        """Returns the runs on fresh seeds, and none for a candidate that failed at every value."""
         tuning, plan = self._tunings[candidate], self._plan
         if tuning.costs.get(tuning.best) == math.inf:
             return {}
-        return {candidate.trial(tuning.best, s, length): length for s in plan.fresh_seeds for length in plan.lengths}
+        purposes = [Purpose(candidate.name, "confirming", length) for length in plan.lengths]
+        purposes += [Purpose(candidate.name, "ladder", rung=rung + 1) for rung in range(len(plan.ladder))]
+        runs = itertools.product(plan.repeats, plan.fresh_seeds, purposes)
+        return {candidate.trial(tuning.best, seed, why.length, why.rung, repeat): why for repeat, seed, why in runs}
 
     def _is_broken(self, candidate: Candidate) -> bool:
         """Whether all its runs have failed, and none by diverging. Other values will not help then."""
@@ -107,7 +119,7 @@ class Rounds:
 
     def _is_possible(self, candidate: Candidate, point: Point) -> bool:
         """Whether a run can have these values. It cannot have a decay of 1.9, or half a layer."""
-        if 0 in candidate.values(point).values():
+        if min(candidate.values(point).values(), default=1) <= 0:
             return False
         try:
             self._plan.compose(candidate.trial(point, self._plan.tuning_seed).lines)
@@ -159,6 +171,10 @@ class Rounds:
             candidate.name: Tuned(candidate.values(tuning.best), tuning.edges)
             for candidate, tuning in self._tunings.items()
         }
+        for candidate, run in self._plan.forecasts.items():
+            lines = candidate.lines_with(candidate.values(self._tunings[candidate].best), run.overrides)
+            words = [line for line in redact(lines) if not key_of(line).startswith("hydra")]
+            self._ledger.trials.forecasts[candidate.name] = ForecastRun(words, run.parameters, run.flops)
         self._ledger.save()
 
     def _tuning_table(self) -> str:

@@ -14,7 +14,7 @@ LAYER_GROUPS = ("recipe", "experiment")
 GROUPS = (*OPTION_GROUPS, "hardware", *LAYER_GROUPS)
 # The user names what is below these keys, so nothing there needs a `+`.
 OPEN_KEYS: tuple[str, ...] = ("eval.metrics.", "hooks.", "phases.", "tracker.", "data.test.", "data.val_sets.")
-OPEN_KEYS += ("data.sources.", "data.mix_images.", "data.sample_weights.", "ramps.")
+OPEN_KEYS += ("data.sources.", "data.mix_images.", "data.sample_weights.", "ramps.", "lr_scaling.base.")
 # What the engine reads from an option, whether its file has these keys or not.
 _ENGINE_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"lr": None, "blr": None, "weight_decay": None},
@@ -22,10 +22,11 @@ _ENGINE_KEYS: dict[str, dict[str, Any]] = {
     "data": {"collate": None},
 }
 BESIDE_GIVEN_DATA = ("collate", "test", "val_sets", "mix_images", "sample_weights")
+LENGTHS = ("max_steps", "max_epochs", "max_tokens")
 WARMUP_LENGTHS = ("warmup_steps", "warmup_epochs", "warmup_ratio")
 _ALTERNATIVES = (
     ("optimizer", ("lr", "blr")),
-    ("train", ("max_steps", "max_epochs")),
+    ("train", LENGTHS),
     ("scheduler", WARMUP_LENGTHS),
     ("scheduler", ("start_lr", "warmup_from_zero")),
     ("scheduler", ("decay_end_steps", "decay_end_epoch", "decay_end_offset")),

@@ -5,12 +5,14 @@ import glob
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.config.base_run import resolved_base
 from trainer.config.direction import direction, unknown_direction
 from trainer.config.environment import taken_from_environment
 from trainer.config.layers import Merged, Request, Typed, flatten, merge
@@ -34,6 +36,10 @@ def finish(merged: Merged, typed: list[Typed], is_stored: bool = False) -> tuple
     if os.fspath(Path.cwd()) not in sys.path:
         sys.path.append(os.fspath(Path.cwd()))
     values = _portable(_interpolated(merged), "")
+    if isinstance(values["lr_scaling"], dict):
+        values["lr_scaling"]["base"] = resolved_base(
+            merged.values, values, lambda other: _portable(_interpolated(replace(merged, values=other)), "")
+        )
     use_own_tokenizer(values, is_stored or any(entry.key == "data.tokenizer" for entry in typed))
     if isinstance(data := values["data"], dict):
         try:
@@ -53,7 +59,22 @@ def finish(merged: Merged, typed: list[Typed], is_stored: bool = False) -> tuple
         if (mode := direction(config.eval.metric, config.eval.metrics)) is None:
             raise unknown_direction(config.eval.metric)
         config = config.with_values({"eval.mode": mode})
-    return config, merged.notes
+    return _with_stated_scaling(config, merged.stated), merged.notes
+
+
+def _with_stated_scaling(config: Config, stated: set[str]) -> Config:
+    """A rule or a reference batch that the user has chosen goes for the default learning rates too."""
+    names = {"rule": "rule", "reference_batch_size": "batch_size"}
+    optimizers = {"optimizer": config.optimizer} | {
+        f"phases.{n}.optimizer": p.optimizer for n, p in config.phases.items()
+    }
+    values = {
+        f"{key}.default_lr.{theirs}": getattr(config.lr_scaling, ours)
+        for key, optimizer in optimizers.items()
+        for ours, theirs in names.items()
+        if optimizer.uses_default_lr and f"lr_scaling.{ours}" in stated
+    }
+    return config.with_values(values) if values else config
 
 
 def _interpolated(merged: Merged) -> Any:
@@ -122,18 +143,18 @@ def _judge_own_keys(values: dict[str, Any]) -> list[str]:
 
 def _check_together(config: Config, typed: set[str]) -> None:
     train, optimizer = config.train, config.optimizer
-    if not optimizer.lr and optimizer.blr is None:
+    if optimizer.uses_default_lr and not optimizer.default_lr:
         raise UsageError("The optimizer has no learning rate. Set optimizer.lr or optimizer.blr above 0.")
     for name, phase in config.phases.items():
         if name == "main":
             raise UsageError("phases.main: main is the phase of `optimizer` and `scheduler`. Choose another name.")
-        if not phase.optimizer.lr and phase.optimizer.blr is None:
+        if phase.optimizer.uses_default_lr and not phase.optimizer.default_lr:
             raise UsageError(f"The phase {name} has no learning rate. Set phases.{name}.optimizer.lr or blr above 0.")
     for index, rule in enumerate(config.param_groups.rules):
         if rule.frozen and rule.start_step:
             raise UsageError(f"param_groups.rules[{index}] is frozen for good, and has a start_step. Remove one.")
-    if train.max_steps is None and train.max_epochs is None:
-        raise UsageError("The run has no length. Set train.max_steps or train.max_epochs.")
+    if not (train.max_steps or train.max_epochs or train.max_tokens):
+        raise UsageError("The run has no length. Set train.max_steps, max_epochs or max_tokens.")
     if train.effective_batch_size is None and train.batch_size is None:
         raise UsageError("The run has no batch size. Set train.effective_batch_size.")
     if train.batch_size == "auto":
@@ -141,11 +162,13 @@ def _check_together(config: Config, typed: set[str]) -> None:
             raise UsageError("train.batch_size=auto divides train.effective_batch_size. Set that, and no grad_accum.")
         if config.hardware.sync_batchnorm is True:
             raise UsageError("hardware.sync_batchnorm needs a fixed micro-batch. Give train.batch_size a number.")
-    if optimizer.lr and (keys := sorted(key for key in typed if key.startswith("lr_scaling."))):
+    if optimizer.lr and (keys := sorted(typed & {"lr_scaling.rule", "lr_scaling.reference_batch_size"})):
         raise UsageError(
             f"{keys[0]} has no effect: optimizer.lr={optimizer.lr:g} is used as given. "
             "Set optimizer.blr instead, to have the learning rate scaled."
         )
+    if "lr_scaling.length_exponent" in typed and not ((base := config.lr_scaling.base) and base.train.names_a_length):
+        raise UsageError("lr_scaling.length_exponent has no effect without a length in lr_scaling.base.train. Add one.")
     if "hardware.loss_scale" in typed and config.hardware.precision != "fp16":
         raise UsageError(
             f"hardware.loss_scale has no effect with hardware.precision={config.hardware.precision}. "

@@ -89,10 +89,24 @@ class _Option(BaseModel):
         return self.model_extra
 
 
+class DefaultRate(_Section):
+    """An optimizer's learning rate where nobody gives one."""
+
+    lr: Positive
+    batch_size: Count
+    rule: Literal["linear", "sqrt", "none"]
+    model: Annotated[dict[str, Any] | None, Role.FIXED] = None  # the sizes that it is carried from; the run fills it in
+
+
 class Optimizer(_Option):
     lr: Annotated[NonNegative | None, Role.SCHEDULE]
     blr: Annotated[Positive | None, Role.SCHEDULE]
     weight_decay: Annotated[NonNegative | None, Role.TRAINING]
+    default_lr: Annotated[DefaultRate | None, Role.SCHEDULE] = None
+
+    @property
+    def uses_default_lr(self) -> bool:
+        return not self.lr and self.blr is None
 
 
 class Scheduler(_Option):
@@ -131,6 +145,7 @@ class RampSettings(_Section):
 class Train(_Section):
     max_steps: Annotated[Count | None, Role.SCHEDULE]
     max_epochs: Annotated[Positive | None, Role.SCHEDULE]
+    max_tokens: Annotated[Count | None, Role.SCHEDULE]
     effective_batch_size: Count | None
     batch_size: Annotated[Count | Literal["auto"] | None, Role.FREE]
     grad_accum: Annotated[Count | None, Role.FREE]
@@ -141,9 +156,30 @@ class Train(_Section):
     init_from: Annotated[str | None, Role.START]
 
 
+class BaseTrain(_Section):
+    effective_batch_size: Count | None = None
+    max_steps: Count | None = None
+    max_epochs: Positive | None = None
+    max_tokens: Count | None = None
+
+    @property
+    def names_a_length(self) -> bool:
+        return bool(self.max_steps or self.max_epochs or self.max_tokens)
+
+
+class BaseRun(_Section):
+    """The run at which the optimizer's values are right, as the keys in which it differs."""
+
+    model: dict[str, Any] = {}
+    task: dict[str, Any] = {}
+    train: BaseTrain = BaseTrain()
+
+
 class LrScaling(_Section):
     rule: Literal["linear", "sqrt", "none"]
     reference_batch_size: Count
+    base: Annotated[BaseRun | None, Role.FIXED]
+    length_exponent: NonNegative
 
 
 class Rule(_Section):
@@ -279,7 +315,8 @@ def _explain(errors: list[Any]) -> str:
             "phases": PhaseSettings,
             "ramps": RampSettings,
         }
-        section: Any = named.get(path[0]) or Config.model_fields[path[0]].annotation
+        section: Any = DefaultRate if "default_lr" in path else named.get(path[0])
+        section = section or Config.model_fields[path[0]].annotation
         return f"Unknown key {key}.{suggest(path[-1], section.model_fields)}"
     if first["type"] == "value_error" and isinstance(first["input"], Mapping):
         return f"{key} {first['ctx']['error']}."

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -27,6 +27,13 @@ class UpdateCounts:
     skipped_in_a_row: int = 0
 
 
+class Carried(NamedTuple):
+    """How the settings of one parameter group follow from those of a base run."""
+
+    factors: dict[str, float]  # on the config's values, by setting
+    reason: str
+
+
 @dataclass
 class Phase:
     """One optimizer, the parameters that it alone trains, and when it runs. Its schedule counts its own updates."""
@@ -40,7 +47,8 @@ class Phase:
     start_step: int = 0
     every: int = 1
     starts: Mapping[Tensor, int] = field(default_factory=dict)  # the parameters that are frozen up to a step
-    groups_with_own_decay: Collection[str] = ()
+    with_own_decay: Collection[Tensor] = ()
+    carried: Mapping[str, Carried] = field(default_factory=dict)  # by group
     counts: UpdateCounts = field(default_factory=UpdateCounts)
 
     def is_due(self, step: int) -> bool:
@@ -90,6 +98,7 @@ class Phase:
     def load_state_dict(self, state: Mapping[str, Any], changed_settings: Callable[[str], list[str]]) -> None:
         # Loading brings back the saved settings, over those that were typed since.
         keys = changed_settings(config_key(self.name, "optimizer")) + (["initial_lr"] if self.schedule.is_curve else [])
+        keys += ["weight_decay", "eps"] if self.plan.base else []  # they follow the length
         typed = [{key: group[key] for key in keys if key in group} for group in self.optimizer.param_groups]
         self.optimizer.load_state_dict(_materialized(state["optimizer"], self.optimizer))
         for group, settings in zip(self.optimizer.param_groups, typed, strict=True):

@@ -111,6 +111,12 @@ class TrainState:
             "parameters": sum(p.numel() for p in self.learner.parameters()),
         }
 
+    def compute(self) -> dict[str, float]:
+        """The samples, tokens and floating-point operations of the whole run, as far as they are known."""
+        samples = self.plan.max_steps * self.plan.batch.effective
+        tokens, flops = round(samples * (self.data.tokens_per_sample or 0)), samples * self.flops_per_sample
+        return {name: count for name, count in {"samples": samples, "tokens": tokens, "flops": flops}.items() if count}
+
     def summary(self) -> dict[str, Any]:
         progress = self.progress
         optional: dict[str, Any] = {"class_names": self.data.splits.class_names, "ended_by": progress.ended_by}
@@ -121,6 +127,7 @@ class TrainState:
             "step": progress.step,
             "max_steps": self.plan.max_steps,
             **self.headline(),
+            **self.compute(),
             "precision": self.learner.device.precision,
             "train_seconds": progress.train_seconds,
             **{phase.label("skipped_updates"): phase.counts.skipped for phase in self.phases},

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import shlex
 import sys
@@ -21,6 +22,8 @@ from trainer.parallel.launcher import RankInfo, launcher_rank
 from trainer.stop import QUIET, Stop
 from trainer.storage.resume import Start, asked_resume, decide, resolve_saved, saved_run
 from trainer.tracking.console import say
+
+_LOCATIONS = ("--config-path", "--config-dir", "--config-name", "-cp", "-cd", "-cn")
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,16 @@ def program() -> str:
         )
         launcher = f"torchrun{nodes} --nproc-per-node {rank_info.local_world_size}"
     return f"{launcher} {shlex.quote(sys.argv[0])}"
+
+
+def command_words() -> list[str]:
+    """The same, with the flags that say where this command has found its configs."""
+    flags = [word for flag, value in itertools.pairwise(sys.argv) if flag in _LOCATIONS for word in (flag, value)]
+    return [
+        *shlex.split(program()),
+        *flags,
+        *(word for word in sys.argv if word.partition("=")[0] in _LOCATIONS and "=" in word),
+    ]
 
 
 def is_rank_zero() -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from trainer.build.coordinate_check import coordinate_check
 from trainer.build.describe import describe, draw_schedule, identify_given
 from trainer.build.run import build
 from trainer.config.instantiate import instantiate
@@ -17,6 +18,7 @@ from trainer.engine.state import TrainState
 from trainer.errors import RunError, UsageError
 from trainer.launch.given_model import keeping_forwards, take_trained_weights
 from trainer.launch.job import Job, Outcome
+from trainer.launch.planning import planned_summary
 from trainer.launch.samples import log_samples
 from trainer.loading.workers import explain_worker_death
 from trainer.parallel.choose import choose_strategy
@@ -69,8 +71,10 @@ class _Rank:
             brief = job.sweep is not None and job.sweep.number > 0 and not job.config.dry_run
             drawing = f"\n\n{draw_schedule(state)}" if job.config.dry_run else ""
             say(redact(describe(state, self._start.notes, brief)) + drawing)
+            if job.config.dry_run and (findings := coordinate_check(state)):
+                say(f"\n{findings}")
         if job.config.dry_run:
-            outcome = Outcome("planned", summary={"status": "planned", "max_steps": state.plan.max_steps})
+            outcome = Outcome("planned", summary=planned_summary(state))
         else:
             self._claim_folder()
             outcome = self._train(state, self._start_trackers(state))

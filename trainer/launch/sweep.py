@@ -19,6 +19,7 @@ from omegaconf import DictConfig
 
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import Launch, as_hydra_config, grid, literal, plain_list, redact_file, run_sweeper
+from trainer.config.layers import LENGTHS
 from trainer.config.resolve import resolve
 from trainer.config.schema import Config
 from trainer.errors import RunError, UsageError
@@ -233,8 +234,9 @@ class _Comparison(_Grid):
 
     def _naming_keys(self) -> list[str]:
         sweeper = self._config.hydra.sweeper
-        lengths = ["train.max_steps", "train.max_epochs"] if len(sweeper.lengths) > 1 else []
-        return [*self._swept, *sweeper.tune, "seed", *lengths]
+        lengths = [f"train.{key}" for key in LENGTHS] if len(sweeper.lengths) > 1 else []
+        of_rungs = [word.lstrip("+").partition("=")[0] for text in sweeper.ladder for word in str(text).split()]
+        return list(dict.fromkeys([*self._swept, *sweeper.tune, "seed", *lengths, *of_rungs]))
 
     def _for_sweeper(self, row: JobResult) -> Any:
         return row.outcome

@@ -13,7 +13,7 @@ from trainer.config.instantiate import filled, instantiate, locate, required
 from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
 from trainer.loading import inspect, loader
-from trainer.loading.datasets import Splits
+from trainer.loading.datasets import RaggedDataset, Splits
 from trainer.loading.fingerprint import has_changed, sample_hashes
 from trainer.loading.further_sets import build_option, check_classes, further_set, paths_of
 from trainer.loading.mixture_order import MixtureOrder
@@ -107,11 +107,19 @@ class Data:
         labelled = [part for part in (self.train, self.val) if isinstance(part, loader.Reader)]
         splits, example = self.splits, self.example.data
         self.size = cache(lambda name: inspect.infer_size(name, splits.sizes, example, splits.train, labelled))
+        self.tokens_per_sample = self._tokens_per_sample(is_collated=collate is not None)
         self._take: loader.Take = loader.take_own_rows
         if mix_images is not None:
             from trainer.loading.mix_images import image_mixer  # torchvision takes a second to import
 
             self._take = image_mixer(mix_images, example, partial(self.size, "num_classes"), config.seed) or self._take
+
+    def _tokens_per_sample(self, is_collated: bool) -> float | None:
+        """The mean, for rows of several lengths. A collate function may pad, so one batch's shape would not tell."""
+        if isinstance(train := self.splits.train, RaggedDataset) and self.samples:
+            return float(train.lengths(np.unique(np.linspace(0, self.samples - 1, 4096).astype(np.int64))).mean())
+        is_stated = "block_size" in self.splits.sizes or isinstance(getattr(train, "block_size", None), int)
+        return self.size("block_size") if is_stated or not is_collated else None
 
     def _sample_weights(self, setting: Any) -> np.ndarray:
         if isinstance(self.train, Stream) or self.splits.shares:

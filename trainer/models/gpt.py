@@ -1,6 +1,8 @@
 """A small decoder-only transformer. Shapes: B batch, T time, C channels, H heads, D = C / H, V vocabulary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,15 +26,15 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     return turned.flatten(-2).to(x.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """Causal attention. The arguments and the result are (B, H, T, D)."""
-    batch, heads, length, size = q.shape
+    batch, heads, length, _ = q.shape
     if q.device.type != "cpu" or q.dtype != torch.bfloat16 or length > _SHORT_CONTEXT:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
     # In bf16 on a CPU, the fused kernel's backward pass takes several times as long as these products'.
     q, k, v = (t.flatten(0, 1) for t in (q, k, v))  # (B H, T, D)
     future = q.new_full((length, length), -torch.inf).triu(1)
-    scores = torch.baddbmm(future, q, k.mT, alpha=size**-0.5)  # (B H, T, T)
+    scores = torch.baddbmm(future, q, k.mT, alpha=scale)  # (B H, T, T)
     return torch.bmm(scores.softmax(-1), v).unflatten(0, (batch, heads))
 
 
@@ -70,10 +72,10 @@ class _Attention(nn.Module):
         self.out = nn.Linear(n_embd, n_embd, bias=False)
         nn.init.zeros_(self.out.weight)
 
-    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
+    def forward(self, x: Tensor, turns: Tensor, scale: float) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # each (B, T, H, D)
         q, k, v = (t.transpose(1, 2) for t in (_rotate(q, turns), _rotate(k, turns), v))  # (B, H, T, D)
-        return self.out(_attend(q, k, v).transpose(1, 2).flatten(2))  # (B, T, C)
+        return self.out(_attend(q, k, v, scale).transpose(1, 2).flatten(2))  # (B, T, C)
 
 
 class _Block(nn.Module):
@@ -96,9 +98,9 @@ class _Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
         nn.init.zeros_(self.down.weight)
 
-    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
+    def forward(self, x: Tensor, turns: Tensor, scale: float) -> Tensor:
         if self.attention is not None:
-            x = x + self.dropout(self.attention(self.attention_norm(x), turns))
+            x = x + self.dropout(self.attention(self.attention_norm(x), turns, scale))
         normed = self.mlp_norm(x)
         if self.token_shift:
             normed = _shift(normed, self.token_shift)
@@ -112,9 +114,12 @@ class GPT(nn.Module):
     the channels that enter each MLP come from that many tokens before, much as in RWKV (arXiv 2305.13048).
     With characters or bytes, either spares attention from first having to learn where the neighbours are.
     With `attention_every`, only the last of so many blocks attends, and the others spend those weights on their MLP.
+    `tuned_at` has the sizes of a model whose settings are carried to this one. Attention's scores then fall with the
+    size of a head and not with its root, and a tied head's logits with the width.
     """
 
     supports_sharded_init = True
+    default_base = MappingProxyType({"n_embd": 128, "n_head": 4})  # at which the default learning rates were tuned
 
     def __init__(
         self,
@@ -129,6 +134,7 @@ class GPT(nn.Module):
         activation: str = "gelu",
         token_shift: int = 0,
         attention_every: int = 1,
+        tuned_at: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         check.counts(vocab_size=vocab_size, n_head=n_head, n_embd=n_embd, mlp_ratio=mlp_ratio)
@@ -155,6 +161,11 @@ class GPT(nn.Module):
         nn.init.normal_(self.head.weight, std=0.02)
         if tie_embeddings:
             self.head.weight = self.embedding.weight
+        base = {"n_embd": n_embd, "n_head": n_head, **(tuned_at or {})}
+        on_scores = (base["n_embd"] // base["n_head"] / self.head_size) ** 0.5
+        self.multipliers = on_scores, base["n_embd"] / n_embd if tie_embeddings else 1.0
+        self.register_state_dict_post_hook(_save_multipliers)
+        self.register_load_state_dict_pre_hook(_load_multipliers)
 
     def forward(self, input_ids: Tensor) -> Tensor:
         return self.head(self.hidden_states(input_ids))  # (B, T, V)
@@ -164,10 +175,10 @@ class GPT(nn.Module):
         x = self.embedding(input_ids)  # (B, T, C)
         for distance, table in enumerate(self.lookback, 1):
             x = x + table(_delay(input_ids, distance))
-        turns = self._turns(x)
+        turns, (on_scores, on_logits) = self._turns(x), self.multipliers
         for block in self.blocks:
-            x = block(x, turns)
-        return self.norm(x)
+            x = block(x, turns, on_scores * self.head_size**-0.5)
+        return self.norm(x) if on_logits == 1 else self.norm(x) * on_logits
 
     def get_output_embeddings(self) -> nn.Module:
         return self.head
@@ -177,3 +188,14 @@ class GPT(nn.Module):
         speeds = 10_000 ** (-torch.arange(0, self.head_size, 2, device=x.device, dtype=dtype) / self.head_size)
         angles = torch.arange(x.shape[1], device=x.device, dtype=dtype)[:, None, None] * speeds  # (T, 1, D/2)
         return torch.stack([angles.cos(), angles.sin()], -1)
+
+
+def _save_multipliers(model: GPT, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """They travel with the weights, so that those give the same function in a GPT that was built without them."""
+    if model.multipliers != (1, 1):
+        state[f"{prefix}multipliers"] = torch.tensor(model.multipliers, dtype=torch.float64, device="cpu")
+
+
+def _load_multipliers(model: GPT, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if f"{prefix}multipliers" in state or f"{prefix}head.weight" in state:
+        model.multipliers = tuple(state.pop(f"{prefix}multipliers", torch.ones(2)).tolist())

@@ -107,6 +107,10 @@ class Strategy:
         """Returns the global L2 norm of tensors that are laid out like parameters."""
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors))))
 
+    def sum_over_shards(self, tensors: list[Tensor], of: Callable[[Tensor], Tensor]) -> Tensor:
+        """For each of the tensors, the sum of what `of` gives for its shards, on the host."""
+        return torch.stack(list(map(of, tensors)))
+
     def sync_replicas(self, parameters: Iterable[Tensor]) -> None:
         """Makes all copies of the parameters equal to the first."""
         self.ranks.broadcast_tensors(parameters)

@@ -2,6 +2,7 @@
 
 import math
 
+from trainer.config.schema import BaseTrain, Train
 from trainer.errors import UsageError
 
 
@@ -15,10 +16,17 @@ def epoch_length(samples: int, batch_size: int, drop_last: bool) -> int:
     return updates
 
 
-def run_length(max_steps: int | None, max_epochs: float | None, steps_per_epoch: int | None) -> int:
+def run_length(train: Train | BaseTrain, steps_per_epoch: int | None, tokens_per_update: float | None) -> int:
     """`steps_per_epoch` is None for a stream."""
-    if max_steps is not None:
-        return max_steps
-    if steps_per_epoch is None or max_epochs is None:
+    if train.max_steps is not None:
+        return train.max_steps
+    if train.max_tokens is not None:
+        if not tokens_per_update:
+            raise UsageError(
+                "train.max_tokens needs to know the tokens of a sample, which this data does not say. "
+                "Give the training set an attribute block_size, or set train.max_steps."
+            )
+        return math.ceil(train.max_tokens / tokens_per_update)
+    if steps_per_epoch is None or train.max_epochs is None:
         raise UsageError("A stream has no length, so train.max_epochs cannot work. Set train.max_steps.")
-    return max(1, math.floor(max_epochs * steps_per_epoch + 1e-9))
+    return max(1, math.floor(train.max_epochs * steps_per_epoch + 1e-9))

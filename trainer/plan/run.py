@@ -2,11 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from trainer.config.schema import Config, Optimizer, PhaseSettings
+from trainer.config.schema import BaseTrain, Config, Optimizer, PhaseSettings, Train
+from trainer.errors import UsageError
 from trainer.plan.batch import BatchSplit, split_batch
 from trainer.plan.length import epoch_length, run_length
-from trainer.plan.scaling import scale_lr
+from trainer.plan.scaling import family_of, scale_lr
+
+
+class BaseLength(NamedTuple):
+    """Of the run in `lr_scaling.base`."""
+
+    batch_size: int
+    updates: float  # over this run's
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,9 @@ class Plan:
     max_steps: int
     peak_lr: float
     lr_derivation: str
+    base: BaseLength | None = None
+    lr_factor: float = 1.0  # on each of the base's learning rates, for the batch and the length
+    decay_factor: float = 1.0  # keeps rate × decay × updates at the base's value
 
 
 def plan_batch(config: Config, ranks: int) -> BatchSplit:
@@ -32,23 +44,58 @@ def synchronises_batchnorm(config: Config) -> bool:
     return config.train.batch_size is None if setting == "auto" else setting
 
 
-def plan_run(config: Config, batch: BatchSplit, train_samples: int | None) -> Plan:
-    train = config.train
-    per_epoch = None if train_samples is None else epoch_length(train_samples, batch.effective, train.drop_last)
-    max_steps = run_length(train.max_steps, train.max_epochs, per_epoch)
-    return Plan(batch, per_epoch, max_steps, *peak_lr(config, config.optimizer, batch.effective))
+def plan_run(config: Config, batch: BatchSplit, train_samples: int | None, tokens_per_sample: float | None) -> Plan:
+    def lengths(train: Train | BaseTrain, size: int) -> tuple[int | None, int]:
+        per_epoch = None if train_samples is None else epoch_length(train_samples, size, config.train.drop_last)
+        return per_epoch, run_length(train, per_epoch, tokens_per_sample and tokens_per_sample * size)
+
+    (per_epoch, max_steps), base = lengths(config.train, batch.effective), None
+    if (of_base := config.lr_scaling.base) is not None:
+        size = of_base.train.effective_batch_size or batch.effective
+        updates = lengths(of_base.train if of_base.train.names_a_length else config.train, size)[1]
+        base = BaseLength(size, updates / max_steps)
+    return _with_rates(config, config.optimizer, batch, per_epoch, max_steps, base)
 
 
 def plan_phase(config: Config, plan: Plan, phase: PhaseSettings) -> Plan:
     """A further optimizer's plan, counted in its own updates."""
     updates = max(1, math.ceil((plan.max_steps - phase.start_step) / phase.every))
     per_epoch = plan.steps_per_epoch and math.ceil(plan.steps_per_epoch / phase.every)
-    return Plan(plan.batch, per_epoch, updates, *peak_lr(config, phase.optimizer, plan.batch.effective))
+    return _with_rates(config, phase.optimizer, plan.batch, per_epoch, updates, plan.base)
 
 
-def peak_lr(config: Config, optimizer: Optimizer, batch_size: int) -> tuple[float, str]:
-    """Returns the optimizer's peak learning rate at this effective batch, and how it was derived."""
+def given_lr(config: Config, optimizer: Optimizer, batch_size: int) -> tuple[float, str]:
+    """Returns the peak learning rate of a run of this effective batch, or of its base, and how it was derived."""
+    scaling, default = config.lr_scaling, optimizer.default_lr
+    batch_size = (scaling.base and scaling.base.train.effective_batch_size) or batch_size
     if optimizer.lr:
-        return optimizer.lr, "optimizer.lr, used as given"
-    assert optimizer.blr is not None
-    return scale_lr(optimizer.blr, config.lr_scaling.rule, batch_size, config.lr_scaling.reference_batch_size)
+        return (
+            optimizer.lr,
+            f"optimizer.lr {optimizer.lr:g} of the base" if scaling.base else "optimizer.lr, used as given",
+        )
+    if optimizer.blr is not None:
+        lr, formula = scale_lr(optimizer.blr, scaling.rule, batch_size, scaling.reference_batch_size)
+        return lr, f"blr {optimizer.blr:g}{formula} (lr_scaling.rule={scaling.rule})"
+    assert default is not None
+    lr, formula = scale_lr(default.lr, default.rule, batch_size, default.batch_size)
+    return lr, f"the default {default.lr:g}{formula}"
+
+
+def _with_rates(
+    config: Config, optimizer: Optimizer, batch: BatchSplit, per_epoch: int | None, steps: int, base: BaseLength | None
+) -> Plan:
+    lr, derivation = given_lr(config, optimizer, batch.effective)
+    if base is None or config.lr_scaling.base is None:
+        return Plan(batch, per_epoch, steps, lr, derivation)
+    if (family := family_of(optimizer.node)) is None:
+        raise UsageError(
+            f"lr_scaling.base has no rules for {optimizer.node.get('_target_')}. Use a shipped optimizer, or tune this "
+            "one at the run's own size."
+        )
+    factor, formula = scale_lr(1.0, "linear" if family == "sgd" else "sqrt", batch.effective, base.batch_size)
+    derivation += f"{formula} for the batch" * (factor != 1)
+    samples, exponent = batch.effective / (base.batch_size * base.updates), config.lr_scaling.length_exponent
+    if config.lr_scaling.base.train.names_a_length and samples != 1:
+        factor *= samples**-exponent
+        derivation += f" × {samples:.4g}^−{exponent:g} for the length"
+    return Plan(batch, per_epoch, steps, lr * factor, derivation, base, factor, base.updates / factor)

@@ -1,7 +1,7 @@
 """The question that the runs ask: which settings are tries of one candidate, and how the candidates compare."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainer.report.criterion import Criterion
@@ -10,7 +10,7 @@ from trainer.report.intervals import Gap
 from trainer.report.rows import RankedSetting, Standing, against_best
 from trainer.report.runs import Run
 from trainer.report.settings import LENGTH_KEYS, RATE_KEYS, Setting, group_by, label_settings
-from trainer.report.speedup import MIN_LENGTHS, Point, Speedup, from_curves, from_lengths
+from trainer.report.speedup import MIN_LENGTHS, Point, Speedup, from_curves, from_lengths, interval
 from trainer.report.text import assignments, printable
 from trainer.report.trials import Trials, short_name
 
@@ -85,6 +85,7 @@ def _of_comparison(rows: list[RankedSetting], trials: Trials) -> Contest:
         values = {key: setting.config.get(key, setting.shown.get(key)) for key in (tuned.values if tuned else ())}
         words = [setting.candidate, assignments(values)]
         words += [f"length={purpose.length:g}"] if purpose.length != 1 else []
+        words += map(printable, trials.ladder[purpose.rung - 1]) if purpose.stage == "ladder" else []
         words += [f"({purpose.stage})"] if purpose.stage != "confirming" else []
         setting.label = " ".join(filter(None, words))
     candidates = []
@@ -131,7 +132,7 @@ def _grouped(rows: list[RankedSetting], keys: list[str]) -> dict[Any, list[Ranke
 
 
 def _candidate(name: str, rows: list[RankedSetting], length: Any) -> Contender:
-    tries = [row for row in rows if length in (None, row.setting.length)]
+    tries = [row for row in rows if length in (None, row.setting.length) and row.standing is not Standing.LADDER]
     best = next((row for row in tries if row.rank), None)
     return Contender(name, rows, best, len(tries), standing=tries[0].standing if tries else Standing.UNFINISHED)
 
@@ -159,3 +160,6 @@ def _time(contest: Contest, objective: Criterion) -> None:
             candidate.speedup = from_curves(baseline.setting, candidate.setting, objective)
         elif own:
             candidate.speedup = from_lengths(points[baseline], own, objective.sign * candidate.setting.mean)
+            if candidate is not baseline and candidate.speedup.bound is None:
+                ends = interval(baseline.by_length, candidate.by_length, candidate.setting, objective.sign)
+                candidate.speedup = replace(candidate.speedup, interval=ends)

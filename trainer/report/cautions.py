@@ -10,11 +10,11 @@ from trainer.report.identity import under
 from trainer.report.ranking import Comparison
 from trainer.report.rows import RankedSetting, Standing
 from trainer.report.runs import Run
-from trainer.report.settings import RATE_KEYS, Setting, display_key, group_by
+from trainer.report.settings import LENGTH_KEYS, RATE_KEYS, Setting, display_key, group_by
 from trainer.report.text import config_value, counted, listed, measured, shorten
 
 # More or less of these is a budget or a way to run, with no optimum to bracket.
-_UNTUNED = ("hardware", "eval", "train.max_steps", "train.max_epochs", "train.batch_size", "train.grad_accum")
+_UNTUNED = ("hardware", "eval", *LENGTH_KEYS, "train.batch_size", "train.grad_accum")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Caution:
 
 
 def find_cautions(comparison: Comparison) -> list[Caution]:
-    checks = (_not_comparable, _failed, _unfinished, _grid_edges, _unequal, _tuning, _measurement, _records)
+    checks = (_not_comparable, _failed, _unfinished, _grid_edges, _unequal, _ladder, _tuning, _measurement, _records)
     return [caution for check in checks for caution in check(comparison)]
 
 
@@ -151,7 +151,12 @@ def _unequal(comparison: Comparison) -> Iterator[Caution]:
         option, ranks = run.config.get("choices.hardware"), run.summary.get("world_size")
         return f"{option} × {ranks}" if option and ranks else None
 
-    if spread := _spread(comparison, batch) or _spread(comparison, budget):
+    if unequal := comparison.unequal_data:
+        flag = "hydra.sweeper.allow_unequal_data=true" if comparison.trials else "--allow-unequal-data"
+        fix = f" Give all one train.max_tokens or max_epochs, or ask for a winner anyway with {flag}."
+        text = f"The runs trained for {_spread(comparison, batch) or f'amounts of data {unequal[2]:.3g} times apart'}."
+        yield Caution("Unequal data", text + fix * (not comparison.allows_unequal_data))
+    elif spread := _spread(comparison, batch) or _spread(comparison, budget):
         yield Caution("Unequal budgets", f"The runs trained for {spread}. Compare their cost to the target.")
     if spread := _spread(comparison, scaling):
         yield Caution("Other scaling rules", f"lr_scaling was {spread}, so equal blr need not be equal learning rates.")
@@ -162,6 +167,14 @@ def _unequal(comparison: Comparison) -> Iterator[Caution]:
             yield Caution("Other code", f"{key} was {spread}.")
     if runs := [run for row in comparison.judged for run in row.setting.finished if run.summary.get("code_changed")]:
         yield Caution("Other code", f"The code changed during {_names(runs)}: see `stretches` in summary.json.")
+
+
+def _ladder(comparison: Comparison) -> Iterator[Caution]:
+    ladder, ranked = comparison.ladder, comparison.contest.ranked
+    if ladder and ranked and ladder.leader not in (None, ranked[0]) and ladder.leader:
+        yield Caution(
+            "Another leader at size", f"{ranked[0].name} leads as tuned, but {ladder.leader.name} on the highest rung."
+        )
 
 
 def _tuning(comparison: Comparison) -> Iterator[Caution]:
@@ -191,8 +204,12 @@ def _measurement(comparison: Comparison) -> Iterator[Caution]:
         )
 
 
+def _distinct(setting: Setting) -> int:
+    return len({(run.seed, run.config.get("seed")) for run in setting.counted})
+
+
 def _records(comparison: Comparison) -> Iterator[Caution]:
-    if copied := [row for row in comparison.rows if len(row.setting.counted) > len(row.setting.seeds)]:
+    if copied := [row for row in comparison.rows if len(row.setting.counted) > _distinct(row.setting)]:
         yield Caution("Repeated seeds", f"Copies with one seed count once, averaged, in {_labels(copied)}.")
     pooled = [row for row in comparison.rows if len(row.setting.runs) > 1 and "model.given" in row.setting.config]
     if vague := [row for row in pooled if row.setting.fact("model_is_known_by_size")]:

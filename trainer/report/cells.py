@@ -3,6 +3,7 @@
 import math
 
 from trainer.report.candidates import Contender
+from trainer.report.ladder import Ladder
 from trainer.report.ranking import Comparison
 from trainer.report.rows import RankedSetting, Standing
 from trainer.report.text import assignments, duration, measured, printable, whole, with_interval, with_range
@@ -38,10 +39,40 @@ def candidate_cells(candidate: Contender) -> dict[str, str]:
         "tuned": assignments(candidate.tuned),
         "mean": with_interval(list(candidate.setting.seeds.values())) if candidate.best else "–",
         "gap": "" if math.isnan(candidate.gap.mean) else with_range(candidate.gap),
-        "updates": speedup.text(speedup.updates, short=True) if speedup else "",
+        "updates": speedup.text(speedup.updates, short=True) + speedup.range_text if speedup else "",
         "seconds": speedup.text(speedup.seconds, short=True) if speedup else "",
         "note": str(candidate.standing),
     }
+
+
+def ladder_cells(ladder: Ladder) -> list[dict[str, str]]:
+    """A line for each candidate on each rung, and in the forecast."""
+    lines = []
+    for alike in zip(*ladder.rungs.values(), strict=True):
+        for candidate, rung in zip(ladder.rungs, alike, strict=True):
+            gap = "best" if rung.is_best else "" if math.isnan(rung.gap.mean) else with_range(rung.gap)
+            size = printable(" ".join(rung.overrides)) or "as tuned"
+            mean = with_interval([*rung.setting.seeds.values()]) if rung.setting else "–"
+            lines.append((size, candidate.name, rung.fact("parameters"), rung.fact("flops"), mean, gap))
+    for candidate, own in ladder.forecasts.items():
+        mean = f"{measured(own.mean)} ({' to '.join(map(measured, own.interval))})" if own.law else "–"
+        lines.append(("forecast", candidate.name, own.run.parameters, own.run.flops, mean, ""))
+    return [
+        {
+            "size": size,
+            "name": name,
+            "parameters": whole(count),
+            "flops": f"{flops:.2g}" * (flops > 0),
+            "mean": mean,
+            "gap": gap,
+        }
+        for size, name, count, flops, mean, gap in lines
+    ]
+
+
+def ladder_headers(comparison: Comparison) -> dict[str, str]:
+    headers = {"size": "size", "name": "candidate", "parameters": "parameters", "flops": "FLOPs"}
+    return headers | {"mean": comparison.objective.name, "gap": "behind the best by"}
 
 
 def candidates_legend(comparison: Comparison) -> str:
@@ -60,7 +91,7 @@ def candidates_legend(comparison: Comparison) -> str:
 def legend(comparison: Comparison) -> str:
     parts = [f"Ranked by the last {comparison.objective}."]
     if any(len(row.setting.seeds) > 1 for row in comparison.ranked):
-        parts.append("± is the 95% interval over seeds.")
+        parts.append(f"± is the 95% interval over {comparison.repeats}.")
     if any(row.setting.seeds and not row.rank for row in comparison.rows):
         parts.append("Values in brackets are not ranked.")
     if comparison.has_test:

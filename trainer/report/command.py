@@ -72,6 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--metric", metavar="KEY", help="rank by this logged value (default: the runs' eval.metric)")
     add("--mode", choices=["min", "max"], help="which way is better (default: the runs' eval.mode)")
     add("--target", type=float, metavar="VALUE", help="time each setting to this value of the metric")
+    add("--over", metavar="KEY", help="a swept key, such as data.fold, whose values are repeats as seeds are")
+    add("--allow-unequal-data", action="store_true", help="name a winner even if it has seen more data")
     add("--top", type=int, default=_TOP, metavar="N", help=f"settings to show in the terminal (default: {_TOP})")
     return parser
 
@@ -88,14 +90,16 @@ def _report(options: argparse.Namespace) -> None:
         raise UsageError(f"--top {options.top}: give 1 or more.")
     page, table = _destinations(options.out, options.csv)
     runs = find_runs(options.folders)
-    comparison = compare(runs, find_trials(runs), options.metric, options.mode, options.target)
+    comparison = compare(
+        runs, find_trials(runs), options.metric, options.mode, options.target, options.over, options.allow_unequal_data
+    )
     _write_and_show(comparison, page, table, options.top)
 
 
 def _write_and_show(comparison: Comparison, page: Path, table: Path, top: int, answer: Path | None = None) -> None:
     verdict, cautions = judge(comparison), find_cautions(comparison)
     if answer:
-        _write("hydra.sweep.dir", answer, render_json(comparison, verdict))
+        _write("hydra.sweep.dir", answer, render_json(comparison, verdict, cautions))
     _write("--out", page, render_page(comparison, verdict, cautions))
     _write("--csv", table, render_csv(comparison))
     console = Console()

@@ -10,9 +10,10 @@ from plotly.offline import get_plotlyjs
 from trainer.report import intervals
 from trainer.report.candidates import Contender
 from trainer.report.cautions import Caution
-from trainer.report.cells import candidate_cells, candidates_legend, cells, legend
+from trainer.report.cells import candidate_cells, candidates_legend, cells, ladder_cells, ladder_headers, legend
 from trainer.report.curves import History
 from trainer.report.files import number
+from trainer.report.ladder import Ladder
 from trainer.report.ranking import Comparison
 from trainer.report.rows import RankedSetting, Standing
 from trainer.report.settings import RATE_KEYS, display_key
@@ -34,6 +35,8 @@ _TEMPLATES.globals.update(
     cells=cells,
     candidate_cells=candidate_cells,
     candidates_legend=candidates_legend,
+    ladder_cells=ladder_cells,
+    ladder_headers=ladder_headers,
     isfinite=math.isfinite,
     mean=intervals.mean,
 )
@@ -68,6 +71,7 @@ def _chart_data(comparison: Comparison) -> dict[str, Any]:
         "candidates": [_candidate_data(candidate) for candidate in comparison.contest.in_order]
         if comparison.contest.has_candidates
         else [],
+        "ladder": _ladder_data(comparison.ladder) if comparison.ladder else [],
         "settings": [
             {
                 "label": row.setting.label,
@@ -115,6 +119,20 @@ def _candidate_data(candidate: Contender) -> dict[str, Any]:
             for setting in candidate.by_length
         ],
     }
+
+
+def _ladder_data(ladder: Ladder) -> list[dict[str, Any]]:
+    lines = []
+    for candidate, rungs in ladder.rungs.items():
+        done = [(rung.fact("flops"), rung.setting) for rung in rungs if rung.setting and rung.fact("flops") > 0]
+        points = [{"flops": flops, "mean": s.mean, "margin": _finite(s.margin)} for flops, s in done]
+        line: dict[str, Any] = {"name": candidate.name, "rungs": points}
+        if (own := ladder.forecasts.get(candidate)) and own.law:
+            along = np.geomspace(min(flops for flops, _ in done), own.run.flops, 30).tolist()
+            line["fit"] = {"x": along, "y": list(map(own.law, along))}
+            line["forecast"] = {"flops": own.run.flops, "mean": own.mean, "interval": own.interval}
+        lines.append(line)
+    return lines
 
 
 def _opening_rows(comparison: Comparison) -> list[RankedSetting]:

@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 
 from trainer.report import intervals
-from trainer.report.candidates import Contest, hold_contest
+from trainer.report.candidates import Contender, Contest, hold_contest
 from trainer.report.criterion import Criterion, choose_objective, own_objective
+from trainer.report.ladder import Ladder, climb
+from trainer.report.repeats import repeat_over
 from trainer.report.rows import RankedSetting, Standing, against_best
 from trainer.report.runs import Run
 from trainer.report.settings import Setting, group_by, group_runs
+from trainer.report.text import printable
 from trainer.report.trials import Trials
+
+_SAME_DATA = 1.05  # lengths are rounded to whole updates, and epochs to whole batches
 
 
 @dataclass
@@ -26,6 +31,9 @@ class Comparison:
     contest: Contest
     trials: Trials | None  # if hydra/sweeper=compare made the runs
     target: float = math.nan
+    ladder: Ladder | None = None
+    over: str | None = None  # the key whose values are the repeats, in place of the seed
+    allows_unequal_data: bool = False
 
     @property
     def ranked(self) -> list[RankedSetting]:
@@ -41,6 +49,20 @@ class Comparison:
         return [rows[0] for rows in group_by(self.judged, lambda row: row.setting.candidate).values()]
 
     @property
+    def unequal_data(self) -> tuple[Contender, Contender, float] | None:
+        """The ranked candidates that have seen the most and the least data, and the ratio, if it is beyond rounding."""
+        seen = {c: intervals.mean([run.data_seen for run in c.setting.finished]) for c in self.contest.ranked}
+        seen = {candidate: amount for candidate, amount in seen.items() if amount > 0}
+        if not seen:
+            return None
+        most, least = max(seen, key=seen.__getitem__), min(seen, key=seen.__getitem__)
+        return (most, least, ratio) if (ratio := seen[most] / seen[least]) > _SAME_DATA else None
+
+    @property
+    def repeats(self) -> str:
+        return f"values of {printable(self.over)}" if self.over else "seeds"
+
+    @property
     def has_test(self) -> bool:
         return any(row.test for row in self.rows)
 
@@ -54,7 +76,11 @@ def compare(
     metric: str | None = None,
     mode: str | None = None,
     target: float | None = None,
+    over: str | None = None,
+    allows_unequal_data: bool = False,
 ) -> Comparison:
+    if over := over or (trials and trials.over) or None:
+        repeat_over(runs, over)
     objective = choose_objective(runs, metric, mode)
     for run in runs:
         run.measure(objective.metric)
@@ -65,6 +91,11 @@ def compare(
     rows.sort(key=lambda row: (order.index(row.standing), _cost(row.setting, objective)))
     _rank([row for row in rows if row.standing is Standing.BEHIND], objective)
     comparison = Comparison(objective, runs, keys, rows, hold_contest(rows, runs, keys, objective, trials), trials)
+    comparison.over, comparison.allows_unequal_data = (
+        over,
+        allows_unequal_data or bool(trials and trials.allow_unequal_data),
+    )
+    comparison.ladder = climb(comparison.contest, trials, objective) if trials and trials.ladder else None
     comparison.target = _common_target(comparison) if target is None else target
     for row in rows:
         row.test = row.setting.final(objective.test_metric)

@@ -22,7 +22,8 @@ class Standing(StrEnum):
     FAILED = "failed"
     NO_VALUE = "no value"
     APART = "not comparable"
-    OTHER_LENGTH = "other length"  # these three are a comparison's
+    OTHER_LENGTH = "other length"  # these four are a comparison's
+    LADDER = "ladder"
     TUNING = "tuning"
     UNUSED = "unused"
 

@@ -30,6 +30,7 @@ class Run:
     problems: list[str]
     name: str = ""
     purpose: Purpose | None = None  # in a comparison
+    repeat: str | None = None  # stands in for the seed
     curves: dict[str, History] = field(default_factory=dict)
     value: float = math.nan  # the objective's last value
     status: str = "unknown"  # finished, running, stopped, failed, diverged or unknown
@@ -76,7 +77,7 @@ class Run:
 
     @property
     def seed(self) -> str:
-        return printable(str(self.config.get("seed", self.overrides.get("seed", ""))))
+        return self.repeat or printable(str(self.config.get("seed", self.overrides.get("seed", ""))))
 
     @property
     def updates(self) -> float:
@@ -86,6 +87,12 @@ class Run:
     def budget(self) -> float:
         """Returns the updates that the run was allowed, of which one that ended early used only some."""
         return number(self.summary.get("max_steps")) if self.summary.get("ended_by") else self.updates
+
+    @property
+    def data_seen(self) -> float:
+        """Returns the tokens, or else the samples, that the run was allowed."""
+        size = number(self.summary.get("effective_batch_size", self.config.get("train.effective_batch_size")))
+        return self.budget * size * number(self.config.get("data.block_size") or 1)
 
     @property
     def seconds(self) -> float:

@@ -18,7 +18,7 @@ from trainer.report.trials import Purpose
 _Item = TypeVar("_Item")
 
 RATE_KEYS = ("optimizer.lr", "optimizer.blr")
-LENGTH_KEYS = ("train.max_steps", "train.max_epochs")
+LENGTH_KEYS = ("train.max_steps", "train.max_epochs", "train.max_tokens")
 # Equal configs can still be other experiments: the data's file changed, or the model's code.
 _SUMMARY_FACTS = ("data_fingerprint", "parameters", "effective_batch_size")
 # Null here only says that the other key of the pair is in use.

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from trainer.report import intervals
 from trainer.report.criterion import Criterion
 from trainer.report.settings import Setting
 
@@ -31,6 +32,15 @@ class Speedup:
     seconds: float
     bound: Literal["more than", "at least", "less than"] | None = None
     is_rough: bool = False  # read in mid-run
+    interval: tuple[float, float] | None = None  # of `updates`; an end is NaN if it lies beyond the lengths that ran
+
+    @property
+    def range_text(self) -> str:
+        if self.interval is None:
+            return ""
+        low, high = (f"{end:.2f}" if math.isfinite(end) else "" for end in self.interval)
+        ends = f"{low} to {high}" if low and high else f"{low} or more" if low else f"up to {high}"
+        return f" ({ends})" if low or high else " (the seeds rule out no other)"
 
     def text(self, factor: float, short: bool = False) -> str:
         bound = "" if self.bound is None else _SIGNS[self.bound] if short else f"{self.bound} "
@@ -49,6 +59,32 @@ def from_lengths(baseline: Sequence[Point], own: Sequence[Point], cost: float) -
     if all(point.cost > target for point in own):
         return Speedup(*_ratios(theirs, own[-1]), "less than")
     return Speedup(*_ratios(theirs, _reach(own, target)))
+
+
+def interval(
+    baseline: Sequence[Setting], own: Sequence[Setting], judged: Setting, sign: int
+) -> tuple[float, float] | None:
+    """The speed-ups that a paired test does not rule out at 95%, as by Fieller's method. None with one seed.
+
+    One side keeps its length. The other's runs are interpolated, seed by seed, to each length that they span.
+    """
+    costs = [sign * setting.mean for setting in baseline]
+    is_spanned = min(costs) <= sign * judged.mean <= costs[0]
+    edge = baseline[0 if sign * judged.mean > costs[0] else costs.index(min(costs))]
+    fixed, varied = (judged, baseline) if is_spanned else (edge, own)
+    seeds = [seed for seed in fixed.seeds if all(seed in setting.seeds for setting in varied)]
+    if len(seeds) < 2:
+        return None
+    known = np.log([setting.updates for setting in varied])
+    lengths = np.linspace(known[0], known[-1], 2001)
+    gaps = np.array([np.interp(lengths, known, [s.seeds[seed] for s in varied]) - fixed.seeds[seed] for seed in seeds])
+    margins = intervals.t_critical(len(seeds) - 1) * gaps.std(0, ddof=1) / math.sqrt(len(seeds))  # (lengths,)
+    excess = np.abs(gaps.mean(0)) - margins
+    possible = np.flatnonzero(excess <= max(0, excess.min()))[[0, -1]]
+    ends = np.where((possible == 0) | (possible == len(lengths) - 1), np.nan, np.exp(lengths[possible]))
+    ends = np.where([possible[0] == len(lengths) - 1, possible[1] == 0], np.exp(lengths[possible]), ends)
+    low, high = ends / fixed.updates if is_spanned else fixed.updates / ends[::-1]
+    return float(low), float(high)
 
 
 def from_curves(baseline: Setting, own: Setting, objective: Criterion) -> Speedup | None:

@@ -50,6 +50,7 @@ def _record(row: RankedSetting, comparison: Comparison) -> dict[str, Any]:
         "seconds_to_target": row.seconds_to_target,
         "runs": " | ".join(run.name for run in setting.runs),
         "errors": " | ".join(dict.fromkeys(run.error for run in setting.runs if run.error)),
+        **{key: setting.fact(key) for key in ("parameters", "tokens", "flops")},
         **(test if comparison.has_test else {}),
     }
 

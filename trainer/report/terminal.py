@@ -6,7 +6,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trainer.report.cautions import Caution
-from trainer.report.cells import candidate_cells, candidates_legend, cells, legend
+from trainer.report.cells import candidate_cells, candidates_legend, cells, ladder_cells, ladder_headers, legend
 from trainer.report.ranking import Comparison
 from trainer.report.rows import Standing
 from trainer.report.text import counted, printable
@@ -33,6 +33,10 @@ def show(console: Console, comparison: Comparison, verdict: Verdict, cautions: l
     if comparison.contest.has_candidates and comparison.contest.ranked:
         parts += [_candidates(comparison, top, wide), ""]
         notes.append(candidates_legend(comparison))
+    if ladder := comparison.ladder:
+        texts = ladder_cells(ladder)
+        standings = [Standing.BEST if text["gap"] == "best" else Standing.BEHIND for text in texts]
+        parts += [_table(ladder_headers(comparison), texts, standings, wide, {"size", "name", "mean", "gap"}), ""]
     if not (comparison.trials and comparison.contest.ranked):  # A comparison's further rows are left to the page.
         parts.append(_settings(comparison, top, wide))
         if len(comparison.rows) > top:
@@ -42,6 +46,8 @@ def show(console: Console, comparison: Comparison, verdict: Verdict, cautions: l
         notes.append(legend(comparison))
     parts.append(Text(" ".join(notes), "dim"))
     console.print(Group(*parts))
+    if ladder and ladder.leader in ladder.forecasts and ladder.leader:
+        console.print(Text(f"\nTo start the forecast run:\n  {ladder.command(ladder.leader)}"), soft_wrap=True)
     if console.is_terminal and len(console.render_lines(Group(*parts))) + 2 > console.height:
         console.print(headline)  # It has scrolled out of sight.
 

@@ -16,8 +16,9 @@ class Purpose(msgspec.Struct, frozen=True):
     """Why a run was made. It is unused if a later command, with other settings, had no need of it."""
 
     candidate: str
-    stage: Literal["tuning", "confirming", "unused"]
+    stage: Literal["tuning", "confirming", "ladder", "unused"]
     length: float = 1  # as a multiple of the run's own
+    rung: int = 0  # of the ladder; 0 is the size at which the candidates are tuned
 
 
 class Tuned(msgspec.Struct):
@@ -25,6 +26,14 @@ class Tuned(msgspec.Struct):
 
     values: dict[str, int | float]
     edges: list[str]  # the keys whose best value lacks a worse neighbour
+
+
+class ForecastRun(msgspec.Struct):
+    """The run whose loss is forecast for one candidate."""
+
+    overrides: list[str]
+    parameters: int
+    flops: float
 
 
 class Trials(msgspec.Struct):
@@ -35,6 +44,12 @@ class Trials(msgspec.Struct):
     seeds: list[int] = []  # the fresh ones
     is_complete: bool = False
     configs: dict[str, dict[str, Any]] = {}  # of every candidate so far, which a later command may not change
+    ladder: list[list[str]] = []  # the overrides of each further rung
+    forecasts: dict[str, ForecastRun] = {}  # by candidate
+    program: list[str] = []  # the words that come before the overrides in a command
+    over: str | None = None  # the key whose values are repeats
+    repeats: list[str] = []  # those values
+    allow_unequal_data: bool = False
 
 
 def read_trials(folder: Path) -> Trials | None:

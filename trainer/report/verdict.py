@@ -25,6 +25,10 @@ def judge(comparison: Comparison) -> Verdict:
         return _no_winner(comparison)
     leader, *rivals = comparison.contest.ranked
     score = _score(leader, comparison)
+    ladder = comparison.ladder
+    outlook = ladder.outlook(comparison.objective) if ladder else ""
+    if not rivals and outlook:
+        return Verdict("unsure", outlook, score)
     if not rivals:
         only = "candidate" if comparison.contest.has_candidates else "setting"
         only += " that can be ranked" if len(comparison.contest.candidates) > 1 else ""
@@ -41,9 +45,14 @@ def judge(comparison: Comparison) -> Verdict:
     gaps = listed((f"{rival.name} by {with_range(rival.gap)}" for rival in others), 2)
     details = [score, f"It beats {gaps}." if others else ""]
     details += [_speedup(leader, comparison), _origin([leader, *rivals], comparison)]
+    details += [ladder.trend(leader, closest), outlook] if ladder else []
 
     tone: Literal["clear", "unsure"] = "unsure"
-    if tied:
+    if (unequal := comparison.unequal_data) and not comparison.allows_unequal_data:
+        most, least, ratio = unequal
+        headline = f"No winner: {most.name} has seen {ratio:.3g} times as much data as {least.name}."
+        details.insert(0, f"{leader.name} leads {margin}.")
+    elif tied:
         headline = f"No clear winner: {leader.name} leads {margin}, within seed noise."
         allowance = f"That allows for {len(rivals)} rivals, by Holm's rule. " if closest.gap.interval[0] > 0 else ""
         details.insert(1, f"{allowance}More seeds may settle it.")
@@ -97,7 +106,7 @@ def _is_under_way(leader: Contender, comparison: Comparison) -> bool:
 def _score(leader: Contender, comparison: Comparison) -> str:
     assert leader.best is not None
     best, test, objective = leader.setting, leader.best.test, comparison.objective
-    spread = f"± {measured(best.margin, best.mean)} over {len(best.seeds)} seeds"
+    spread = f"± {measured(best.margin, best.mean)} over {len(best.seeds)} {comparison.repeats}"
     spread = spread if len(best.seeds) > 1 else "with one seed"
     tested = f" ({printable(objective.test_metric)} {with_interval(test)})" if test else ""
     subject = f"At {assignments(leader.tuned)} it" if leader.tuned else "It"
@@ -109,7 +118,9 @@ def _speedup(leader: Contender, comparison: Comparison) -> str:
     if leader is baseline or speedup is None or speedup.is_rough:
         return ""
     seconds = f" and {text} in seconds" if (text := speedup.text(speedup.seconds)) else ""
-    return f"Its speed-up over {baseline.name} is {speedup.text(speedup.updates)} in updates{seconds}."
+    return (
+        f"Its speed-up over {baseline.name} is {speedup.text(speedup.updates)}{speedup.range_text} in updates{seconds}."
+    )
 
 
 def _origin(ranked: list[Contender], comparison: Comparison) -> str:

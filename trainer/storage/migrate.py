@@ -15,6 +15,8 @@ _ADDED_KEYS: dict[str, Any] = {
     "hooks": {},
     "phases": {},
     "ramps": {},
+    "train": {"max_tokens": None},
+    "lr_scaling": {"base": None, "length_exponent": 0.3},
     "tracker": None,
     "choices": {"tracker": None},
     "eval": {"metrics": {}, "patience": None, "predictions": False, "at_start": False},
@@ -125,6 +127,12 @@ def compared_config(stored: Mapping[str, str]) -> dict[str, str]:
     if is_old and is_alone and "sync_batchnorm" not in stored.get("the command", ""):
         return {key: value for key, value in stored.items() if key != "hardware.sync_batchnorm"}
     return dict(stored)
+
+
+def compared_rates(stored: Mapping[str, str]) -> list[str]:
+    """Overrides by which a stored comparison keeps the default learning rates that it began with, which were `blr`s."""
+    rates = {key: value for key, value in stored.items() if key.endswith("optimizer.blr") and value != "None"}
+    return [f"{key}={value}" for key, value in rates.items() if f"{key}=" not in stored.get("the command", "")]
 
 
 def param_groups(groups: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

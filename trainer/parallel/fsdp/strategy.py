@@ -293,6 +293,11 @@ class FSDP(Strategy):
         dist.all_reduce(of_shards, group=self._mesh.get_group("shards"))
         return (of_shards + squared_norm([tensor for tensor in tensors if not is_sharded(tensor)])).sqrt()
 
+    def sum_over_shards(self, tensors: list[Tensor], of: Callable[[Tensor], Tensor]) -> Tensor:
+        own = super().sum_over_shards(self.local_shards(tensors), of)  # (tensors, ...)
+        summed = torch.stack(self.ranks.all_gather(own)[: self.shards]).sum(0)
+        return torch.stack([summed[i] if is_sharded(tensor) else own[i] for i, tensor in enumerate(tensors)])
+
     @torch.no_grad()
     def sync_replicas(self, parameters: Iterable[Tensor]) -> None:
         for p in parameters:

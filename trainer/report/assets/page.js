@@ -129,6 +129,24 @@ function drawLengths() {
   return draw("length-chart", traces, { ...titled("updates"), type: "log", tickvals }, titled(metric), legendAbove());
 }
 
+function drawLadder() {
+  const traces = report.ladder.flatMap(({ name, rungs, fit, forecast }, place) => {
+    const color = colourOf(name);
+    const common = { legendgroup: name, showlegend: false, hovertemplate: `${plain(name)}<br>%{y:.5~g} at %{x:.2~e} FLOPs<extra></extra>` };
+    const measured = { x: rungs.map((rung) => rung.flops), y: rungs.map((rung) => rung.mean), error_y: errorBars(rungs, color) };
+    const dots = { ...common, ...measured, name: plain(name), showlegend: true, mode: fit ? "markers" : "lines+markers", marker: { color, size: 8 } };
+    if (!fit) return [dots];
+    const [low, high] = forecast.interval;
+    const error_y = { array: [high - forecast.mean], arrayminus: [forecast.mean - low], color, thickness: 1.5, width: 5 + 3 * place };
+    return [
+      dots,
+      { ...common, ...fit, mode: "lines", hovertemplate: null, hoverinfo: "skip", line: { color, dash: "dash", width: 1.4 } },
+      { ...common, x: [forecast.flops], y: [forecast.mean], error_y, mode: "markers", marker: { color, size: 11, symbol: "diamond" } },
+    ];
+  });
+  return draw("ladder-chart", traces, { ...titled("training FLOPs"), type: "log", exponentformat: "power" }, titled(metric), legendAbove());
+}
+
 function drawCurves(id, key, along) {
   if (!byId(id)) return null;
   const traces = [];
@@ -218,7 +236,7 @@ function sortBy(header) {
 }
 
 function drawAll() {
-  const charts = { "ranking-chart": drawRanking, "rate-chart": drawRates, "speedup-chart": drawSpeedups, "length-chart": drawLengths };
+  const charts = { "ranking-chart": drawRanking, "rate-chart": drawRates, "speedup-chart": drawSpeedups, "length-chart": drawLengths, "ladder-chart": drawLadder };
   return Promise.all([...Object.entries(charts).map(([id, drawChart]) => byId(id) && drawChart()), drawSelection()]);
 }
 

@@ -1,0 +1,41 @@
+"""Builds the model and the task of a run's base, to pair the run's own with."""
+
+import contextlib
+
+from torch import Tensor
+
+from trainer.build.carry import base_sizes
+from trainer.build.model import instantiate_model, on_meta_if_large
+from trainer.build.pretrained import stated_by
+from trainer.build.task import build_task
+from trainer.build.widths import Pair, check_multipliers, pair_up
+from trainer.config.instantiate import locate, parameters, without_pretrained
+from trainer.config.layers import combine
+from trainer.config.schema import Config
+from trainer.engine.learner import Learner, as_module
+from trainer.errors import UsageError
+from trainer.loading.data import Data
+
+
+def pair_with_base(config: Config, learner: Learner, data: Data) -> dict[Tensor, Pair]:
+    """Empty unless the base has other widths."""
+    if (base := base_sizes(config)) is None:
+        return {}
+    model_node, task_node = combine([config.model, base.model]), combine([config.task, base.task])
+    if (model_node, task_node) == (config.model, config.task):
+        return {}
+    if "_target_" not in model_node or (base.task and "_target_" not in task_node):
+        raise UsageError(
+            "lr_scaling.base has to build a smaller model, and this one is an object. Give it by _target_."
+        )
+    has_own = "_target_" in task_node and any(True for _ in learner.task_module.parameters())
+    try:
+        with on_meta_if_large() if config.dry_run else contextlib.nullcontext():
+            model = instantiate_model(config, without_pretrained(model_node, for_checkpoint=False))
+            task = as_module(build_task(data.with_sizes(task_node, "task"), model)) if has_own else None
+    except UsageError as error:
+        raise UsageError(f"The model of lr_scaling.base cannot be built. {error}") from None
+    pairs = pair_up(learner.model, model)
+    if pairs and "tuned_at" not in parameters(locate(config.model, "model")) and not stated_by(config.model):
+        check_multipliers(learner.model, model, pairs)
+    return (pair_up(learner.task_module, task, "task") if task is not None else {}) | pairs

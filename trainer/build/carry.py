@@ -1,0 +1,101 @@
+"""Carries settings from a base run: the spread of the first weights, and each group's learning rate, decay and eps."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.build.optimizer import Groups
+from trainer.build.widths import Pair
+from trainer.config.instantiate import locate, parameters
+from trainer.config.schema import BaseRun, Config, Optimizer
+from trainer.engine.phase import Carried
+from trainer.errors import UsageError
+from trainer.parallel.strategy import Strategy
+from trainer.plan.run import Plan
+from trainer.plan.scaling import Factors, Growth, family_of, has_width_rule, width_factors
+
+_KINDS = {"input": "inputs and vectors", "hidden": "hidden matrices", "head": "heads"}
+
+
+def base_sizes(config: Config) -> BaseRun | None:
+    """The run that the widths are measured against: `lr_scaling.base`, or else that of the default learning rate."""
+    default = config.optimizer.default_lr
+    return config.lr_scaling.base or (BaseRun(model=default.model) if default and default.model else None)
+
+
+def with_default_base(config: Config) -> Config:
+    """A new run whose model knows at which size the default learning rates are right carries them from there."""
+    optimizer = config.optimizer
+    if optimizer.default_lr is None:
+        return config
+    can_carry = has_width_rule(family_of(optimizer.node)) and "_target_" in config.model and not config.phases
+    is_wanted = can_carry and optimizer.uses_default_lr and config.lr_scaling.base is None
+    sizes = getattr(locate(config.model, "model"), "default_base", None) if is_wanted else None
+    return config.with_values({"optimizer.default_lr.model": sizes and dict(sizes)})
+
+
+@torch.no_grad()
+def rescale(pairs: Mapping[Tensor, Pair], kept: Collection[Tensor], strategy: Strategy) -> None:
+    """Gives the first weights the spread that follows from their partners'. Constants, such as gains, stay."""
+    own = [p for p, pair in pairs.items() if p not in kept and p.is_floating_point() and not pair.partner.is_meta]
+    if not own:
+        return
+    for p, shard, sums in zip(own, strategy.local_shards(own), strategy.sum_over_shards(own, _sums), strict=True):
+        partner = pairs[p].partner
+        ours, theirs = _spread(sums, p.numel()), _spread(_sums(partner), partner.numel())
+        if ours and theirs:
+            shard.mul_(theirs * pairs[p].growth.std / ours)
+
+
+def _sums(values: Tensor) -> Tensor:
+    """In float64, so that shards add up to the same factor as the whole."""
+    values = values.detach().cpu().double()
+    return torch.stack([values.sum(), values.square().sum()])
+
+
+def _spread(sums: Tensor, count: int) -> float:
+    """The standard deviation, or 0 for values that do not lie around zero."""
+    mean, mean_square = (sums / max(count, 1)).tolist()
+    variance = mean_square - mean**2
+    return math.sqrt(variance) if variance > mean**2 else 0.0
+
+
+def carry_groups(
+    groups: Groups, pairs: Mapping[Tensor, Pair], settings: Optimizer, key: str, plan: Plan
+) -> tuple[Groups, dict[str, Carried]]:
+    """Splits groups that have the base's values by how they have grown, and applies those.
+
+    Without `lr_scaling.base` only the learning rate is a default, so decay and eps stay as they are given.
+    """
+    family = family_of(settings.node)
+    if not (pairs or plan.base):
+        return groups, {}
+    if family is None or (pairs and not has_width_rule(family)):
+        raise UsageError(
+            f"lr_scaling.base has no rule for the width under {settings.node['_target_']}, only for the batch and the "
+            "length. Use adamw, schedule_free or one of the Muons, or tune at the run's own width."
+        )
+    defaults = {name: p.default for name, p in parameters(locate(settings.node, key)).items()} | settings.node
+    result: Groups = []
+    carried: dict[str, Carried] = {}
+    for group in groups:
+        parts: dict[Growth | None, list[int]] = {}
+        for index, p in enumerate(group["params"]):
+            parts.setdefault(pairs[p].growth if p in pairs else None, []).append(index)
+        for growth, indices in parts.items():
+            own = family if group.get("algorithm") == "muon" else "adam"
+            of_width = width_factors(growth, own) if growth else Factors()
+            name = group["name"] + (f"_{growth.role}" if len(parts) > 1 and growth and growth.role != "input" else "")
+            name += f"_{len(result)}" * (name in carried)
+            on = {"lr": plan.lr_factor * of_width.lr}
+            on |= {"weight_decay": plan.decay_factor / of_width.lr, "eps": of_width.eps} if plan.base else {}
+            values: dict[str, Any] = {setting: group.get(setting, defaults.get(setting)) for setting in on}
+            on = {setting: on[setting] for setting, value in values.items() if isinstance(value, int | float)}
+            lists = {k: [group[k][i] for i in indices] for k in ("params", "param_names", "layouts") if k in group}
+            result.append(group | lists | {"name": name} | {setting: values[setting] * on[setting] for setting in on})
+            width = f"{_KINDS[growth.role]} at {growth.m:.3g} times the width" if growth else "the same width"
+            carried[name] = Carried(on, width + (f", first weights × {growth.std:.3g}" if growth else ""))
+    return result, carried
