@@ -92,7 +92,8 @@ def default(runs: Runs, optimizer: str, batch: int, width: int) -> str:
     start = {"adamw": 0.003 * 128 / width, "gmuon": 0.012 * math.sqrt(128 / width)}[optimizer] * math.sqrt(batch / 32)
     own, sweep = runs.loss(words), runs.sweep(words, float(f"{start:.2g}"))
     best = min(sweep, key=sweep.__getitem__)
-    return f"| `{optimizer}` | {batch} | {width} | {own:.3f} | {sweep[best]:.3f} at {best:g} | {own / sweep[best] - 1:+.1%} |"
+    losses = f"{own:.3f} | {sweep[best]:.3f} at {best:g} | {own / sweep[best] - 1:+.1%}"
+    return f"| `{optimizer}` | {batch} | {width} | {losses} |"
 
 
 def draw(runs: Runs, path: Path, run_all: Callable[..., list[Sweep]]) -> None:

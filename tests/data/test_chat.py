@@ -201,3 +201,14 @@ def test_text_that_has_been_through_a_template_gets_no_second_start_or_end():
     write_rows("a.jsonl", [{"prompt": "<s>spell", "completion": " seven</s>", "text": "<s>spell seven</s>"}] * 2)
     assert chat("a.jsonl", None, "tokenizer", val_fraction=0).train[0].inputs.tolist() == ids[:-1]
     assert [x.item() for x, _ in text("a.jsonl", "tokenizer", 1, val_fraction=0).train] == (ids + ids)[:-1]
+
+
+def test_openais_older_call_and_its_refusal_are_answers_too():
+    from trainer.data.rows import Row
+    from trainer.data.text.conversations import read_conversation
+
+    call = {"name": "tide", "arguments": '{"port": "Oban"}'}
+    answers = [{"role": "assistant", "function_call": call}, {"role": "assistant", "content": None, "refusal": "No."}]
+    found = read_conversation(Row({"messages": [{"role": "user", "content": "When?"}, *answers]}, "line 1"))
+    assert found.answers == [1, 2] and found.messages[2]["content"] == "No."
+    assert found.messages[1]["tool_calls"][0]["function"] == {"name": "tide", "arguments": {"port": "Oban"}}

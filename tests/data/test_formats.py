@@ -143,3 +143,8 @@ def test_quotes_that_would_join_the_rows_of_a_tsv_are_named(option, first):
 def test_the_case_of_a_chat_header_does_not_matter():
     Path("a.csv").write_text("Prompt,COMPLETION\nWhy?,So.\n")
     assert bytes(chat("a.csv", val_fraction=0).train[0].inputs.tolist()) == b"Why?So.\n"
+
+
+@pytest.mark.parametrize(("header", "cell"), [("a, b", "x"), ("a,b", " x")])
+def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(tmp_path, header, cell):
+    assert [row.fields for row in read_rows(saved(tmp_path / "a.csv", f"{header}\n1, x\n"))] == [{"a": "1", "b": cell}]

@@ -172,7 +172,7 @@ class Counting(nn.Linear):
             [],
             "on the ranks and their micro-batches (dropout), unless train.batch_size is a number",
         ),
-        (Counting, [], "on the ranks (the buffer counts changes in each pass, and rank 0's is kept)"),
+        (Counting, [], "on the ranks and their micro-batches (counts changes in each pass, and rank 0's is kept)"),
     ],
 )
 def test_the_plan_says_what_the_run_depends_on(make, keys, line, capsys):
@@ -290,3 +290,79 @@ def test_an_undeclared_coupling_is_pointed_to_the_class():
     task = functools.partial(lambda inner, model, batch, context: inner(model, batch, context), Contrast())
     with pytest.raises(UsageError, match=r"trainer\.tasks\.WholeBatch"):
         trainer.fit(["train.batch_size=4", "train.effective_batch_size=8"], research.mlp(5, 3), DATA, task=task)
+
+
+def choosing(model, batch):
+    return toys.plain_task(model[toys.rank() if model.training else 0], batch)
+
+
+def skipping(model, batch):
+    return toys.plain_task(model[0][0] if model.training and toys.rank() else model[0], batch)
+
+
+@pytest.mark.parametrize("task", [choosing, skipping])
+def test_ranks_that_run_different_synchronised_layers_are_stopped(task):
+    model = nn.ModuleList(nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)) for _ in range(2))
+    with pytest.raises(RunError, match=r"different BatchNorm layers.* Set train\.batch_size"):
+        fit("run", "hardware=ddp_cpu", model=model, task=task, train_data=DATA)
+
+
+class Langevin(torch.optim.SGD):
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.grad += torch.randn_like(p)
+        return super().step(closure)
+
+
+def test_an_optimizers_noise_is_the_same_on_all_ranks():
+    keys = [
+        "optimizer=sgd",
+        "optimizer.lr=0.01",
+        f"optimizer._target_={__name__}.Langevin",
+        "~optimizer.momentum_dtype",
+    ]
+    fit("one", *keys)
+    fit("three", *keys, *THREE)
+    assert_close_runs("one", "three")
+
+
+class Codebook(nn.Linear):
+    """Keeps a moving average in a frozen parameter, as some VQ-VAEs do."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        self.codes = nn.Parameter(torch.zeros(5), requires_grad=False)
+
+    def forward(self, x):
+        if self.training:
+            self.codes.data.lerp_(x.mean(0), 0.5)
+        return super().forward(x - self.codes)
+
+
+def test_a_frozen_parameter_that_a_pass_changes_is_treated_as_a_buffer(capfd):
+    result = fit(
+        "run", "hardware=ddp_cpu", model=(model := Codebook()), task=toys.plain_task, train_data=DATA, val_data=DATA
+    )
+    assert "(codes changes in each pass" in " ".join(capfd.readouterr().out.split())
+    assert result["val/loss"] == pytest.approx(F.cross_entropy(model.eval()(DATA.x), DATA.y).item())
+    with pytest.raises(UsageError, match="encode changes codes"):
+        fit("other", "train.batch_size=4", model=Codebook(), task=Contrast(), train_data=DATA)
+
+
+class Collective(Contrast):
+    def encode(self, model, batch, context):
+        _SumOverRanks.apply(batch[0])
+        return super().encode(model, batch, context)
+
+    def loss(self, model, rows, context):
+        if dist.is_initialized():
+            dist.all_reduce(torch.ones(2))
+        return super().loss(model, rows, context)
+
+
+def test_both_stages_may_call_collectives_in_evaluation():
+    for folder, hardware in (("one", []), ("three", THREE)):
+        objects = {"model": normed(), "task": Collective(), "train_data": DATA, "val_data": toys.Points(35)}
+        fit(folder, "train.batch_size=3", "train.effective_batch_size=9", "hardware.timeout=30", *hardware, **objects)
+    assert_close_runs("one", "three")

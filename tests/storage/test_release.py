@@ -91,6 +91,8 @@ def test_released_options_keep_their_keys_and_defaults(command, capsys):
     values = inherited | released["values"] | {"hardware.sync_batchnorm": "auto"}
     if "image_sets" in values.get("data._target_", ""):
         values["data.val_fraction"] = 0.1
+    if not re.search("recipe=(elf|swin)|experiment=", command):  # the default is no longer a blr
+        values["optimizer.blr"] = None
     if "recipe=dcp" in command:
         values["param_groups.rules"] = [rule | {"start_step": 0} for rule in values["param_groups.rules"]]
     if "experiment=fashion_mnist" in command:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from trainer.config.schema import Config
+from trainer.engine.learner import Learner
 from trainer.engine.phase import config_key
 from trainer.engine.state import TrainState
 from trainer.errors import UsageError
@@ -31,7 +34,9 @@ def check_can_be_saved(state: TrainState) -> None:
         )
 
 
-def cautions(config: Config, plan: Plan, data: Data) -> Iterator[str]:
+def cautions(config: Config, plan: Plan, data: Data, learner: Learner) -> Iterator[str]:
+    if any(p.requires_grad and p.dtype == torch.bfloat16 for p in learner.parameters()):
+        yield "weights are trained in bfloat16, which rounds small updates away; hardware.precision=bf16 alone does not"
     if plan.batch.depends_on_ranks:
         yield "the run now depends on the number of ranks; set train.effective_batch_size so that it does not"
     if data.splits.val_is_test:

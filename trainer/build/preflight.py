@@ -4,13 +4,14 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from trainer.build import sums
@@ -38,7 +39,7 @@ class Preflight:
     metrics: dict[str, Any] = field(default_factory=dict)
     collected: dict[str, Tensor] | None = None
     draws_globally: bool = False  # noise from a global generator, although dropout is off
-    changing_buffers: list[str] = field(default_factory=list)  # in a training pass, but for running statistics
+    changing: list[str] = field(default_factory=list)  # the buffers and frozen parameters that a training pass changes
     couples_samples: bool = False  # found by the check, or declared by the task
     flops_per_sample: float = 0.0  # of a training pass; 0 if they cannot be counted
 
@@ -53,7 +54,8 @@ def run_preflight(
     context.collecting = bool(config.eval.metrics) or config.eval.predictions or finalizes_rows(learner.task)
     classes = sizes.get("num_classes") or sizes.get("vocab_size")
     is_discarded = config.dry_run and config.choices["model"] != "given"  # so its weights need no copy
-    constant = set(learner.modules()) if is_discarded else unsaved_modules(learner)
+    unsaved = unsaved_modules(learner)
+    constant = set(learner.modules()) if is_discarded else unsaved
     learner.eval()
     with inference, contextlib.ExitStack() as cleanup:
         seed_all(derive("probe", config.seed), device.torch)
@@ -77,33 +79,40 @@ def run_preflight(
         draws = not was_lazy and generator_states(device.torch) != before
         flops = count_flops(lambda: learner.score(copy.deepcopy(batch), new_context()))
         couples = _couples_samples(config, learner, data)
-        changing = _changing_buffers(learner, batch, new_context())
+        changing = _changing_state(learner, batch, new_context(), unsaved)
     per_sample = float(count) / len(ids) if 0 < float(count) < math.inf else 1.0
     learner.norms_without_gradients = {layer for layer, _ in grad_modes if (layer, True) not in grad_modes}
+    learner.changing_parameters = [p for p, names in learner.parameter_names().items() if {*names} & {*changing}]
     return Preflight(per_sample, metrics, context.collected, draws, changing, couples, flops / len(ids))
 
 
-def _changing_buffers(learner: Learner, batch: Any, context: Context) -> list[str]:
-    """Only a model with buffers other than running statistics is tried in train mode."""
+def _changing_state(learner: Learner, batch: Any, context: Context, constant: Collection[nn.Module]) -> list[str]:
+    """The buffers and frozen parameters that a pass in train mode changes. A model without any is not tried."""
 
-    def buffers() -> dict[str, Any]:
-        parts = [(name, part) for name, part in learner.named_parts() if not has_statistics(part)]
+    def state() -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, part in learner.named_parts():
+            keys = [] if has_statistics(part) else persistent_buffer_names(part)
+            keys += [
+                key for key, p in part.named_parameters(recurse=False) if not p.requires_grad and part not in constant
+            ]
+            found |= {f"{name}.{key}".lstrip("."): getattr(part, key) for key in keys}
+        return {name: tensor for name, tensor in found.items() if type(tensor) in (Tensor, nn.Parameter)}
+
+    def checksums() -> dict[str, bytes]:
+        flat = {name: tensor.detach().flatten().cpu() for name, tensor in state().items()}
         return {
-            f"{name}.{key}".lstrip("."): getattr(part, key)
-            for name, part in parts
-            for key in persistent_buffer_names(part)
+            name: hashlib.blake2b(t.contiguous().view(torch.uint8).numpy().data).digest() for name, t in flat.items()
         }
 
-    before = {name: None if buffer is None else buffer.clone() for name, buffer in buffers().items()}
-    if not before:
+    if not (before := checksums()):
         return []
     learner.train_as_given()
     context.training = True
     with contextlib.suppress(Exception), torch.no_grad():  # two samples may be too few to train on
-        learner.score(copy.deepcopy(batch), context, "encode" * learner.is_whole_batch)
+        learner.score(copy.deepcopy(batch), context, learner.micro_batch_stage)
     learner.eval()
-    pairs = {name: (before.get(name), now) for name, now in buffers().items() if now is not None}
-    return [name for name, (old, now) in pairs.items() if old is None or not torch.equal(old, now)]
+    return [name for name, now in checksums().items() if before.get(name) != now]
 
 
 def _couples_samples(config: Config, learner: Learner, data: Data) -> bool:

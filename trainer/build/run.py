@@ -89,7 +89,12 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
         evaluates_at_start=_evaluates_at_start(config, data, any(p.requires_grad for p in trained_before)),
         ramps=build_ramps(config, plan.max_steps, learner, phases, ema),
         depends_on=depends_on,
-        notes=[*notes, *strategy.notes, *checks.cautions(config, plan, data)],
+        notes=[
+            *notes,
+            *strategy.notes,
+            *checks.cautions(config, plan, data, learner),
+            *same_run.cautions(plan.batch, learner),
+        ],
     )
     if resumed:
         state.restore(resumed)

@@ -1,5 +1,7 @@
 """What makes the split of a batch matter: refused where it would be wrong, and else said in one line."""
 
+from collections.abc import Iterator
+
 from torch import nn
 
 from trainer.build.preflight import Preflight
@@ -21,6 +23,11 @@ def check_split(config: Config, batch: BatchSplit, learner: Learner, couples_sam
             f"the batch size. So with {split} it is another loss than on the whole batch of {batch.effective}. Make "
             "the task a trainer.tasks.WholeBatch; or, if the loss is meant to hold within each micro-batch, give it "
             "the attribute per_micro_batch = True."
+        )
+    if learner.is_whole_batch and is_split and learner.changing_parameters:
+        name = learner.parameter_names()[learner.changing_parameters[0]][0]
+        raise UsageError(
+            f"The task's encode changes {name}, and is called many times an update. Do that in an after_update hook."
         )
     has_own_batches = set(_batchnorms(learner)) - set(learner.norm_sync.layers)
     if isinstance(size, int) and batch.size is None and (has_own_batches or is_per_micro_batch):
@@ -52,10 +59,16 @@ def depends_on(config: Config, batch: BatchSplit, learner: Learner, preflight: P
             parts.append(f"the ranks and their micro-batches ({causes}), unless train.batch_size is {advice}")
     if synced and (size or batch.grad_accum > 1):
         parts.append(f"{'the ranks' if size else 'train.grad_accum'} (synchronised BatchNorm)")
-    if names := preflight.changing_buffers:
+    if names := preflight.changing:
         more = f", like {len(names) - 1} more" if names[1:] else ""
-        parts.append(f"the ranks (the buffer {names[0]} changes in each pass{more}, and rank 0's is kept)")
+        parts.append(f"the ranks and their micro-batches ({names[0]} changes in each pass{more}, and rank 0's is kept)")
     return "; ".join(f"on {part}" for part in parts)
+
+
+def cautions(batch: BatchSplit, learner: Learner) -> Iterator[str]:
+    leaves_one = 1 == batch.effective // batch.count < (batch.size or 0)
+    if leaves_one and any(isinstance(layer, nn.BatchNorm1d) for layer in _batchnorms(learner)):
+        yield f"train.batch_size={batch.size} leaves one sample in a micro-batch, which BatchNorm1d may refuse"
 
 
 def _batchnorms(learner: Learner) -> list[nn.Module]:
@@ -63,6 +76,6 @@ def _batchnorms(learner: Learner) -> list[nn.Module]:
 
 
 def _has_dropout(learner: Learner) -> bool:
-    names = ("p", "drop_prob", "dropout", "attention_dropout")
+    names = ("p", "drop_prob", "drop_rate", "dropout", "attention_dropout")
     rates = (getattr(module, name, 0) for module in learner.modules() if module.training for name in names)
     return any(isinstance(rate, float) and rate > 0 for rate in rates)

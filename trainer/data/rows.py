@@ -126,7 +126,7 @@ def _table_rows(file: Path, advance: Advance, wanted: Collection[str]) -> Iterat
 
 def _table_records(file: Path, advance: Advance) -> Iterator[tuple[list[str], str]]:
     """Yields the cells and the location of each record that is not blank."""
-    lines = (f"{line}\n" for line in read_lines(file, advance))
+    lines: Iterator[str] = (f"{line}\n" for line in read_lines(file, advance))
     head = list(itertools.islice(lines, 100))
     header = next((line for line in head if line.strip()), "")
     if stated := re.fullmatch(r'"?sep=([,;|\t])"?[,;\t]*\n', header):  # Excel's
@@ -135,7 +135,9 @@ def _table_records(file: Path, advance: Advance) -> Iterator[tuple[list[str], st
         separator = "\t" if content_suffix(file) == ".tsv" else max(",;\t", key=header.count)
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     record: list[str] = []  # its lines
-    reader = csv.reader(_noted(itertools.chain(head, lines), record), delimiter=separator, strict=True)
+    is_spaced = header.count(f"{separator} ") == header.count(separator) > 0  # else a cell's first space is text
+    lines = _noted(itertools.chain(head, lines), record)
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=is_spaced)
     name, number, columns = str(file), 1, 0
     try:
         for cells in reader:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from trainer.engine.averaging import Ema
-from trainer.engine.context import MAIN, Contexts
-from trainer.engine.learner import Learner
+from trainer.engine.context import MAIN, Context, Contexts
+from trainer.engine.learner import Learner, Scores
 from trainer.engine.metrics import Collector, Means, Rows, finalizes_rows, flat_numbers, means_of, merged
 from trainer.engine.whole_batch import checked_rows, joined
 from trainer.loading.data import HeldOut
@@ -132,35 +132,41 @@ class Evaluator:
             if is_stopped or not passes:
                 return
             filler = group[-1] if group else filler
+            fillers = [copy.deepcopy(filler) for _ in range(passes - len(group))]
             with self.strategy.inference():
-                rows = self._score_group(group, contexts, sums) if group else None
-                for _ in range(passes - len(group)):
-                    context = contexts.for_micro_batch("filler", filler.sample_ids)
-                    self.learner.score(copy.deepcopy(filler.data), context, "encode" * self.learner.is_whole_batch)
+                scores, used = self._call_task(group, fillers, contexts)
+            rows = _record(scores, used, sums) if group else None
             if self._is_collecting:
                 if rows is not None and ranks.world_size > 1:
                     rows = {name: tensor.to("cpu", copy=True) for name, tensor in rows.items()}
                 yield from (part for part in ranks.gather(rows) if part is not None)
 
-    def _score_group(self, group: list[MicroBatch], contexts: Contexts, sums: Means) -> Rows:
+    def _call_task(
+        self, group: list[MicroBatch], fillers: list[MicroBatch], contexts: Contexts
+    ) -> tuple[Scores, list[Context]]:
+        """Returns the group's scores, or without one a filler's, and the contexts that have served for them."""
         learner, results, used = self.learner, [], []
-        for batch, sample_ids in group:
+        for batch, sample_ids in (*group, *fillers):
             used.append(contexts.for_micro_batch(int(sample_ids[0]), sample_ids))
-            result = learner.score(batch, used[-1], "encode" * learner.is_whole_batch)
-            if learner.is_whole_batch:
-                result = {name: rows.clone() for name, rows in checked_rows(result[1], len(sample_ids)).items()}
-            results.append(result)
-        if learner.is_whole_batch:
-            used.append(contexts.for_whole_batch(np.concatenate([sample_ids for _, sample_ids in group])))
-            results = [learner.score(joined(results), used[-1], "loss")]
-        ((loss, count, metrics),) = results
-        # A task may return 0 / 0 for a batch with nothing to count.
-        values = {"loss": loss} | {name: value for name, value in metrics.items() if name != "loss"}
-        sums.add({name: _if_counted(value, count) for name, value in values.items()}, count)
-        collected: dict[str, list[Tensor]] = {}
-        for name, rows in (item for context in used for item in context.collected.items()):
-            collected.setdefault(name, []).append(rows)
-        return {name: torch.cat(parts) if parts[1:] else parts[0] for name, parts in collected.items()}
+            result = learner.score(batch, used[-1], learner.micro_batch_stage)
+            if not learner.is_whole_batch:
+                return result, used
+            results.append({name: rows.clone() for name, rows in checked_rows(result[1], len(sample_ids)).items()})
+        counted = group or fillers[:1]
+        whole = contexts.for_whole_batch(np.concatenate([sample_ids for _, sample_ids in counted]))
+        return learner.score(joined(results[: len(counted)]), whole, "loss"), [*used[: len(counted)], whole]
+
+
+def _record(scores: Scores, contexts: list[Context], sums: Means) -> Rows:
+    """Adds the scores to `sums`, and returns what the task has collected."""
+    loss, count, metrics = scores
+    # A task may return 0 / 0 for a batch with nothing to count.
+    values = {"loss": loss} | {name: value for name, value in metrics.items() if name != "loss"}
+    sums.add({name: _if_counted(value, count) for name, value in values.items()}, count)
+    collected: dict[str, list[Tensor]] = {}
+    for name, rows in (item for context in contexts for item in context.collected.items()):
+        collected.setdefault(name, []).append(rows)
+    return {name: torch.cat(parts) if parts[1:] else parts[0] for name, parts in collected.items()}
 
 
 def _check_finite(loss: float, held_out: HeldOut, ema: bool) -> None:

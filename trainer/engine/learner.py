@@ -35,6 +35,7 @@ class Learner(nn.Module):
         self.norm_sync = NormSync(self, sync_batchnorm)
         self.is_whole_batch = bool(getattr(task, "is_whole_batch", False))
         self.saved_buffers = Buffers(self)
+        self.micro_batch_stage = "encode" if self.is_whole_batch else ""
         self._context_keyword = _context_parameter(task)
         self._has_targets = own_method(task, "has_targets")
         # If the whole model is in eval mode, as a pretrained one is, that does not make its submodules frozen.
@@ -42,6 +43,7 @@ class Learner(nn.Module):
         self._given_in_eval = {module for root in roots for module in root.modules() if not module.training}
         self._kept_in_eval: list[nn.Module] = []
         self.norms_without_gradients: set[nn.Module] = set()  # as the check before the run has seen them
+        self.changing_parameters: list[Tensor] = []  # frozen ones that a pass changes, seen likewise
 
     def unregistered_parameters(self) -> list[Tensor]:
         """The bare parameters of a task that is not an `nn.Module`."""

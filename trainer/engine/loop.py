@@ -18,6 +18,7 @@ from trainer.engine.state import TrainState
 from trainer.engine.update import Update
 from trainer.errors import RunError
 from trainer.loading.data import HeldOut
+from trainer.loading.seeding import derive, seed_all
 from trainer.parallel.failures import ErrorOnAllRanks
 from trainer.stop import Stop
 from trainer.storage.run_folder import RunFolder
@@ -39,6 +40,7 @@ class Loop:
         self._strategy, self._ranks, self._device = state.strategy, state.ranks, state.strategy.device
         self._trackers, self._writer, self._overrides, self._stop_request = trackers, writer, overrides, stop
         self._trained = [p for phase in state.phases for p in phase.parameters]
+        self._step_keys = {phase.name: derive("step", state.config.seed, phase.name) for phase in state.phases}
         self._starts = {step for phase in state.phases for step in phase.starts.values()}
         mfu_per_sample = state.flops_per_sample / ((self._device.peak_flops() or math.inf) * self._ranks.world_size)
         tokens_per_sample = state.data.splits.sizes.get("block_size")
@@ -131,6 +133,7 @@ class Loop:
             train_only(self._trained, self._trained)
         if self._ranks.world_size > 1:
             self._ranks.broadcast_tensors(state.learner.saved_buffers.tensors(), coalesce=True)
+            self._strategy.sync_replicas(state.learner.changing_parameters)
         return update
 
     def _update_phase(self, phase: Phase, line: dict[str, Any] | None) -> Update:
@@ -142,6 +145,7 @@ class Loop:
             update = self._accumulate_within_memory(phase)
         else:
             update = self._accumulate(phase, self._stop_request)
+        seed_all(self._step_keys[phase.name] + self._progress.position, self._device.torch)  # an optimizer may draw too
         if line is not None and self._config.log.diagnostics:
             with measure_update(phase, line, self._strategy):
                 phase.updater.step(update, self._stop_request)

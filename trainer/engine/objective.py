@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from trainer.engine.context import Context, Contexts
 from trainer.engine.learner import Learner
 from trainer.engine.requires_grad import RequiresGrad
@@ -43,7 +45,7 @@ class Objective:
         try:
             return self._accumulate(passes, contexts, loss_weight, on_sums)
         finally:
-            self._learner.norm_sync.role = None
+            self._learner.norm_sync.end_passes()
 
     def finish(self) -> None:
         """All ranks call this once their passes have succeeded."""
@@ -55,9 +57,8 @@ class Objective:
     @contextlib.contextmanager
     def _counting(self, own: MicroBatch | None) -> Iterator[None]:
         """Around a pass. One without samples of its own leaves the buffers as they were."""
-        learner, is_alone = self._learner, self._strategy.ranks.world_size == 1
-        restore_buffers = None if own else learner.saved_buffers.snapshot()
-        learner.norm_sync.role = None if is_alone else "takes part" if own else "sits out"
+        restore_buffers = None if own else self._learner.saved_buffers.snapshot()
+        self._learner.norm_sync.start_pass(self._strategy.ranks, has_samples=own is not None)
         yield
         if restore_buffers is not None:
             restore_buffers()
@@ -97,16 +98,18 @@ class SumOverSamples(Objective):
                 if has_targets:
                     sums.append(({**metrics, "loss": loss.detach()}, count))
                 if is_done := self._strategy.can_backward(loss):
-                    if report:
-                        report(sums)
                     if not has_targets and self._learner.norm_sync.takes_part():
-                        self._strategy.backward(loss * 0, 1.0)  # its samples are in the other ranks' statistics
+                        self._backward(loss * 0, 1.0, sums, report)  # its samples are in the other ranks' statistics
                     else:
-                        self._strategy.backward(loss, loss_weight if has_targets else 0.0)
+                        self._backward(loss, loss_weight if has_targets else 0.0, sums, report)
             if not is_done:  # a task may skip the model where nothing counts
                 with self._counting(None):
                     loss, _, _ = self._forward(copy.deepcopy(self._example), index, contexts, "", bool(report))
-                    if report:
-                        report(sums)
-                    self._strategy.backward(loss, 0.0)
+                    self._backward(loss, 0.0, sums, report)
         return sums
+
+    def _backward(self, loss: Tensor, weight: float, sums: Sums, report: OnSums) -> None:
+        self._learner.norm_sync.agree()
+        if report is not None:
+            report(sums)
+        self._strategy.backward(loss, weight)

@@ -73,6 +73,7 @@ class OverWholeBatch(Objective):
         batch = self._filler(passes) if own is None else copy.deepcopy(own) if comes_again else own  # it may be changed
         with self._counting(own):
             anchor, encoded = self._forward(batch, index, contexts, "encode", is_last)
+            self._learner.norm_sync.agree()
         return anchor, self._learner.device.put(checked_rows(encoded, len(batch.sample_ids)))
 
     def _gathered(self, parts: list[Encoded], passes: Passes) -> tuple[Encoded, np.ndarray]:

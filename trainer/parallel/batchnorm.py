@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainer.errors import UsageError
+from trainer.errors import RunError, UsageError
+from trainer.parallel.ranks import Ranks
 from trainer.torch_internals import BatchNorm
 
 
@@ -20,26 +21,43 @@ class NormSync:
     def __init__(self, root: nn.Module, converts: bool) -> None:
         """Without `converts`, only the layers that are `nn.SyncBatchNorm` already."""
         self.role: Literal["takes part", "sits out"] | None = None
+        self._ranks: Ranks | None = None  # only with a role, since layers are copied with this object
         self.layers = [m for m in root.modules() if isinstance(m, BatchNorm if converts else nn.SyncBatchNorm)]
-        for layer in self.layers:  # a partial, unlike a closure, follows the layer into a deep copy
-            layer.forward = functools.partial(_forward, layer.forward, layer, self)  # type: ignore[method-assign]
+        for number, layer in enumerate(self.layers):  # a partial, unlike a closure, follows the layer into a deep copy
+            layer.forward = functools.partial(_forward, layer.forward, number, self)  # type: ignore[method-assign]
+
+    def start_pass(self, ranks: Ranks, has_samples: bool) -> None:
+        if self.layers and ranks.world_size > 1:
+            self.role, self._ranks = "takes part" if has_samples else "sits out", ranks
+
+    def end_passes(self) -> None:
+        self.role = self._ranks = None
+
+    def agree(self, number: int = -1) -> None:
+        """On the layer that all ranks have come to, or by default that their forward pass is over."""
+        if self._ranks is not None and self._ranks.all_reduce_max([number, -number]) != [number, -number]:
+            raise RunError(
+                "The ranks have run different BatchNorm layers, by chance or by their data, so those cannot be "
+                "synchronised. Set train.batch_size, which gives the same run on any ranks without that."
+            )
 
     def takes_part(self) -> bool:
-        return bool(self.layers) and self.role == "takes part"
+        return self.role == "takes part"
 
 
 def has_synchronised_layers(module: nn.Module) -> bool:
     return any(getattr(part.forward, "func", None) is _forward for part in module.modules())
 
 
-def _forward(forward: Callable[..., Tensor], layer: Any, sync: NormSync, /, x: Tensor, *args: Any, **keys: Any) -> Any:
-    if sync.role is None or not layer.training:
+def _forward(forward: Callable[..., Tensor], number: int, sync: NormSync, /, x: Tensor, *args: Any, **keys: Any) -> Any:
+    if sync.role is None or not sync.layers[number].training:
         return forward(x, *args, **keys)
-    return torch.compiler.disable(_synchronised)(forward, layer, sync, x, *args, **keys)
+    return torch.compiler.disable(_synchronised)(forward, number, sync, x, *args, **keys)
 
 
-def _synchronised(forward: Any, layer: Any, sync: NormSync, /, x: Tensor, *args: Any, **keys: Any) -> Any:
-    is_torchs = isinstance(layer, nn.SyncBatchNorm)
+def _synchronised(forward: Any, number: int, sync: NormSync, /, x: Tensor, *args: Any, **keys: Any) -> Any:
+    sync.agree(number)
+    is_torchs = isinstance(layer := sync.layers[number], nn.SyncBatchNorm)
     if is_torchs and not x.is_cuda:
         forward, is_torchs = functools.partial(BatchNorm.forward, layer), False
     with _OverAllRanks() as mode:

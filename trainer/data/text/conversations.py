@@ -76,6 +76,10 @@ def _message(given: Message, location: str) -> Message:
     if message.get("weight", 1) not in (0, 1):
         raise UsageError(f"{location}: the weight is {message['weight']!r}. Give 1 to train on an answer, or 0 not to.")
     if message["role"] == "assistant":
+        if "function_call" in message:  # OpenAI's older form of one call
+            message.setdefault("tool_calls", [_parsed(message.pop("function_call"))])
+        if message.get("refusal") and not message.get("content"):
+            message["content"] = message.pop("refusal")
         message.setdefault("content", "")
     if isinstance(message.get("content"), list):
         message["content"] = "".join(_text_of(part, location) for part in message["content"])
