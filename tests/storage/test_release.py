@@ -5,6 +5,7 @@ These tests use only what a user can: the public names, the commands, and the fi
 
 import csv
 import inspect
+import re
 import json
 import shutil
 from pathlib import Path
