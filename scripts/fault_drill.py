@@ -1,13 +1,15 @@
 """Kills a run at random moments, resumes it each time, and compares its end with an unbroken run's.
 
 The runs have EMA, accumulation and Muon, and save so often that some kills land in a save. The GPT has dropout, and the
-GAN, which is the tests' own, a second optimizer that starts late.
+GAN, which is the tests' own, a second optimizer that starts late. In the last, each kill also takes the run
+folder, so that the run has to come back from its mirror.
 """
 
 import argparse
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -36,6 +38,7 @@ DRILLS = {
     "ranks": [*GPT, "hardware=ddp_cpu"],
     "shards": [*GPT, "hardware=fsdp_cpu"],
     "gan": [*GAN, "hardware=cpu"],
+    "mirror": [*GPT, "hardware=cpu"],
 }
 TIMINGS = ("samples_per_s", "tokens_per_s", "train_seconds")
 
@@ -47,6 +50,8 @@ def launch(folder: Path, overrides: list[str]) -> subprocess.Popen[bytes]:
 
 def written(folder: Path) -> int:
     path = folder / "config.yaml"
+    if (folder / ".run_id").exists() and not any(folder.glob("checkpoints/.mirror.*")):
+        return 0  # it has only been fetched from the mirror, and is not uploading yet
     return path.stat().st_mtime_ns if path.exists() else 0
 
 
@@ -64,6 +69,7 @@ def drill(root: Path, name: str, kills: int, steps_per_kill: int, chance: random
     unbroken, broken = root / f"unbroken_{name}", root / f"broken_{name}"
     if launch(unbroken, overrides).wait():
         sys.exit("The unbroken run failed.")
+    overrides += [f"checkpoint.mirror=file://{root}/mirror"] * (name == "mirror")
     # On average a life gets half of its share done, so the run outlasts the kills.
     window = json.loads((unbroken / "summary.json").read_text())["train_seconds"] / (kills + 2)
     in_a_save = 0
@@ -77,7 +83,9 @@ def drill(root: Path, name: str, kills: int, steps_per_kill: int, chance: random
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         time.sleep(0.1)
-        in_a_save += any(broken.rglob(".*.partial"))
+        in_a_save += any(not path.name.startswith(".mirror.") for path in broken.rglob(".*.partial"))
+        if name == "mirror":
+            shutil.rmtree(broken)
     if launch(broken, overrides).wait():
         sys.exit("The last resume failed.")
     (lines, tensors), (expected_lines, expected_tensors) = result(broken), result(unbroken)

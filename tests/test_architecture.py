@@ -28,7 +28,7 @@ LAYERS = [
     {"models", "trained"},
     {"hf_export", "compare"},
     {"cli", ""},  # the commands, and `trainer` itself
-    {"generate"},
+    {"generate", "runs"},
 ]
 
 

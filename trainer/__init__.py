@@ -47,11 +47,11 @@ def load(path: str | Path, ema: bool = False, base: str | Path | None = None, mo
     """
     from trainer.trained import read_run, trained_model
 
-    return trained_model(*read_run(Path(path).expanduser(), base), ema, module)
+    return trained_model(*read_run(path, base), ema, module)
 
 
 def load_info(path: str | Path) -> "Info":
     """Returns what using that model takes, as a dict: its tokenizer, or class names, image size and normalisation."""
     from trainer.trained import Info, read_run
 
-    return Info(*read_run(Path(path).expanduser()))
+    return Info(*read_run(path))

@@ -57,18 +57,24 @@ def train(words: list[str]) -> int:
     """`trainer-train` and `python train.py`: one run, a sweep, or an answer to one of Hydra's flags."""
     from hydra.types import RunMode
 
-    from trainer.config.compose import Composer
+    from trainer.config.hydra_bridge import use_basic_launcher
     from trainer.config.overrides import parse_words
+    from trainer.launch.again import composer_for
     from trainer.launch.job import Caller, program
 
     keep_freed_memory()
     flags = parse_words(words)
-    composer = Composer.for_flags(flags)
+    composer = composer_for(flags)
     if flags.help or flags.hydra_help or flags.cfg or flags.info or flags.shell_completion:
         say(_answer(composer, flags))
         return 0
     config, request = composer.load(flags.overrides)
-    if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
+    is_sweep = flags.multirun or config.hydra.mode == RunMode.MULTIRUN
+    if config.get("dry_run") is True and "submitit" in config.hydra.launcher._target_:  # a plan is made here
+        is_sweep = flags.multirun or any(override.is_sweep_override() for override in composer.parse(flags.overrides))
+        if is_sweep:
+            use_basic_launcher(config)
+    if is_sweep:
         from trainer.launch.sweep import sweep_for
 
         locations = {
@@ -113,7 +119,7 @@ def _answer(composer: "Composer", flags: argparse.Namespace) -> str:
 def export(words: list[str]) -> int:
     """`trainer-export`."""
     parser = argparse.ArgumentParser("trainer-export", description="Write a run's weights for use elsewhere.")
-    parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT")
+    parser.add_argument("source", metavar="RUN_OR_CHECKPOINT")
     parser.add_argument("out", type=Path, metavar="OUT", help="a .safetensors file, or with --hf a new folder")
     parser.add_argument("--ema", action="store_true", help="the EMA weights in place of the raw ones")
     parser.add_argument("--hf", action="store_true", help="a folder for transformers, with the tokenizer; merges LoRA")
@@ -123,8 +129,9 @@ def export(words: list[str]) -> int:
     arguments = parser.parse_args(words)
     from trainer import hf_export
     from trainer.storage import weights
+    from trainer.storage.recover import local_copy
 
-    source, out = arguments.source.expanduser(), local_path(arguments.out, "OUT")
+    source, out = local_copy(arguments.source), local_path(arguments.out, "OUT")
     if arguments.hf or arguments.adapter:
         say(hf_export.export_hf(source, out, arguments.ema, arguments.adapter, arguments.base, arguments.module))
     else:

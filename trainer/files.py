@@ -26,7 +26,10 @@ _WRITE_FIXES = {
 def local_path(text: object, key: str) -> Path:
     """A place to write to. `Path` would turn s3://bucket/run into a local folder named `s3:`."""
     if url := re.match(r"([A-Za-z][\w+.-]+):/", str(text)):
-        raise UsageError(f"{key} is a URL ({url[1]}://…), and must be a local path. Write there, and copy the result.")
+        raise UsageError(
+            f"{key} is a URL ({url[1]}://…), and must be a local path. Write there, and set checkpoint.mirror or copy "
+            "the result."
+        )
     return Path(str(text)).expanduser()
 
 
@@ -92,3 +95,9 @@ def disk_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise write_error(path, error) from None
+
+
+def cache_root() -> Path:
+    if named := os.environ.get("TRAINER_CACHE"):
+        return Path(named).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hydra-trainer"

@@ -19,6 +19,7 @@ from trainer.config.own_tokenizer import with_base
 from trainer.errors import UsageError
 from trainer.hugging_face import from_pretrained
 from trainer.secrets import map_texts, what_is_withheld
+from trainer.storage.recover import local_copy
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.stored_config import restored, unsafe_targets
 from trainer.storage.weights import load_weights, model_weights, module_path, no_such_module, read_checkpoint
@@ -58,9 +59,9 @@ class Info(dict[str, Any]):
         return tokenizer
 
 
-def read_run(source: Path, base: str | Path | None = None) -> tuple[Path, dict[str, Any]]:
+def read_run(source: str | Path, base: str | Path | None = None) -> tuple[Path, dict[str, Any]]:
     """The checkpoint that `source` stands for, and its content. `base` is where the base of a LoRA run is now."""
-    path, state = read_checkpoint(source)
+    path, state = read_checkpoint(local_copy(source))
     if base is not None and not state["config"]["model"].get("lora_rank"):
         raise UsageError(f"{path} has all its weights, and needs no base. Leave that out.")
     if base is None and (home := RunFolder.containing(path)):  # a resume may have followed it since this was saved

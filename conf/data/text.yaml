@@ -11,3 +11,4 @@ tokenizer: bytes  # bytes, chars, or a Hugging Face name or folder
 block_size: 64  # tokens per sample
 val_fraction: 0.1  # held out from the end; 0 for no validation
 text_field: text  # the field or column, in files of rows
+mask_documents: false  # true: no token attends to an earlier document

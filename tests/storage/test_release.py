@@ -5,8 +5,8 @@ These tests use only what a user can: the public names, the commands, and the fi
 
 import csv
 import inspect
-import re
 import json
+import re
 import shutil
 from pathlib import Path
 

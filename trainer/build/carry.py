@@ -34,7 +34,7 @@ def with_default_base(config: Config) -> Config:
     can_carry = has_width_rule(family_of(optimizer.node)) and "_target_" in config.model and not config.phases
     is_wanted = can_carry and optimizer.uses_default_lr and config.lr_scaling.base is None
     sizes = getattr(locate(config.model, "model"), "default_base", None) if is_wanted else None
-    return config.with_values({"optimizer.default_lr.model": sizes and dict(sizes)})
+    return config.with_values({"optimizer.default_lr.model": sizes and sizes(config.model)})
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainer.build.carry import base_sizes
-from trainer.build.memory import describe_memory
+from trainer.build.memory import describe_memory, describe_time
 from trainer.config.layers import flatten
 from trainer.engine.context import MAIN
 from trainer.engine.phase import Phase, config_key, group_names
@@ -43,12 +43,13 @@ def describe(state: TrainState, notes: Sequence[str], brief: bool) -> str:
         ("data", f"{choices['data']}: {_data(state)}"),
         *(("source", line) for line in describe_shares(state.data.splits.shares, plan.max_steps * batch.effective)),
         *state.data.splits.details,
-        ("device", state.learner.device.describe() + (", compiled" if config.hardware.compile else "")),
+        ("device", _device(state) + (", compiled" if config.hardware.compile else "")),
         *describe_memory(state),
         ("batch", split + (", or smaller micro-batches if need be" if config.train.batch_size == "auto" else "")),
         *([("depends", state.depends_on)] if state.depends_on else []),
         ("length", f"{_some(plan.max_steps, 'update')}{epochs}{clip}{ema}"),
         *_compute(state),
+        *describe_time(state),
         *_base(state),
         *(row for phase in state.phases for row in _phase(state, phase)),
         *(("ramp", _ramp(ramp)) for ramp in state.ramps),
@@ -123,6 +124,15 @@ def _some(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def _device(state: TrainState) -> str:
+    device, wanted = state.learner.device, state.config.hardware.device
+    return (
+        device.describe()
+        if wanted in ("auto", device.torch.type)
+        else f"{wanted}, {device.precision}; planned on the CPU"
+    )
+
+
 def _split(batch: BatchSplit) -> str:
     micro = f"{batch.effective} = {'' if batch.micro * batch.count == batch.effective else 'at most '}{batch.micro}"
     if batch.count % batch.ranks:
@@ -161,7 +171,7 @@ def _data(state: TrainState) -> str:
             if data.train.is_split_by_rank
             else "each rank takes its slice of every batch"
         )
-        return (f"a stream; {how}" if state.ranks.world_size > 1 else "a stream") + more
+        return (f"a stream; {how}" if state.plan.batch.ranks > 1 else "a stream") + more
     val = f", {len(data.val.dataset):,} for validation" if isinstance(data.val, Reader) else ""
     return f"{data.samples:,} samples{val}{more}"
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trainer.build.base_model import pair_with_base
 from trainer.build.carry import rescale
-from trainer.build.flops import flops_on_meta
+from trainer.build.costs import costs_on_meta
 from trainer.build.model import build_model, is_on_meta
 from trainer.build.preflight import Preflight, is_lazy, run_preflight
 from trainer.build.pretrained import frozen_task_parts, pretrained_parameters
@@ -45,7 +45,7 @@ def build_learner(
         task = given["task"] if "task" in given else build_task(task_node, model)
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
-    learner = Learner(model, task, strategy.device, synchronises_batchnorm(config) and ranks.world_size > 1)
+    learner = Learner(model, task, strategy.device, synchronises_batchnorm(config) and strategy.world_size > 1)
     for name, module in learner.named_parts():
         if getattr(module, "sparse", False) is True:
             raise UsageError(f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False.")
@@ -59,7 +59,8 @@ def build_learner(
 
     if config.dry_run and "model" not in given and is_on_meta(learner):
         notes.append("the model is too large for a dry run to allocate, so it has not been tried on a batch")
-        untried = Preflight(flops_per_sample=flops_on_meta(learner, data))
+        flops, activations = costs_on_meta(learner, data)
+        untried = Preflight(flops_per_sample=flops, activations_per_sample=activations)
         pairs = pair_with_base(config, learner, data)
         return BuiltLearner(learner, untried, FrozenParts(learner.task_module, {}, strategy), pairs)
     preflight = None

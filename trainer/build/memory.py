@@ -1,5 +1,7 @@
-"""The memory that a run needs before any activations, worked out for the plan."""
+"""The memory, the disk and the time that a run needs, worked out for the plan."""
 
+import datetime
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,8 +9,10 @@ import torch
 from torch.optim import Optimizer
 
 from trainer.engine.state import TrainState
+from trainer.errors import UsageError
 from trainer.optim.dtypes import DTYPES
 from trainer.optim.muon import MuonBase
+from trainer.parallel.device import PEAK_TFLOPS, peak_flops_of
 
 _WORTH_SHARDING = 2**30
 
@@ -27,9 +31,35 @@ def describe_memory(state: TrainState) -> Iterator[tuple[str, str]]:
     total, shown = sum(parts.values()), [f"{_size(size / shards)} {name}" for name, size in parts.items() if size]
     unknown = " and the optimizer's state" if None in states else ""
     yield "memory", f"{_size(total / shards)} a rank = {' + '.join(shown)}, without activations{unknown}"
-    if state.config.dry_run and total > _WORTH_SHARDING:
+    if activations := state.activations_per_sample * (micro := state.plan.batch.micro):
+        both = _size(total / shards + activations)
+        yield "", f"about {_size(activations)} of activations for a micro-batch of {micro:,}, so {both} a rank in all"
+    if state.config.dry_run and total > _WORTH_SHARDING and shards == 1:
         counts = [2**power for power in range(1, 12) if power == 1 or total / 2**power > _WORTH_SHARDING]
         yield "", f"with hardware=fsdp on {', '.join(f'{count} ranks {_size(total / count)}' for count in counts)}"
+    if state.config.dry_run:
+        modules = state.learner.model, state.learner.task_module
+        saved = {
+            id(t): t
+            for module in modules
+            for t in module.state_dict(keep_vars=True).values()
+            if isinstance(t, torch.Tensor)
+        }
+        size = sum(t.nbytes for t in saved.values()) + parts["optimizer state"] + parts["EMA"]
+        yield "checkpoint", f"{_size(size)} each" + (", without the optimizer's state" if unknown else "")
+
+
+def describe_time(state: TrainState) -> Iterator[tuple[str, str]]:
+    """A dry run's estimate for the updates that are left."""
+    hardware, plan = state.config.hardware, state.plan
+    if (peak := peak_flops_of(hardware.planned_gpu)) is None:
+        raise UsageError(f"hardware.planned_gpu={hardware.planned_gpu} is not known. Choose {', '.join(PEAK_TFLOPS)}.")
+    if state.config.dry_run and state.flops_per_sample:
+        flops = (plan.max_steps - state.progress.step) * plan.batch.effective * state.flops_per_sample
+        seconds = flops / (peak * hardware.planned_mfu * plan.batch.ranks)
+        shorter = "" if seconds >= 86400 else f" ({datetime.timedelta(seconds=math.ceil(seconds))})"
+        gpus = f"{plan.batch.ranks:,} × {hardware.planned_gpu} at {hardware.planned_mfu:.0%} MFU"
+        yield "time", f"{seconds / 86400:,.{1 if seconds >= 86400 else 3}f} days{shorter} on {gpus}"
 
 
 def _size(count: float) -> str:

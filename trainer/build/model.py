@@ -39,8 +39,12 @@ def build_model(config: Config, data: Data, strategy: Strategy, is_needed_whole:
     )
     if (base := base_sizes(config)) and base.model and "tuned_at" in parameters(target):
         whole["tuned_at"] = base.model
-    if config.dry_run and config.resume is None and config.train.init_from is None:
+    if config.dry_run:
         node = without_pretrained(whole, for_checkpoint=False)
+        with contextlib.suppress(Exception), torch.device("meta"):  # the quickest way, for a model whose code allows it
+            model = instantiate_model(config, node)
+            if sum(p.nbytes for p in model.parameters()) > _DRY_RUN_BYTES:
+                return model
         with on_meta_if_large():
             model = instantiate_model(config, node)
         if not isinstance(model, nn.Module) or is_on_meta(model) or node == whole:

@@ -18,6 +18,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.objective import Objective, SumOverSamples
 from trainer.engine.phase import Phase, config_key, train_only
 from trainer.engine.requires_grad import RequiresGrad
+from trainer.engine.spikes import Spikes
 from trainer.engine.update import Updater
 from trainer.engine.whole_batch import OverWholeBatch
 from trainer.errors import UsageError, suggest
@@ -90,6 +91,7 @@ def build_phases(
             buffers=learner.saved_buffers,
             clip_grad_norm=config.train.clip_grad_norm,
             loss_scale=LossScale.of(hardware.loss_scale) if device.precision == "fp16" else None,
+            spikes=Spikes(config.train.skip_spikes) if config.train.skip_spikes else None,
             expected_count=expected_count,
         )
         start, every = (0, 1) if name == MAIN else (settings.start_step, settings.every)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from trainer.build import sums
-from trainer.build.flops import count_flops
+from trainer.build.costs import count_activations, count_flops
 from trainer.build.no_trace import leaving_no_trace, unsaved_modules
 from trainer.config.instantiate import own_method
 from trainer.config.schema import Config
@@ -42,6 +42,7 @@ class Preflight:
     changing: list[str] = field(default_factory=list)  # the buffers and frozen parameters that a training pass changes
     couples_samples: bool = False  # found by the check, or declared by the task
     flops_per_sample: float = 0.0  # of a training pass; 0 if they cannot be counted
+    activations_per_sample: float = 0.0  # in bytes; counted in a dry run only
 
 
 def run_preflight(
@@ -78,12 +79,13 @@ def run_preflight(
             raise misfit(config, str(error).partition("\n")[0]) from None
         draws = not was_lazy and generator_states(device.torch) != before
         flops = count_flops(lambda: learner.score(copy.deepcopy(batch), new_context()))
+        activations = count_activations(learner, data, device) if config.dry_run else 0.0
         couples = _couples_samples(config, learner, data)
         changing = _changing_state(learner, batch, new_context(), unsaved)
     per_sample = float(count) / len(ids) if 0 < float(count) < math.inf else 1.0
     learner.norms_without_gradients = {layer for layer, _ in grad_modes if (layer, True) not in grad_modes}
     learner.changing_parameters = [p for p, names in learner.parameter_names().items() if {*names} & {*changing}]
-    return Preflight(per_sample, metrics, context.collected, draws, changing, couples, flops / len(ids))
+    return Preflight(per_sample, metrics, context.collected, draws, changing, couples, flops / len(ids), activations)
 
 
 def _changing_state(learner: Learner, batch: Any, context: Context, constant: Collection[nn.Module]) -> list[str]:

@@ -128,8 +128,8 @@ def with_models_normalisation(config: Config, stated: Collection[str]) -> Config
     return config.with_values({"data": changed(config.data, "data")})
 
 
-def check_same_split(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Refuses to validate on what the weights of `train.init_from` were trained on. Both are nodes of `data`."""
+def check_same_split(saved: Mapping[str, Any], now: Mapping[str, Any], source: str) -> None:
+    """Refuses to validate on what the weights of `source` were trained on. Both are nodes of `data`."""
     if (
         "_target_" in now
         and all(saved.get(key) == now.get(key) for key in ("_target_", "path"))
@@ -139,17 +139,17 @@ def check_same_split(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         if keys and 0 not in (now.get("val_fraction"), saved.get("val_fraction")):
             same = " ".join(f"data.{key}={'null' if saved[key] is None else saved[key]}" for key in keys)
             raise UsageError(
-                f"The weights of train.init_from were trained on this data with another split, and so on samples "
+                f"The weights of {source} were trained on this data with another split, and so on samples "
                 f"that are now held out. Set {same}."
             )
 
 
-def check_same_meaning(saved: Mapping[str, Any], now: Mapping[str, Any], is_only_scored: bool) -> None:
-    """Refuses data whose numbers mean something else than they did to the weights of `train.init_from`."""
-    for name in ("alphabet", "class_names", "mean", "std") if is_only_scored else ("alphabet",):
+def check_same_meaning(saved: Mapping[str, Any], now: Mapping[str, Any], source: str, names: Sequence[str]) -> None:
+    """Refuses data whose numbers mean something else than they did to the weights of `source`."""
+    for name in names:
         if name in saved and name in now and saved[name] != now[name]:
             raise UsageError(
-                f"The weights of train.init_from were trained with another {name}: {saved[name]!r:.60}, and the data "
+                f"The weights of {source} were trained with another {name}: {saved[name]!r:.60}, and the data "
                 f"has {now[name]!r:.60}. Use data that agrees; to score them, use resume=RUN eval.only=true "
                 "data.test_path=PATH."
             )

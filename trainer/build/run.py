@@ -1,10 +1,12 @@
 """From a config to the objects of a run, at the point where it starts: new, from saved weights, or resumed."""
 
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from trainer.build import checks, pretrained, same_run
+from trainer.build.branch import resumed_origin
 from trainer.build.carry import with_default_base
 from trainer.build.evaluator import build_evaluator, check_eval_metric
 from trainer.build.learner import build_learner
@@ -27,6 +29,7 @@ from trainer.loading.data import Data
 from trainer.loading.seeding import derive, seed_all
 from trainer.parallel.device import Device
 from trainer.parallel.strategy import Strategy
+from trainer.plan.origin import Origin
 from trainer.plan.run import Plan, plan_batch, plan_run
 from trainer.storage.reopen import Resumption, best_is_reset
 from trainer.storage.resume import Start
@@ -40,17 +43,22 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
     initial = None if resumed or config.train.init_from is None else _read_initial(Path(config.train.init_from))
     data = Data(config, given, ranks, device)
     if initial is not None:
-        pretrained.check_same_meaning(initial[1].get("inference") or {}, data.splits.inference, config.eval.only)
-        pretrained.check_same_split(initial[1]["config"]["data"] if "format_version" in initial[1] else {}, config.data)
-    plan = _plan(config, data, ranks.world_size, resumed)
+        saved, names = initial[1], ("alphabet", *(("class_names", "mean", "std") if config.eval.only else ()))
+        pretrained.check_same_meaning(saved.get("inference") or {}, data.splits.inference, "train.init_from", names)
+        pretrained.check_same_split(
+            saved["config"]["data"] if "format_version" in saved else {}, config.data, "train.init_from"
+        )
+    plan, has_other_data = _plan(config, data, strategy.world_size, resumed)
     config = _settled(config, plan, data, device, notes)
     config = config if start.stated is None else with_default_base(_pinned(config, data, strategy))
     learner, preflight, frozen_parts, _ = built = build_learner(config, given, data, strategy, notes)
-    if resumed:
+    if resumed and not is_on_meta(learner):
         saved, source = resumed.state, str(resumed.path)
         load_weights(learner.model, saved["model"], source)
         load_weights(learner.task_module, saved["task"], source, absent=frozen_parts.left_out_of(saved, source))
-    has_all_weights = initial is not None and _start_from(learner, frozen_parts, *initial, notes)
+    has_all_weights = (
+        initial is not None and not is_on_meta(learner) and _start_from(learner, frozen_parts, *initial, notes)
+    )
     phases = build_phases(config, plan, built, strategy, data, resumed, notes)
     trained_before = pretrained.pretrained_parameters(config, learner, has_all_weights)
     if start.stated is not None and not config.eval.only:
@@ -72,6 +80,7 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
     if not is_on_meta(learner):
         check_eval_metric(config, data, evaluator, preflight, hooks, phases)
 
+    progress = _progress(resumed, evaluator.group_size, notes) if resumed else Progress()
     state = TrainState(
         config=config,
         plan=plan,
@@ -84,8 +93,9 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
         ema_model=strategy.ema_model(learner.model, ema) if ema and config.hooks and not is_on_meta(learner) else None,
         evaluator=evaluator,
         hooks=hooks,
-        progress=_progress(resumed, evaluator.group_size, notes) if resumed else Progress(),
+        progress=replace(progress, origin=asdict(plan.origin)),
         flops_per_sample=preflight.flops_per_sample,
+        activations_per_sample=preflight.activations_per_sample,
         evaluates_at_start=_evaluates_at_start(config, data, any(p.requires_grad for p in trained_before)),
         ramps=build_ramps(config, plan.max_steps, learner, phases, ema),
         depends_on=depends_on,
@@ -97,7 +107,7 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
         ],
     )
     if resumed:
-        state.restore(resumed)
+        state.restore(resumed, has_other_data)
     elif initial is not None and config.eval.only and has_all_weights:
         state.load_ema(initial[1])
     if not config.eval.only:
@@ -105,19 +115,18 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
     return state
 
 
-def _plan(config: Config, data: Data, world_size: int, resumed: Resumption | None) -> Plan:
-    batch = plan_batch(config, world_size)
+def _plan(config: Config, data: Data, world_size: int, resumed: Resumption | None) -> tuple[Plan, bool]:
+    """Also returns whether a branch has other data."""
+    batch, origin, has_other_data = plan_batch(config, world_size), Origin(), False
     if resumed:
-        # With generators of its own, a data set's fingerprint depends on how they are seeded. The hashes cover it.
-        changed = data.changed_sets(resumed.state["fingerprints"])
-        resumed.check_data(data.fingerprint, data.has_own_generators, changed, config.choices["data"])
+        origin, has_other_data = resumed_origin(config, data, batch.effective, resumed)
         if found := resumed.found_batch_size(config):
             batch = batch.with_micro(found)
-    plan = plan_run(config, batch, data.samples, data.tokens_per_sample)
+    plan = plan_run(config, batch, data.samples, data.tokens_per_sample, origin)
     checks.check_batch(plan, data)
     if resumed:
         resumed.check_length(plan.max_steps)
-    return plan
+    return plan, has_other_data
 
 
 def _evaluates_at_start(config: Config, data: Data, is_pretrained: bool) -> bool:
@@ -144,6 +153,8 @@ def _hooks(config: Config, learner: Learner, strategy: Strategy) -> Hooks:
 def _settled(config: Config, plan: Plan, data: Data, device: Device, notes: list[str]) -> Config:
     """A config that gives this run again with no data at hand, on any ranks and any processor."""
     values: dict[str, Any] = {"train.effective_batch_size": plan.batch.effective}
+    if (base := config.lr_scaling.base) and base.train.effective_batch_size is None:  # a branch may change the run's
+        values["lr_scaling.base.train.effective_batch_size"] = plan.batch.effective
     if config.choices["model"] != "given":
         values["model"] = data.with_sizes(config.model, "model")
     optimizers = {MAIN: config.optimizer} | {name: phase.optimizer for name, phase in config.phases.items()}

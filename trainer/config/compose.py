@@ -68,6 +68,7 @@ class Composer(Loader):
     ) -> None:
         self.cwd = _plain_folder(Path(cwd).absolute(), "The working directory")
         self.notes: list[str] = []
+        self.stored: dict[str, Any] | None = None  # a run's config, which then stands in for the defaults
         if config_dir is not None:
             folder = _plain_folder(Path(config_dir), "--config-dir")
             if not folders and config_name is None:
@@ -181,7 +182,8 @@ class Composer(Loader):
                 with _plain_hydra_errors():
                     OmegaConf.update(options.composition.config(), entry.key, entry.value)
         lines = [str(override.input_line) for override in for_task]
-        return options, replace(options.request, typed=typed, lines=lines, notes=self.notes)
+        request = replace(options.request, typed=typed, lines=lines, notes=self.notes)
+        return options, request if self.stored is None else _over_stored(request, self.stored)
 
     def _is_pick(self, override: Override, settings: list[str]) -> bool:
         group = override.key_or_group
@@ -273,6 +275,15 @@ class Composer(Loader):
             if values := _ours(file.values):
                 layers.append(Layer(name, values, {**choices, **picks} if is_general else dict(owners)))
         return layers
+
+
+def _over_stored(request: Request, stored: Mapping[str, Any]) -> Request:
+    """An option that the command picks replaces the stored one. All else is stated, but how a default rate scales."""
+    picked = {key: request.choices[key] for key in request.picked if request.choices[key] != stored["choices"].get(key)}
+    kept = {key: value for key, value in stored.items() if key != "choices" and key not in picked}
+    base, choices = {**request.base, **kept}, {**stored["choices"], **picked}
+    stated = {key for key, _ in flatten(kept) if not key.startswith("lr_scaling.")}
+    return replace(request, base=base, choices=choices, stated_in_base=stated)
 
 
 def _plain_folder(folder: Path, name: str) -> Path:

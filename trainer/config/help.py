@@ -1,7 +1,6 @@
 """The answers to --help and --cfg."""
 
 import sys
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,10 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.compose import Composer
+from trainer.config.compose import DEFAULTS, Composer
 from trainer.config.layers import GROUPS, OPTION_GROUPS, Request, merge
+from trainer.config.reference import described_keys
+from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
 from trainer.secrets import redact
 
@@ -40,13 +41,17 @@ def help_text(composer: Composer, request: Request, command: str) -> str:
             for option in options:
                 name = f"{option}*" if option == request.choices.get(group) else option
                 lines.append(f"    {name:<17} {_summary([f / group / f'{option}.yaml' for f in folders])}".rstrip())
-    lines += ["", "Keys (an option's own: GROUP=OPTION --cfg job --package GROUP)"]
-    keys = {k: v for k, v in merge(request, strict=False).values.items() if k not in (*OPTION_GROUPS, "choices")}
-    sections = {key: values for key, values in keys.items() if isinstance(values, dict) and values}
-    lines.append("  " + " ".join(str(key) for key in keys if key not in sections))
-    for section, names in {"optimizer": ("lr", "blr", "weight_decay"), **sections}.items():
-        indents = {"initial_indent": f"  {f'{section}.':<15} ", "subsequent_indent": " " * 18}
-        lines.append(textwrap.fill(" ".join(map(str, names)), 100, **indents))  # type: ignore[arg-type]
+    files = {"": f"{DEFAULTS}.yaml"} | {f"{g}.": f"{g}/{request.choices.get(g)}.yaml" for g in OPTION_GROUPS}
+    for prefix, name in files.items():
+        for file in [folder / name for folder in folders if (folder / name).is_file()][:1]:
+            lines += [
+                "",
+                f"Keys of {name.removesuffix('.yaml').replace('/', '=')}" if prefix else "Keys, with their defaults",
+            ]
+            keys = described_keys(file, prefix)
+            lines += [f"  {redact(f'{key}={default}'):<40} {meaning}".rstrip() for key, default, meaning in keys]
+    if own := [str(key) for key in merge(request, strict=False).values if key not in Config.model_fields]:
+        lines += ["", f"Your own keys: {' '.join(own)}"]
     return "\n".join([*lines, "", "Flags", _FLAGS])
 
 

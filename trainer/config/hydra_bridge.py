@@ -385,3 +385,10 @@ def plain_list(lines: Any) -> list[str]:
 def literal(text: object) -> str:
     """`text` as a config value in which nothing is interpolated."""
     return str(text).replace("${", "\\${")
+
+
+def use_basic_launcher(config: DictConfig) -> None:
+    """A sweep's jobs then run in this process. Their own configs keep the launcher that was chosen."""
+    with open_dict(config.hydra):
+        del config.hydra["launcher"]
+        config.hydra.launcher = {"_target_": "hydra._internal.core_plugins.basic_launcher.BasicLauncher"}

@@ -14,7 +14,7 @@ LAYER_GROUPS = ("recipe", "experiment")
 GROUPS = (*OPTION_GROUPS, "hardware", *LAYER_GROUPS)
 # The user names what is below these keys, so nothing there needs a `+`.
 OPEN_KEYS: tuple[str, ...] = ("eval.metrics.", "hooks.", "phases.", "tracker.", "data.test.", "data.val_sets.")
-OPEN_KEYS += ("data.sources.", "data.mix_images.", "data.sample_weights.", "ramps.", "lr_scaling.base.")
+OPEN_KEYS += ("data.sources.", "data.mix_images.", "data.sample_weights.", "ramps.", "lr_scaling.base.", "task.z_loss.")
 # What the engine reads from an option, whether its file has these keys or not.
 _ENGINE_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"lr": None, "blr": None, "weight_decay": None},

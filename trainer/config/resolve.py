@@ -20,6 +20,8 @@ from trainer.config.own_tokenizer import use_own_tokenizer
 from trainer.config.schema import Config, switched_on, validate
 from trainer.errors import UsageError
 
+_MAX_PROCESSES = 256
+
 
 def resolve(request: Request) -> tuple[Config, list[str]]:
     """The config of a new run, and notes for its plan."""
@@ -169,6 +171,10 @@ def _check_together(config: Config, typed: set[str]) -> None:
         )
     if "lr_scaling.length_exponent" in typed and not ((base := config.lr_scaling.base) and base.train.names_a_length):
         raise UsageError("lr_scaling.length_exponent has no effect without a length in lr_scaling.base.train. Add one.")
+    if config.hardware.processes != "auto" and config.hardware.processes > _MAX_PROCESSES and not config.dry_run:
+        raise UsageError(
+            f"hardware.processes={config.hardware.processes} is not valid: a machine may have up to {_MAX_PROCESSES}."
+        )
     if "hardware.loss_scale" in typed and config.hardware.precision != "fp16":
         raise UsageError(
             f"hardware.loss_scale has no effect with hardware.precision={config.hardware.precision}. "

@@ -17,6 +17,7 @@ class Role(enum.Enum):
 
     # Part of the run: two runs that differ in it are two settings.
     FIXED = enum.auto()  # cannot change on resume
+    BRANCH = enum.auto()  # can change only where a run branches from a checkpoint
     SCHEDULE = enum.auto()  # learning rate, length and schedule: can change under a schedule that keeps no state
     TRAINING = enum.auto()  # can change, and takes effect in further updates or evaluations
     TEST = enum.auto()  # can change, and needs no further update
@@ -146,12 +147,13 @@ class Train(_Section):
     max_steps: Annotated[Count | None, Role.SCHEDULE]
     max_epochs: Annotated[Positive | None, Role.SCHEDULE]
     max_tokens: Annotated[Count | None, Role.SCHEDULE]
-    effective_batch_size: Count | None
+    effective_batch_size: Annotated[Count | None, Role.BRANCH]
     batch_size: Annotated[Count | Literal["auto"] | None, Role.FREE]
     grad_accum: Annotated[Count | None, Role.FREE]
     drop_last: bool
     clip_grad_norm: Annotated[Positive | None, Role.TRAINING]
     ema_decay: Annotated[Decay | None, Role.TRAINING]
+    skip_spikes: Annotated[Positive | None, Role.TRAINING]
     time_limit: Annotated[Positive | None, Role.COMMAND]
     init_from: Annotated[str | None, Role.START]
 
@@ -201,7 +203,7 @@ class ParamGroups(_Section):
 
 class Hardware(_Section):
     device: Literal["auto", "cpu", "cuda", "mps"]
-    processes: Annotated[Count, Field(le=256)] | Literal["auto"]
+    processes: Annotated[Count, Field(le=65536)] | Literal["auto"]
     needs_launcher: bool
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     compile: bool
@@ -217,6 +219,8 @@ class Hardware(_Section):
     shard_modules: str | list[str] | None
     recompute: bool
     trust_optimizer: bool
+    planned_gpu: Annotated[str, Role.RECORDING]
+    planned_mfu: Annotated[float, Field(gt=0, le=1), _Number, Role.RECORDING]
 
 
 class Eval(_Section):
@@ -241,6 +245,8 @@ class Log(_Section):
 class Checkpoint(_Section):
     every: Count | None
     keep: Count | None
+    keep_every: Count | None
+    mirror: str | None
 
 
 class Sweep(_Section):
@@ -271,8 +277,8 @@ class Config(_Section):
     optimizer: Annotated[Optimizer, Role.FIXED, _OPTIMIZER]
     scheduler: Annotated[Scheduler, Role.SCHEDULE]
     model: Annotated[dict[str, Any], Role.FIXED, Arguments({})]
-    data: Annotated[dict[str, Any], Role.FIXED, _DATA]
-    task: Annotated[dict[str, Any], Role.FIXED, Arguments({"class_axis": Role.TRAINING})]
+    data: Annotated[dict[str, Any], Role.BRANCH, _DATA]
+    task: Annotated[dict[str, Any], Role.FIXED, Arguments(dict.fromkeys(("class_axis", "z_loss"), Role.TRAINING))]
     hardware: Annotated[Hardware, Role.FREE]
     train: Annotated[Train, Role.FIXED]
     lr_scaling: Annotated[LrScaling, Role.SCHEDULE]

@@ -12,12 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from trainer.errors import UsageError
-
-
-def cache_root() -> Path:
-    if named := os.environ.get("TRAINER_CACHE"):
-        return Path(named).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hydra-trainer"
+from trainer.files import cache_root
 
 
 def entry_name(settings: object, files: Iterable[str | Path] = ()) -> str:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trainer.data.cache import cache_root
 from trainer.errors import UsageError
+from trainer.files import cache_root
 from trainer.storage.run_folder import RunFolder
 
 _CLUTTER = {

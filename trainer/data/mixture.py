@@ -15,7 +15,7 @@ from trainer.config.instantiate import locate, parameters
 from trainer.data._checks import check
 from trainer.errors import UsageError, suggest
 from trainer.loading import inspect
-from trainer.loading.datasets import BatchedDataset, Splits
+from trainer.loading.datasets import BatchedDataset, PackedRows, Splits
 from trainer.loading.further_sets import build_option, further_set, paths_of
 from trainer.loading.loader import Reader
 from trainer.loading.mixture_order import Share
@@ -177,22 +177,31 @@ class _JoinedBatches(BatchedDataset):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, Tensor]:
+    def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, ...]:
         owners = np.searchsorted(self._starts, indices, side="right") - 1  # (B,)
         parts = [self._read(owner, indices[owners == owner], seeds[owners == owner]) for owner in np.unique(owners)]
-        if all(x.ndim == 2 and x.shape == y.shape and not x.is_floating_point() for x, y in parts):
-            longest = max(x.shape[1] for x, _ in parts)
-            room = [(0, longest - x.shape[1]) for x, _ in parts]
-            parts = [(F.pad(x, r), F.pad(y, r, value=_IGNORED_TARGET)) for (x, y), r in zip(parts, room, strict=True)]
-        if len(shapes := {(tuple(x.shape[1:]), tuple(y.shape[1:])) for x, y in parts}) > 1:
+        is_packed = any(isinstance(part, PackedRows) for part in parts)
+        if all(x.ndim == 2 and x.shape == y.shape and not x.is_floating_point() for x, y, *_ in parts):
+            parts = [_padded(part, max(other[0].shape[1] for other in parts), is_packed) for part in parts]
+        if len(shapes := {(tuple(x.shape[1:]), tuple(y.shape[1:])) for x, y, *_ in parts}) > 1:
             raise UsageError(f"The samples of data.sources differ in shape: {sorted(shapes)}. Make them alike.")
         back = torch.from_numpy(np.argsort(np.argsort(owners, kind="stable")))  # from source by source, to as asked
-        inputs, targets = (torch.cat(column)[back] for column in zip(*parts, strict=True))
-        return inputs, targets
+        return (PackedRows._make if is_packed else tuple)(
+            torch.cat(column)[back] for column in zip(*parts, strict=True)
+        )
 
-    def _read(self, owner: int, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _read(self, owner: int, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, ...]:
         own = indices - self._starts[owner]
         batch = self._readers[owner].read(self._picks[owner][own] if self._picks else own, seeds)
         if not isinstance(batch, list | tuple) or (tensors := inspect.pair(batch)) is None:
             raise UsageError("Beside a shipped data option in data.sources, a data set must give (input, target).")
-        return tensors
+        return batch if isinstance(batch, PackedRows) else tensors
+
+
+def _padded(rows: tuple[Tensor, ...], length: int, with_positions: bool) -> tuple[Tensor, ...]:
+    """A row without positions of its own is one document."""
+    (inputs, targets, *positions), room = rows, (0, length - rows[0].shape[1])
+    padded = F.pad(inputs, room), F.pad(targets, room, value=_IGNORED_TARGET)
+    if not with_positions:
+        return padded
+    return *padded, F.pad(positions[0], room) if positions else torch.arange(length).expand(len(inputs), -1)

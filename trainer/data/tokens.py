@@ -1,26 +1,38 @@
-"""`data=tokens`: token ids that are already on disk, as nanoGPT's train.bin and val.bin."""
+"""`data=tokens`: token ids that are already on disk, as nanoGPT's train.bin and val.bin, or llm.c's shards."""
 
+import contextlib
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainer.data._checks import check
 from trainer.data.decoding import Advance
 from trainer.data.pickles import load_inert
+from trainer.data.text.files import find_files, split_of
 from trainer.data.text.token_cache import prepared
+from trainer.data.text.token_files import TokenFiles
 from trainer.data.text.token_formats import locate_ids
 from trainer.data.text.tokenizers import Characters, Tokenizer, named_tokenizer, tokenizer_name
-from trainer.data.text.windows import check_window_keys, hold_out, whole_windows, window_splits
+from trainer.data.text.tokenizers import end_token as end_token_of
+from trainer.data.text.windows import TokenSpan, check_window_keys, hold_out, whole_windows, window_splits
 from trainer.errors import UsageError
 from trainer.loading.datasets import Splits
 from trainer.loading.further_sets import agreeing
 
 _DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
 _LARGEST_ID = 1 << 21  # beyond any real vocabulary
+
+
+class _Scanned(NamedTuple):
+    files: TokenFiles
+    largest: int
+    digest: str  # the same however the ids are cut into files
 
 
 def tokens(
@@ -31,31 +43,27 @@ def tokens(
     block_size: int | None = None,
     val_fraction: float | None = None,
     test_path: str | Path | None = None,
+    val_path: str | Path | None = None,
+    mask_documents: bool = False,
+    end_token: int | None = None,
     held_out: Sequence[str] = (),
     like: Mapping[str, Any] | None = None,
 ) -> Splits:
-    """A folder with train.bin and perhaps val.bin, or one file of ids."""
+    """A folder with train.bin and perhaps val.bin, one file of ids, or a folder or glob of shards."""
     block_size = (like or {}).get("block_size", 64) if block_size is None else block_size
     check_window_keys(block_size, 0 if val_fraction is None else val_fraction)
     check.choice("dtype", dtype, _DTYPES)
     if vocab_size is not None:
         check.whole("vocab_size", vocab_size)
-    files = _find_files(path, val_fraction)
     if like is not None:
-        return _whole(files[-1], dtype, tokenizer, block_size, like)
-    for other in filter(None, [test_path, *held_out]):
-        if Path(other).exists() and _held_out_file(other).samefile(files[0]):
-            raise UsageError(f"{files[0]} is the training data, and also a validation or test set. Give two files.")
-    dtypes, spans = zip(*(locate_ids(file, dtype) for file in files), strict=True)
-    if (dtype := dtypes[0]) != dtypes[-1]:
-        raise UsageError(f"{files[0]} holds {dtype} ids and {files[1]} holds {dtypes[1]}. Prepare them alike.")
-    decoder = _decoder(tokenizer, files[0].with_name("meta.pkl"))
-
-    def scan(folder: Path, advance: Advance) -> dict[str, Any]:
-        return {"files": [_scan(file, span, dtype, advance) for file, span in zip(files, spans, strict=True)]}
-
-    scans = prepared(["tokens", dtype, *map(str, files)], files, scan)[1]["files"]
-    needed = max(found["largest"] for found in scans) + 1
+        return _whole(path, dtype, tokenizer, block_size, like)
+    train_files, val_files = _training_files(path, val_path, val_fraction, [test_path, *held_out])
+    parts = [_scanned(files, dtype) for files in (train_files, val_files) if files]
+    if (dtype := parts[0].files.dtype) != parts[-1].files.dtype:
+        raise UsageError(
+            f"{train_files[0]} holds {dtype} ids and {val_files[0]} holds {parts[1].files.dtype}. Prepare them alike."
+        )
+    decoder, needed = _decoder(tokenizer, train_files[0].with_name("meta.pkl")), max(part.largest for part in parts) + 1
     if decoder and needed > decoder.vocab_size:
         origin = f"data.tokenizer={tokenizer}" if tokenizer not in (None, "chars") else "meta.pkl"
         raise UsageError(
@@ -67,68 +75,125 @@ def tokens(
             f"data.vocab_size={vocab_size} is too small: {path} has the token id {needed - 1}. "
             f"Set it to {needed} or more, or to null."
         )
+    ends = None
+    if check.flag("mask_documents", mask_documents):
+        ends = end_token_of(decoder) if end_token is None else check.whole("end_token", end_token, 0, needed - 1)
+    elif end_token is not None:
+        raise UsageError("data.end_token has no effect without data.mask_documents=true. Add that, or leave it out.")
 
-    train, val = (files[0], spans[0]), (files[1], spans[1]) if files[1:] else None
+    train, *others = (TokenSpan(part.files, range(len(part.files)), ends) for part in parts)
+    val = others[0] if others else None
     if val is None:
-        kept, held = hold_out(spans[0], 0.1 if val_fraction is None else val_fraction)
-        train, val = (files[0], kept), None if held is None else (files[0], held)
-    elif len(val[1]) < 2:
-        raise UsageError(f"{files[1]} has only one token. Set data.val_fraction=0 to train without it.")
+        kept, held = hold_out(train.span, 0.1 if val_fraction is None else val_fraction)
+        train, val = train._replace(span=kept), None if held is None else train._replace(span=held)
+    elif len(val.span) < 2:
+        raise UsageError(f"{val_files[0]} has only one token. Set data.val_fraction=0 to train without it.")
+    first = train_files[0]
     splits = window_splits(
         train,
         val,
-        source=f"{files[0].parent.name}/{files[0].name}",
-        dtype=dtype,
+        source=f"{first.parent.name}/{first.name}" + (f" and {len(train_files) - 1:,} more" if train_files[1:] else ""),
         block_size=block_size,
         vocab_size=vocab_size or (decoder.vocab_size if decoder else needed),
-        digest=" ".join(found["digest"] for found in scans),
+        digest=" ".join(part.digest for part in parts),
         tokenizer=decoder,
     )
     if test_path:
-        test = _whole(_held_out_file(test_path), dtype, None, block_size, splits.inference)
-        splits.test = agreeing(test, "data.test_path", splits)
+        splits.test = agreeing(_whole(test_path, dtype, None, block_size, splits.inference), "data.test_path", splits)
     return splits
 
 
-def _whole(file: Path, dtype: str, tokenizer: str | None, block_size: int, like: Mapping[str, Any]) -> Splits:
-    """All ids of a file as a test set for the run that `like` describes."""
-    dtype, span = locate_ids(file, dtype)
-    scan = prepared(["tokens", dtype, str(file)], [file], lambda _, on: {"files": [_scan(file, span, dtype, on)]})
-    if (largest := scan.facts["files"][0]["largest"]) >= like.get("vocab_size", math.inf):
+def _whole(path: Any, dtype: str, tokenizer: str | None, block_size: int, like: Mapping[str, Any]) -> Splits:
+    """The held-out ids at `path` as a test set for the run that `like` describes."""
+    found = _scanned(files := _held_out_files(path), dtype)
+    if found.largest >= like.get("vocab_size", math.inf):
         raise UsageError(
-            f"{file} has the token id {largest}, beyond the run's vocabulary. Write it with the same tokenizer."
+            f"{files[0]} has the token id {found.largest}, beyond the run's vocabulary. Write it with the same "
+            "tokenizer."
         )
     tokenizer_name(tokenizer, like)
-    decoder = _decoder(None, file.with_name("meta.pkl"))
-    test = whole_windows(str(file), file, dtype, span, block_size)
+    decoder = _decoder(None, files[0].with_name("meta.pkl"))
+    test = whole_windows(
+        str(files[0]), TokenSpan(found.files, range(len(found.files)), like.get("document_end")), block_size
+    )
     return Splits(None, test=test, inference=decoder.stored if decoder else {})
 
 
-def _held_out_file(path: str | Path) -> Path:
-    return _find_files(path, None)[-1]
-
-
-def _find_files(path: str | Path | None, val_fraction: float | None) -> list[Path]:
-    """The training file, and the validation file if one is used."""
+def _by_split(path: Any) -> dict[str | None, list[Path]]:
+    """The files at `path`, under None, `val` or `test` as their names say. Numbers in a name count as numbers."""
     if path is None or path == "":
-        raise UsageError("data=tokens needs data.path=FOLDER, a folder with train.bin and val.bin.")
-    source = Path(str(path)).expanduser().absolute()
-    train = source / "train.bin" if source.is_dir() else source
-    if not train.is_file():
-        raise UsageError(f"{train} does not exist. Set data.path to a folder with train.bin and val.bin.")
-    val = train.with_name("val.bin")
-    if train.name != "train.bin" or not val.exists() or val_fraction == 0:
-        return [train]
-    if val_fraction is not None:
         raise UsageError(
-            f"data.val_fraction={val_fraction} has no effect, because {val} is the validation data. "
+            "data=tokens needs data.path: a folder with train.bin and val.bin, or a folder or glob of shards."
+        )
+    source = Path(str(path)).expanduser().absolute()
+    source = source / "train.bin" if (source / "train.bin").is_file() else source
+    if source.is_file():
+        val = source.with_name("val.bin")
+        return {None: [source], **({"val": [val]} if source.name == "train.bin" and val.exists() else {})}
+    files = [file for file in find_files(source) if not source.is_dir() or file.suffix in (".bin", ".npy")]
+    if not files:
+        raise UsageError(f"{source} has no train.bin, and no shards named *.bin. Set data.path to files of token ids.")
+    files.sort(key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
+    root, splits = Path(os.path.commonpath([file.parent for file in files])), dict[str | None, list[Path]]()
+    for file in files:
+        splits.setdefault(split_of(file.relative_to(root)), []).append(file)
+    return splits if len(splits) > 1 else {None: files}
+
+
+def _held_out_files(path: Any) -> list[Path]:
+    splits = _by_split(path)
+    return splits.get("test") or splits.get("val") or splits[None]
+
+
+def _training_files(
+    path: Any, val_path: Any, val_fraction: float | None, others: Sequence[Any]
+) -> tuple[list[Path], list[Path]]:
+    """The training files, and the validation files if any are used."""
+    splits = _by_split(path)
+    of_val = _by_split(val_path) if val_path else {}
+    val = of_val.get("val") or of_val.get(None) or splits.get("val", [])
+    taken = {file.resolve() for file in val}
+    for other in filter(None, others):
+        with contextlib.suppress(UsageError):  # it may be of another kind, and is its own set's to report
+            taken |= {file.resolve() for file in _held_out_files(other)}
+    if not (train := [file for file in splits.get(None, []) if file.resolve() not in taken]):
+        raise UsageError(f"{path} is the training data, and also a validation or test set. Give two files.")
+    if val and val_fraction:
+        raise UsageError(
+            f"data.val_fraction={val_fraction} has no effect, because {val[0]} is the validation data. "
             "Drop the key, or set it to 0 to train without validation."
         )
-    return [train, val]
+    return train, [] if val_fraction == 0 else val
 
 
-def _scan(file: Path, span: range, dtype: str, advance: Advance) -> dict[str, Any]:
-    digest, largest, largest_odd = hashlib.sha256(dtype.encode()), 0, 0
+def _scanned(files: list[Path], dtype: str) -> _Scanned:
+    """Reads the files once. Later starts only look at their sizes and times."""
+
+    def scan(folder: Path, advance: Advance) -> dict[str, Any]:
+        dtypes, spans = zip(*(locate_ids(file, dtype) for file in files), strict=True)
+        for file, other in zip(files, dtypes, strict=True):
+            if other != dtypes[0]:
+                raise UsageError(f"{files[0]} holds {dtypes[0]} ids and {file} holds {other}. Prepare them alike.")
+        digest = hashlib.sha256(dtypes[0].encode())
+        largest = max(
+            _scan(file, span, dtypes[0], digest.update, advance) for file, span in zip(files, spans, strict=True)
+        )
+        return {
+            "dtype": dtypes[0],
+            "spans": [(s.start, s.stop) for s in spans],
+            "largest": largest,
+            "digest": digest.hexdigest(),
+        }
+
+    facts = prepared(["shards", dtype, *map(str, files)], files, scan).facts
+    return _Scanned(
+        TokenFiles(files, [range(*span) for span in facts["spans"]], facts["dtype"]), facts["largest"], facts["digest"]
+    )
+
+
+def _scan(file: Path, span: range, dtype: str, digest: Callable[[bytes], object], advance: Advance) -> int:
+    """Returns the largest id."""
+    largest, largest_odd = 0, 0
     with file.open("rb") as stream:
         stream.seek(span.start * np.dtype(dtype).itemsize)
         while data := stream.read(4 << 20):
@@ -140,7 +205,7 @@ def _scan(file: Path, span: range, dtype: str, advance: Advance) -> dict[str, An
                     "Set data.dtype to the type that it was written in."
                 )
             largest, largest_odd = max(largest, high), max(largest_odd, int(ids[1::2].max(initial=0)))
-            digest.update(data)
+            digest(data)
             advance(len(data))
     # Wide ids read as narrow ones leave their high halves, all zero or nearly, at every second position.
     if len(span) >= 256 and (largest_odd == 0 < largest or (largest_odd < 4 and largest > 4096)):
@@ -148,7 +213,7 @@ def _scan(file: Path, span: range, dtype: str, advance: Advance) -> dict[str, An
             f"{file}, read as data.dtype={dtype}, has an id of at most {largest_odd} at every second position. "
             "Set data.dtype to the wider type that it was written in."
         )
-    return {"largest": largest, "digest": digest.hexdigest()}
+    return largest
 
 
 def _decoder(tokenizer: str | None, meta: Path) -> Tokenizer | None:

@@ -74,7 +74,8 @@ class Loop:
                     self._log(line | {"grad_norm": update.grad_norm()})
                 self._call_hooks_and_evaluate()
                 if not (self._is_finished() or self._stop_code):
-                    self._save(step_checkpoint=self._is_due(config.checkpoint.every, progress.step))
+                    periods = config.checkpoint.every, config.checkpoint.keep_every
+                    self._save(step_checkpoint=any(self._is_due(every, progress.step) for every in periods))
         except ErrorOnAllRanks:
             self._save(step_checkpoint=True)
             self._writer.wait()
@@ -155,6 +156,8 @@ class Loop:
         if phase.counts.updates == 0:  # a layer may have initialised itself from each rank's own first samples
             self._strategy.sync_replicas(state.learner.parameters())
         phase.count_update(update)
+        if update.is_spike:
+            self._trackers.say(f"Skipped a batch of {phase.name} after step {self._progress.step}: {update.skipped}.")
         if not update.skipped:
             phase.schedule.after_update(phase.counts.updates)
             for sums, count in update.sums:
@@ -203,7 +206,7 @@ class Loop:
             if phase.counts.skipped:
                 line[phase.label("skipped_updates")] = phase.counts.skipped
         per_epoch = state.plan.steps_per_epoch
-        line["epoch"] = progress.position / per_epoch if per_epoch else state.batches.epoch
+        line["epoch"] = state.plan.origin.epochs_at(progress.position, per_epoch) if per_epoch else state.batches.epoch
         self._write(line)
 
     def _write(self, metrics: dict[str, float]) -> None:

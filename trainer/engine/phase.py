@@ -83,7 +83,11 @@ class Phase:
             whose = "" if self.name == MAIN else f" in phases.{self.name}"
             raise RunError(
                 f"{_MAX_SKIPPED_IN_A_ROW} updates in a row were skipped{whose}, the last because {update.skipped}. "
-                "Check the targets; in fp16, lower the learning rate or hardware.loss_scale, or use bf16."
+                + (
+                    "Lower the learning rate, or resume without train.skip_spikes."
+                    if update.is_spike
+                    else "Check the targets; in fp16, lower the learning rate or hardware.loss_scale, or use bf16."
+                )
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -92,6 +96,7 @@ class Phase:
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self.schedule.state_dict(),
             "loss_scale": scale and dataclasses.asdict(scale),
+            "spikes": list(self.updater.spikes.window) if self.updater.spikes else [],
             "tally": dataclasses.asdict(self.counts),
         }
 
@@ -107,6 +112,8 @@ class Phase:
         scale, saved = self.updater.loss_scale, state["loss_scale"]
         if scale and saved and scale.dynamic and saved["dynamic"]:
             scale.value, scale.good_updates = saved["value"], saved["good_updates"]
+        if self.updater.spikes:
+            self.updater.spikes.window.extend(state.get("spikes", ()))
         self.counts = UpdateCounts(**state["tally"])
 
 

@@ -20,6 +20,7 @@ from trainer.engine.metrics import Means, merged
 from trainer.engine.phase import Phase
 from trainer.engine.ramps import Ramp
 from trainer.loading.data import Data
+from trainer.loading.mixture_order import drawn_before
 from trainer.loading.order import Passes
 from trainer.loading.stream import StreamBatches
 from trainer.parallel.ema_model import EmaModel
@@ -48,6 +49,7 @@ class Progress:
     at_start: dict[str, float] | None = None  # the evaluation before the first update
     finished_at: list[int] = field(default_factory=list)  # the steps at which it has finished, and then been extended
     stretches: list[dict[str, Any]] = field(default_factory=list)  # each version of the code, with its `from_step`
+    origin: dict[str, Any] = field(default_factory=dict)  # the plan's
 
     def record_evaluation(self, metrics: Mapping[str, float], metric: str, mode: str) -> bool:
         """Takes in an evaluation of this step. Returns whether it is the best so far."""
@@ -83,6 +85,7 @@ class TrainState:
     hooks: Hooks
     progress: Progress
     flops_per_sample: float  # of a training pass; 0 if unknown
+    activations_per_sample: float  # in bytes; 0 but in a dry run
     evaluates_at_start: bool
     ramps: list[Ramp]
     depends_on: str  # what of the hardware or the split would make it another run, for the printed plan
@@ -107,14 +110,16 @@ class TrainState:
         return {
             "lr": self.plan.peak_lr,
             "effective_batch_size": self.plan.batch.effective,
-            "world_size": self.ranks.world_size,
+            "world_size": self.plan.batch.ranks,
             "parameters": sum(p.numel() for p in self.learner.parameters()),
         }
 
     def compute(self) -> dict[str, float]:
         """The samples, tokens and floating-point operations of the whole run, as far as they are known."""
-        samples = self.plan.max_steps * self.plan.batch.effective
-        tokens, flops = round(samples * (self.data.tokens_per_sample or 0)), samples * self.flops_per_sample
+        origin = self.plan.origin
+        samples = origin.samples + (since := (self.plan.max_steps - origin.step) * self.plan.batch.effective)
+        tokens = round(origin.tokens + since * (self.data.tokens_per_sample or 0))
+        flops = samples * self.flops_per_sample
         return {name: count for name, count in {"samples": samples, "tokens": tokens, "flops": flops}.items() if count}
 
     def summary(self) -> dict[str, Any]:
@@ -187,7 +192,7 @@ class TrainState:
 
     def state_dict(self) -> dict[str, Any]:
         """All ranks call this. Rank 0's result is the whole state, and shares the run's tensors."""
-        main, *others = self.phases
+        (main, *others), origin, batch = self.phases, self.plan.origin, self.plan.batch.effective
         weights, modules = self.weights(), {"model": self.learner.model, "task": self.learner.task_module}
         averaged = self.optimizer_averages.checkpoint_entries(modules)
         for entries in (averaged, averaged.get("training_weights", {})):
@@ -203,6 +208,7 @@ class TrainState:
             "window": self.ranks.gather(self.log_sums.state_dict()),
             "hooks": self.hooks.state_dict(),
             "stream": self.batches.state_dict() if isinstance(self.batches, StreamBatches) else None,
+            "drawn": drawn_before(self.data.splits.shares, origin, origin.first_sample(self.progress.position, batch)),
             "data_fingerprint": self.data.fingerprint,
             "fingerprints": self.data.sample_hashes,
             "eval_group_size": self.evaluator.group_size,
@@ -212,14 +218,19 @@ class TrainState:
             "micro_batch_size": self.plan.batch.micro,
         }
 
-    def restore(self, resumption: Resumption) -> None:
+    def restore(self, resumption: Resumption, has_other_data: bool) -> None:
         """Puts back all but the raw weights and the progress, which the run was built with."""
         state, rank = resumption.state, self.ranks.rank
-        self.load_ema(state)
-        if "training_weights" in state:
+        if not self.config.dry_run:  # which reads no tensors, as they may be too many for one machine
+            self.load_ema(state)
+        if "training_weights" in state and not self.config.dry_run:
             self.load_weights(state["training_weights"] | {"frozen_parts": state["frozen_parts"]}, str(resumption.path))
         for phase in self.phases:
             saved = state["phases"].get(phase.name, state)
+            if self.config.dry_run:
+                saved = saved | {"optimizer": saved["optimizer"] | {"state": {}}}
+            if self.progress.origin != state["progress"].get("origin", self.progress.origin) or has_other_data:
+                saved = saved | {"spikes": []}  # of another batch or other data
             phase.load_state_dict(saved, resumption.changed_settings)
             old, new = phase.schedule.lr_of(saved["optimizer"]["param_groups"]), phase.schedule.lr()
             if not (math.isclose(old, new, rel_tol=1e-6) or resumption.eval_only):
@@ -229,5 +240,7 @@ class TrainState:
             windows = [merged(windows), *({} for _ in range(self.ranks.world_size))]
         self.log_sums = Means(windows[rank], self.learner.device.torch)
         self.hooks.load_state_dict(state["hooks"], self.progress.step, repeats_calls=resumption.eval_only)
-        if isinstance(self.batches, StreamBatches) and not resumption.eval_only:
+        if isinstance(self.batches, StreamBatches) and not (
+            resumption.eval_only or has_other_data or self.config.dry_run
+        ):
             self.batches.resume(revived(state["stream"]), is_complete=not lacks_anything(state["stream"]))

@@ -1,6 +1,6 @@
 """One optimizer step: accumulate, all-reduce, normalise, clip, step.
 
-Nothing here reads a value back from the device, except fp16's overflow check.
+Nothing here reads a value back from the device, except fp16's overflow check and the search for spikes.
 """
 
 import functools
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from trainer.engine.context import Contexts
 from trainer.engine.objective import Objective, Sums
+from trainer.engine.spikes import Spikes
 from trainer.errors import RunError
 from trainer.loading.order import Passes
 from trainer.parallel.buffers import Buffers
@@ -48,6 +49,7 @@ class Update:
     all_reduces: _AllReduces | None = None
     stop: int = 0  # the code on which the ranks agree to stop, or 0
     skipped: str | None = None  # the reason
+    is_spike: bool = False
     scaled_norm: Any = 0.0  # the gradient's norm before clipping, times `scale`
     scale: Any = 1.0
 
@@ -67,6 +69,7 @@ class Updater:
     buffers: Buffers
     clip_grad_norm: float | None
     loss_scale: LossScale | None
+    spikes: Spikes | None
     # The true count is known only after the last pass. Dividing by an estimate keeps 16-bit gradients in range.
     expected_count: float
 
@@ -80,7 +83,7 @@ class Updater:
         for p in self.names:
             p.grad = None
         update = Update((self.loss_scale.value if self.loss_scale else 1.0) / self.expected_count)
-        if self.loss_scale or self.objective.may_be_empty(passes):  # it may be skipped
+        if self.loss_scale or self.spikes or self.objective.may_be_empty(passes):  # it may be skipped
             update.restore_buffers = self.buffers.snapshot()
         on_sums = None
         if stop_request is not None and self.strategy.allows_overlap:
@@ -99,9 +102,9 @@ class Updater:
         scale = count * (update.loss_weight / self.strategy.ranks.world_size)
         if not (update.sums or reduced.any_rank_has_targets()):  # only a rank with nothing to count has to wait
             update.skipped = "the batch had no targets to count"
-        elif not self._normalise_and_clip(update, loss_sum, scale):
-            update.skipped = "the gradients overflowed in fp16"
         else:
+            self._normalise_and_clip(update, loss_sum, count, scale)
+        if not update.skipped:
             self.optimizer.step()
         if update.skipped and update.restore_buffers is not None:
             update.restore_buffers()
@@ -115,8 +118,8 @@ class Updater:
         update.all_reduces = _AllReduces(flags, self.strategy.start_all_reduce(totals))
         return update.all_reduces
 
-    def _normalise_and_clip(self, update: Update, loss_sum: Any, scale: Any) -> bool:
-        """Turns `scale` times the gradient of the mean loss into that gradient, clipped. False if fp16 overflowed."""
+    def _normalise_and_clip(self, update: Update, loss_sum: Any, count: Any, scale: Any) -> None:
+        """Turns `scale` times the gradient of the mean loss into that gradient, clipped. Or skips the update."""
         grads = [grad for p in self.names if (grad := p.grad) is not None]
         unused = (name for p, name in self.names.items() if p.grad is None and p.requires_grad)
         if not (grads and self.strategy.hardware.find_unused_parameters) and (name := next(unused, None)):
@@ -131,14 +134,17 @@ class Updater:
         if self.loss_scale is not None:
             is_finite = bool((divisor + loss_sum).isfinite())
             self.loss_scale.adapt(overflowed=not is_finite)
-            if not is_finite:
-                return False
+            update.skipped = None if is_finite else "the gradients overflowed in fp16"
+        if self.spikes is not None and not update.skipped:
+            update.skipped = self.spikes.judge(*torch.stack([loss_sum / count, (norm / scale).to(loss_sum)]).tolist())
+            update.is_spike = bool(update.skipped)
+        if update.skipped:
+            return
         self._nan_flag.addcmul_(divisor, loss_sum, value=0)
         torch._foreach_div_(grads, divisor)
         if self.loss_scale is None:
             for grad in grads:  # keeps NaN from the weights until `check_finite`; torch has no foreach call for it
                 grad.nan_to_num_(0.0, 0.0, 0.0)
-        return True
 
     def check_finite(self) -> None:
         """Fails the run if a loss or a gradient has not been finite. Waits for the device."""

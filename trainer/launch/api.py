@@ -10,10 +10,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from trainer.config.adopt import adopt
-from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import plain_list
 from trainer.config.overrides import parse_words, quote
 from trainer.errors import RunError, UsageError
+from trainer.launch.again import composer_for
 from trainer.launch.job import Caller, Outcome, prepare, program
 from trainer.launch.output_folder import is_named
 from trainer.launch.ranks import run_ranks, show_error
@@ -52,7 +52,7 @@ def _fit_overrides(words: Sequence[str], given: Mapping[str, Any]) -> Outcome:
     if isinstance(words, str | Mapping) or not all(isinstance(word, str) for word in words):
         raise UsageError('trainer.fit takes a list of overrides, as in ["optimizer=gmuon", "seed=1"], or a DictConfig.')
     flags = parse_words(list(words))
-    composer = Composer.for_flags(flags)
+    composer = composer_for(flags)
     config, request = composer.load(flags.overrides)
     if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
         raise UsageError("trainer.fit makes one run, here. Call it in a loop, or use the command line.")

@@ -14,13 +14,18 @@ from typing import Any, Literal
 
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import HydraJob
-from trainer.config.layers import BESIDE_GIVEN_DATA, Request, merge
+from trainer.config.layers import BESIDE_GIVEN_DATA, Request, Typed, merge
 from trainer.config.resolve import resolve
 from trainer.config.schema import Config
 from trainer.errors import UsageError
+from trainer.files import make_unique
 from trainer.parallel.launcher import RankInfo, launcher_rank
 from trainer.stop import QUIET, Stop
+from trainer.storage.mirror import Mirror, is_url
+from trainer.storage.recover import local_copy, recovered
 from trainer.storage.resume import Start, asked_resume, decide, resolve_saved, saved_run
+from trainer.storage.run_folder import RunFolder
+from trainer.storage.uploader import Uploader
 from trainer.tracking.console import say
 
 _LOCATIONS = ("--config-path", "--config-dir", "--config-name", "-cp", "-cd", "-cn")
@@ -45,6 +50,10 @@ class SweepMember:
     group: str  # the sweep's name, for trackers
     marker: Path  # the file that tells all jobs to stop
     parallel: bool
+
+    @property
+    def has_siblings(self) -> bool:
+        return self.name != f"job {self.number}" or self.number > 0
 
 
 @dataclass(frozen=True)
@@ -131,9 +140,20 @@ def prepare(
     `is_named` says that the user chose the folder's name, which is then never given a number.
     """
     with contextlib.chdir(composer.cwd):  # typed paths start there, also under hydra.job.chdir
-        start = decide(_with_given(request, caller), folder, is_named, sweep is not None, composer.request)
+        request = _with_own_mirror(_with_given(request, caller), folder, sweep)
+        if is_url(asked_resume(request)) and not is_named:
+            if launcher_rank() is not None:
+                raise UsageError(
+                    "Under a launcher, resume=URL needs a folder that all ranks know. Add hydra.run.dir=FOLDER."
+                )
+            folder = folder if not RunFolder(folder).holds_run() else make_unique(folder)
+        request = recovered(request, folder, lambda asked: resolve(asked)[0])
+        start = decide(request, folder, is_named, sweep is not None, composer.request)
     if start.finished is not None:
         if is_rank_zero():
+            if (url := start.config.checkpoint.mirror) and not start.config.dry_run:  # it may have been out of reach
+                with RunFolder(start.folder).lock() as finished:
+                    Uploader(Mirror(url), finished, say).finish(hurry=False)
             say(f"Finished already: {folder}" if sweep else f"Nothing to do: the run in {folder} is finished.")
         return Outcome("finished", start.folder, start.finished)
     return Job(start, caller.command, caller.given, sweep, HydraJob.current(caller.sets_up_logging))
@@ -144,7 +164,15 @@ def preview(request: Request, composer: Composer) -> Config:
     resume = asked_resume(request)
     if resume is None or resume == "auto":
         return resolve(request)[0]
-    return resolve_saved(request, *saved_run(Path(resume).expanduser()), composer.request)[0]
+    return resolve_saved(request, *saved_run(local_copy(resume, with_checkpoints=False)), composer.request)[0]
+
+
+def _with_own_mirror(request: Request, folder: Path, sweep: SweepMember | None) -> Request:
+    """The jobs of a sweep are mirrored below its URL, under the names of their folders."""
+    url = merge(request, strict=False).values["checkpoint"].get("mirror") if sweep and sweep.has_siblings else None
+    if not isinstance(url, str):
+        return request
+    return replace(request, typed=[*request.typed, Typed("checkpoint.mirror", f"{url.rstrip('/')}/{folder.name}", "")])
 
 
 def _with_given(request: Request, caller: Caller) -> Request:

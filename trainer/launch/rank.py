@@ -3,33 +3,31 @@
 import contextlib
 import math
 import shlex
-import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.build.coordinate_check import coordinate_check
-from trainer.build.describe import describe, draw_schedule, identify_given
+from trainer.build.describe import describe, identify_given
 from trainer.build.run import build
-from trainer.config.instantiate import instantiate
 from trainer.engine.auto_batch import is_out_of_memory, out_of_memory_error
 from trainer.engine.loop import Loop
 from trainer.engine.state import TrainState
-from trainer.errors import RunError, UsageError
+from trainer.errors import RunError
+from trainer.launch.failure import failure
 from trainer.launch.given_model import keeping_forwards, take_trained_weights
 from trainer.launch.job import Job, Outcome
-from trainer.launch.planning import planned_summary
 from trainer.launch.samples import log_samples
-from trainer.loading.workers import explain_worker_death
+from trainer.launch.trackers import chosen_trackers
 from trainer.parallel.choose import choose_strategy
 from trainer.parallel.device import use_device
-from trainer.parallel.failures import ErrorOnAllRanks
 from trainer.parallel.launcher import RankInfo, submitit_job
 from trainer.parallel.ranks import Ranks
 from trainer.secrets import keyed_texts, redact
 from trainer.stop import Stop, catch_signals
+from trainer.storage.mirror import Mirror, Unreachable
 from trainer.storage.reopen import reopen
-from trainer.storage.run_folder import RunFolder, is_run_folder, strict_json, tested_step
+from trainer.storage.run_folder import Retention, RunFolder, is_run_folder, strict_json, tested_step
+from trainer.storage.uploader import Uploader, check_owner
 from trainer.storage.writer import CheckpointWriter
 from trainer.torch_internals import uncompiled
 from trainer.tracking.console import Console, say, show_metrics
@@ -37,7 +35,6 @@ from trainer.tracking.folder import FolderTracker
 from trainer.tracking.provenance import add_stretch, provenance
 from trainer.tracking.tracker import RunInfo
 from trainer.tracking.trackers import Trackers
-from trainer.tracking.wandb import WandbTracker
 
 Notify = Callable[[str, Any], None]
 
@@ -61,6 +58,8 @@ class _Rank:
         self._has_parent = info.store_file is not None  # which has copied the given objects, and passes signals on
         self._folder: RunFolder | None = None  # on rank 0, once it holds the lock
         self._trackers: Trackers | None = None  # from when the run has a folder
+        self._mirror: Mirror | None = None  # on rank 0, as is the uploader
+        self._uploader: Uploader | None = None
         self._succeeded = False
         cleanup.callback(lambda: self._ranks.leave(failed=not self._succeeded))
 
@@ -68,16 +67,9 @@ class _Rank:
         job, state = self._job, self._build()
         self._ranks.barrier()  # no folder until every rank has been built
         if self._ranks.rank == 0:
-            brief = job.sweep is not None and job.sweep.number > 0 and not job.config.dry_run
-            drawing = f"\n\n{draw_schedule(state)}" if job.config.dry_run else ""
-            say(redact(describe(state, self._start.notes, brief)) + drawing)
-            if job.config.dry_run and (findings := coordinate_check(state)):
-                say(f"\n{findings}")
-        if job.config.dry_run:
-            outcome = Outcome("planned", summary=planned_summary(state))
-        else:
-            self._claim_folder()
-            outcome = self._train(state, self._start_trackers(state))
+            say(redact(describe(state, self._start.notes, brief=job.sweep is not None and job.sweep.number > 0)))
+        self._claim_folder()
+        outcome = self._train(state, self._start_trackers(state))
         self._succeeded = True
         return outcome
 
@@ -85,11 +77,15 @@ class _Rank:
         config, ranks, cleanup = self._job.config, self._ranks, self._cleanup
         device = cleanup.enter_context(use_device(config.hardware, self._info))
         ranks.join(device, config.hardware.timeout)
-        if ranks.rank == 0 and self._start.in_place and not config.dry_run:
+        if ranks.rank == 0 and self._start.in_place:
             self._folder = cleanup.enter_context(RunFolder(self._start.folder).lock())
-        self._start, self._resumption = reopen(self._start, ranks)
+        self._start, self._resumption = reopen(self._start, ranks, ranks.world_size)
         # Made before there is a folder, so that a mistake in their settings leaves none.
-        self._chosen_trackers = _chosen_trackers(self._job) if ranks.rank == 0 else []
+        self._chosen_trackers = chosen_trackers(config) if ranks.rank == 0 else []
+        if ranks.rank == 0 and (url := self._start.config.checkpoint.mirror) and not config.eval.only:
+            self._mirror = Mirror(url)
+            with contextlib.suppress(Unreachable):  # the uploader will say so, and look again
+                check_owner(self._mirror, self._mirror.marker_soon(), RunFolder(self._start.folder))
         strategy, given = choose_strategy(ranks, device, config.hardware), dict(self._job.given)
         trained: dict[str, Any] = {part: uncompiled(given[part]) for part in ("model", "task") if part in given}
         given |= trained if self._has_parent else strategy.adopt(trained)
@@ -147,7 +143,14 @@ class _Rank:
         config, folder, stop = state.config, trackers.folder, self._stop
         group = state.strategy.new_checkpoint_group()
         former_best = self._resumption.best_step if self._resumption and state.progress.best is None else None
-        writer = CheckpointWriter(folder, config.checkpoint.keep, self._ranks.rank, group, former_best)
+        retention = Retention(config.checkpoint.keep, config.checkpoint.keep_every)
+        if self._mirror is not None:
+            self._uploader = Uploader(self._mirror, folder, trackers.say)
+            self._cleanup.callback(self._uploader.close)
+            self._uploader.offer()
+        writer = CheckpointWriter(
+            folder, retention, self._ranks.rank, group, former_best, self._uploader and self._uploader.offer
+        )
         self._cleanup.callback(writer.close)
         loop = Loop(state, trackers, writer, redact(self._start.overrides), stop)
         with state.strategy.forbid_partial_reads():
@@ -162,6 +165,8 @@ class _Rank:
             if not stop_code:
                 log_samples(state, loop.view(), trackers)
         trackers.finish(summary, folder.best_checkpoint(), stop.is_urgent)
+        if self._uploader is not None:
+            self._uploader.finish(stop.is_urgent)
         trackers.say(_closing_words(self._job, state, summary, folder.path))
         # A sweep's next job must not start on one rank while another has been told to stop.
         stop_code = self._ranks.all_reduce_max([stop_code or stop.code])[0]
@@ -178,13 +183,16 @@ class _Rank:
         if is_out_of_memory(error):
             is_auto = self._job.config.train.batch_size == "auto"
             explained = out_of_memory_error(error, state.plan.batch if state else None, is_auto)
-        outcome = _failure(explained, self._ranks, state.progress.step if state else None)
+        outcome = failure(explained, self._ranks, state.progress.step if state else None)
         self._notify("error", outcome)
         if trackers and state:
             summary = {"status": "failed", **state.summary(), "error": outcome.error}
             with contextlib.suppress(RunError):  # the disk may be what failed
                 trackers.update_summary(summary)
             trackers.finish(summary, trackers.folder.best_checkpoint(), self._stop.is_urgent)
+            if self._uploader is not None:
+                with contextlib.suppress(OSError):
+                    self._uploader.finish(hurry=True)
             outcome.status, outcome.folder = "failed", self._folder.path if self._folder else None
             outcome.summary = strict_json(trackers.with_facts(summary))
         outcome.exception = error
@@ -196,26 +204,6 @@ def _sources(state: TrainState) -> list[str]:
     targets = [name for key, name in keyed_texts(state.config.model_dump()) if key.endswith("_target_")]
     built = [type(part).__module__ for part in (*state.learner.modules(), state.data.splits.train)]
     return [*targets, *built, *state.data.splits.libraries]
-
-
-def _chosen_trackers(job: Job) -> list[Any]:
-    own = [] if job.config.tracker is None else [instantiate(job.config.tracker, "tracker")]
-    return [WandbTracker(job.config.wandb.model_dump()), *own]
-
-
-def _failure(error: Exception, ranks: Ranks, step: int | None) -> Outcome:
-    error = explain_worker_death(ranks.explain_timeout(error))
-    is_explained = isinstance(error, UsageError | RunError)
-    line = str(error) if is_explained else traceback.format_exception_only(error)[-1].strip()
-    where = f" on rank {ranks.rank}" if ranks.world_size > 1 and not is_explained else ""
-    where += "" if step is None else f" after step {step}"
-    report = f"Error{where}: {line}" if is_explained else f"Error{where}:\n{''.join(traceback.format_exception(error))}"
-    if isinstance(error, ErrorOnAllRanks):
-        report = f"{error.details}{report}"
-    is_mistake = isinstance(error, UsageError) and step is None
-    first_rank, first = ranks.first_error(f"{int(is_mistake)}{line}")
-    status: Any = "refused" if first[0] == "1" else "failed"
-    return Outcome(status, error=redact(first[1:]), report=redact(report.rstrip()) if first_rank == ranks.rank else "")
 
 
 def _closing_words(job: Job, state: TrainState, summary: Mapping[str, Any], folder: Path) -> str:

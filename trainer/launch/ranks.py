@@ -3,6 +3,8 @@
 import contextlib
 from pathlib import Path
 
+from hydra.core.hydra_config import HydraConfig
+
 from trainer.errors import RunError, UsageError
 from trainer.launch.job import Job, Outcome
 from trainer.launch.requeue import requeue_if_preempted
@@ -16,6 +18,8 @@ from trainer.tracking.console import say
 def run_ranks(job: Job) -> Outcome:
     """Runs the job on the ranks that its config and the launcher call for, and returns how it went."""
     rank_info, hardware = launcher_rank(), job.config.hardware
+    if job.config.dry_run:
+        return _plan(job, rank_info)
     if rank_info is None and hardware.needs_launcher:
         raise UsageError(
             f"hardware={job.config.choices['hardware']} joins the ranks of a launcher, and found none. Run it under "
@@ -44,6 +48,26 @@ def run_ranks(job: Job) -> Outcome:
             record_failure(outcome.folder, outcome)
         requeue_if_preempted(job, outcome)
     return outcome
+
+
+def _plan(job: Job, rank_info: RankInfo | None) -> Outcome:
+    """Under a launcher, its first rank plans for all."""
+    if rank_info is not None and rank_info.rank > 0:
+        return Outcome("planned", summary={"status": "planned"})
+    processes = job.config.hardware.processes
+    if rank_info is not None and rank_info.world_size > 1:
+        world_size = rank_info.world_size
+    else:
+        nodes = HydraConfig.get().launcher.get("nodes") if HydraConfig.initialized() else None  # Slurm's
+        world_size = (_count_gpus() if processes == "auto" else processes) * int(nodes or 1)
+        if world_size == 1 and (processes == "auto" or job.config.hardware.needs_launcher):
+            job = job.noting("this plan is for one rank; hardware.processes=N gives that for N")
+    if job.start.source is None:
+        plan_batch(job.config, world_size)
+    with gc_paused():
+        from trainer.launch.planning import dry_run
+
+    return dry_run(job, world_size)
 
 
 def _run_here(job: Job, rank_info: RankInfo) -> Outcome:

@@ -169,16 +169,20 @@ class Data:
         config, batch, ranks = self._config, plan.batch, self._ranks
         if isinstance(self.train, Stream):
             workers, drop_last = config.hardware.workers, config.train.drop_last
-            return StreamBatches(self.train, position, batch, ranks, config.seed, workers, drop_last, self._take)
-        assert self.samples and plan.steps_per_epoch
+            return StreamBatches(
+                self.train, position, batch, ranks, config.seed, workers, drop_last, self._take, plan.origin
+            )
+        assert self.samples
         order: AnyOrder
         if self._weights is not None:
-            order = WeightedOrder(self._weights, batch.effective, config.seed)
+            order = WeightedOrder(self._weights, batch.effective, config.seed, plan.origin)
         elif self.splits.shares:
-            order = MixtureOrder(self.splits.shares, batch.effective, config.seed)
+            order = MixtureOrder(self.splits.shares, batch.effective, config.seed, plan.origin)
         else:
-            order = Order(self.samples, batch.effective, plan.steps_per_epoch, config.seed)
-        return loader.training_batches(self.train, order, position, batch, ranks.rank, self._take, **self._workers)
+            order = Order(self.samples, batch.effective, config.train.drop_last, config.seed, plan.origin)
+        return loader.training_batches(
+            self.train, order, position, batch, ranks.rank, self._take, plan.origin, **self._workers
+        )
 
     def repeat_last(self, batches: Any, plan: Plan, position: int) -> Any:
         """Returns `training_batches` that go on from the last update of `batches`, at `position`, under a new plan."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,13 +11,21 @@ from torch.utils.data import Dataset
 from trainer.loading.mixture_order import Share
 
 
-class BatchedDataset(Dataset[tuple[Tensor, Tensor]]):
+class PackedRows(NamedTuple):
+    """Rows of tokens that run across documents, none of which may attend to an earlier one. All are (B, T)."""
+
+    inputs: Tensor
+    targets: Tensor
+    positions: Tensor  # 0 where a row or a document starts
+
+
+class BatchedDataset(Dataset[tuple[Tensor, ...]]):
     """A data set that makes a whole batch at once, with no collation."""
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, Tensor]:
+    def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, ...]:
         """Inputs and targets for int64 `indices`, of shape (B,).
 
         `seeds` holds one well-mixed uint64 per sample. A sample's augmentation depends on its own seed
@@ -25,11 +33,11 @@ class BatchedDataset(Dataset[tuple[Tensor, Tensor]]):
         """
         raise NotImplementedError
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        inputs, targets = self.batch(np.array([index]), np.zeros(1, np.uint64))
-        return inputs[0], targets[0]
+        batch = self.batch(np.array([index]), np.zeros(1, np.uint64))
+        return (PackedRows._make if isinstance(batch, PackedRows) else tuple)(part[0] for part in batch)
 
 
 class RaggedDataset(Dataset[Any]):

@@ -15,6 +15,7 @@ from trainer.loading.order import AnyOrder, MicroBatch, Passes
 from trainer.loading.seeding import GENERATORS, derive, mix
 from trainer.loading.workers import awaiting_worker_death, worker_options
 from trainer.plan.batch import BatchSplit, cut
+from trainer.plan.origin import Origin
 from trainer.torch_internals import stop_loader_workers
 
 Collate = Callable[[list[Any]], Any]
@@ -60,7 +61,8 @@ class Reader:
         """The collate function goes on from the last sample's seed, so its draws belong to the micro-batch."""
         if isinstance(self.dataset, BatchedDataset):
             self._seed(int(seeds[-1]))
-            return list(zip(*self.dataset.batch(indices, seeds), strict=True))
+            batch = self.dataset.batch(indices, seeds)
+            return list(map(getattr(batch, "_make", tuple), zip(*batch, strict=True)))
         if not self._seeded:
             read_many = getattr(self.dataset, "__getitems__", None)
             return read_many(indices.tolist()) if read_many else [self.dataset[index] for index in indices.tolist()]
@@ -80,12 +82,18 @@ class Reader:
 
 
 class _Updates(Dataset[Any]):
-    def __init__(self, reader: Reader, order: AnyOrder, batch: BatchSplit, rank: int, take: Take) -> None:
+    def __init__(
+        self, reader: Reader, order: AnyOrder, batch: BatchSplit, rank: int, take: Take, origin: Origin
+    ) -> None:
+        self.origin = origin
         self.reader, self.order, self.batch, self.rank, self.take = reader, order, batch, rank, take
 
     def __getitem__(self, position: int) -> Passes:
         indices, seeds = self.order.batch(position)
-        passes, first = self.batch.passes(len(indices), self.rank), position * self.batch.effective
+        passes, first = (
+            self.batch.passes(len(indices), self.rank),
+            self.origin.first_sample(position, self.batch.effective),
+        )
         order = np.arange(len(indices))
         if isinstance(self.reader.dataset, RaggedDataset) and (passes[1:] or self.batch.ranks > 1):
             order = np.argsort(-self.reader.dataset.lengths(indices), kind="stable")  # like lengths need less padding
@@ -117,10 +125,11 @@ def training_batches(
     batch: BatchSplit,
     rank: int,
     take: Take = take_own_rows,
+    origin: Origin | None = None,
     **workers: Any,
 ) -> Iterator[Passes]:
     """Yields this rank's micro-batches of each update from `position` on."""
-    return _load(_Updates(reader, order, batch, rank, take), itertools.count(position), **workers)
+    return _load(_Updates(reader, order, batch, rank, take, origin or Origin()), itertools.count(position), **workers)
 
 
 def validation_groups(

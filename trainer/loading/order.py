@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from trainer.loading.seeding import derive, mix
+from trainer.plan.origin import Origin
 
 _CHUNK = 1 << 16
 _ROUNDS = 6
@@ -28,22 +29,22 @@ class AnyOrder(Protocol):
 class Order:
     """The shuffled order of a data set's epochs, from which any batch can be read without those before it."""
 
-    def __init__(self, samples: int, batch_size: int, batches_per_epoch: int, seed: int) -> None:
-        self._samples, self._batch_size = samples, batch_size
-        self._per_epoch, self._seed = batches_per_epoch, seed
-        self._per_chunk = -(-_CHUNK // batch_size)
-        self._cached_chunk = (-1, -1)
+    def __init__(self, samples: int, batch_size: int, drop_last: bool, seed: int, origin: Origin | None = None) -> None:
+        self._samples, self._batch_size, self._drop_last, self._seed = samples, batch_size, drop_last, seed
+        self._origin = origin or Origin()
+        self._cached_epoch, self._cached = -1, range(0)
         self._indices = self._seeds = np.empty(0)
 
     def batch(self, position: int) -> tuple[np.ndarray, np.ndarray]:
-        epoch, batch = divmod(position, self._per_epoch)
-        chunk, batch = divmod(batch, self._per_chunk)
-        if self._cached_chunk != (epoch, chunk):
-            self._cached_chunk, size = (epoch, chunk), self._per_chunk * self._batch_size
-            entries = np.arange(chunk * size, min((chunk + 1) * size, self._samples))
-            self._indices = permute(entries, self._samples, derive("order", self._seed, epoch))
+        epoch, start = self._origin.place(position, self._batch_size, self._samples, self._drop_last)
+        stop = min(start + self._batch_size, self._samples)
+        if epoch != self._cached_epoch or start < self._cached.start or stop > self._cached.stop:
+            self._cached_epoch, self._cached = epoch, range(start, min(stop + _CHUNK, self._samples))
+            self._indices = permute(
+                np.arange(start, self._cached.stop), self._samples, derive("order", self._seed, epoch)
+            )
             self._seeds = mix(self._indices, derive("augmentation", self._seed, epoch))
-        rows = slice(batch * self._batch_size, (batch + 1) * self._batch_size)
+        rows = slice(start - self._cached.start, stop - self._cached.start)
         return self._indices[rows], self._seeds[rows]
 
 

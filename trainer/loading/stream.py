@@ -13,12 +13,13 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 from trainer.errors import RunError, UsageError
 from trainer.loading.generators import own_generators
 from trainer.loading.inspect import digest
-from trainer.loading.loader import Collate, Take, take_own_rows
+from trainer.loading.loader import Collate, Take
 from trainer.loading.order import MicroBatch, Passes
 from trainer.loading.seeding import derive, seed_all
 from trainer.loading.workers import awaiting_worker_death, worker_options
 from trainer.parallel.ranks import Ranks
 from trainer.plan.batch import BatchSplit, cut, share
+from trainer.plan.origin import Origin
 from trainer.torch_internals import stop_loader_workers
 
 _PEEK = 16
@@ -149,8 +150,10 @@ class StreamBatches:
         seed: int,
         workers: int,
         drop_last: bool,
-        take: Take = take_own_rows,
+        take: Take,
+        origin: Origin,
     ) -> None:
+        self._origin = origin
         self._stream, self._position, self._batch, self._ranks = stream, position, batch, ranks
         self._seed, self._workers, self._drop_last, self._take = seed, workers, drop_last, take
         self.epoch, self._dry, self._epoch_is_empty = 0, False, True
@@ -167,7 +170,7 @@ class StreamBatches:
             self._last, self._position = self._next_update(), self._position + 1
         chunk, batch, ranks, self._repeats = self._last, self._batch, self._ranks, False
         position = self._position - 1
-        first = position * batch.effective
+        first = self._origin.first_sample(position, batch.effective)
         if self._stream.is_split_by_rank:
             first += share(range(batch.effective), ranks.rank, ranks.world_size).start
             passes = batch.own_passes(len(chunk))
@@ -262,6 +265,11 @@ class StreamBatches:
         if state is not None and is_complete and state["workers"] == self._workers:
             self._load_state_dict(state)
             return
+        if self._origin.position:
+            raise UsageError(
+                "Cannot resume: this stream would have to be read again from its start, and the run has changed its "
+                "batch or its data since. Keep hardware.workers, and give the stream a state that can be saved."
+            )
         for _ in range(self._position):
             self._next_update()
 

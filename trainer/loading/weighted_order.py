@@ -10,16 +10,18 @@ from trainer.errors import UsageError
 from trainer.loading.inspect import labels_of
 from trainer.loading.loader import Reader
 from trainer.loading.seeding import derive, mix
+from trainer.plan.origin import Origin
 
 _KEY = "data.sample_weights"
 
 
 class WeightedOrder:
-    def __init__(self, weights: np.ndarray, batch_size: int, seed: int) -> None:
+    def __init__(self, weights: np.ndarray, batch_size: int, seed: int, origin: Origin | None = None) -> None:
+        self._origin = origin or Origin()
         self._ends, self._batch_size, self._seed = np.cumsum(weights / weights.max()), batch_size, seed
 
     def batch(self, position: int) -> tuple[np.ndarray, np.ndarray]:
-        draws = position * self._batch_size + np.arange(self._batch_size)
+        draws = self._origin.first_sample(position, self._batch_size) + np.arange(self._batch_size)
         uniform = ((mix(draws, derive("weighted", self._seed)) >> np.uint64(11)) + 1) * 2.0**-53  # in (0, 1]
         return np.searchsorted(self._ends, uniform * self._ends[-1]), mix(draws, derive("augmentation", self._seed))
 

@@ -1,8 +1,7 @@
 """A small decoder-only transformer. Shapes: B batch, T time, C channels, H heads, D = C / H, V vocabulary."""
 
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,11 +25,29 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     return turned.flatten(-2).to(x.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """Causal attention. The arguments and the result are (B, H, T, D)."""
+class _Pass(NamedTuple):
+    """What all blocks share in one forward pass."""
+
+    turns: Tensor
+    scale: float  # of attention's scores
+    positions: Tensor | None  # (B, T): each token's place in its document
+    visible: Tensor | None  # (B, 1, T, T): whom each may attend to. None is all before it
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None) -> Tensor:
+    """Causal attention. The arguments and the result are (B, H, T, D); k and v may have fewer heads."""
     batch, heads, length, _ = q.shape
-    if q.device.type != "cpu" or q.dtype != torch.bfloat16 or length > _SHORT_CONTEXT:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+    is_grouped = k.shape[1] != heads
+    if (
+        q.device.type != "cpu"
+        or q.dtype != torch.bfloat16
+        or length > _SHORT_CONTEXT
+        or is_grouped
+        or visible is not None
+    ):
+        return F.scaled_dot_product_attention(
+            q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=is_grouped
+        )
     # In bf16 on a CPU, the fused kernel's backward pass takes several times as long as these products'.
     q, k, v = (t.flatten(0, 1) for t in (q, k, v))  # (B H, T, D)
     future = q.new_full((length, length), -torch.inf).triu(1)
@@ -38,17 +55,24 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return torch.bmm(scores.softmax(-1), v).unflatten(0, (batch, heads))
 
 
-def _shift(x: Tensor, tokens: int) -> Tensor:
+def _visible(positions: Tensor) -> Tensor:
+    places = torch.arange(positions.shape[1], device=positions.device)
+    distances = places[:, None] - places  # (T, T)
+    return ((distances >= 0) & (distances <= positions[:, :, None]))[:, None]
+
+
+def _shift(x: Tensor, tokens: int, positions: Tensor | None) -> Tensor:
     """Keeps the first half of the channels of x (B, T, C), and shares the rest out among the `tokens` before."""
     half = x.shape[-1] // 2
     own, *rest = x.split([half, *(len(range(first, half, tokens)) for first in range(tokens))], -1)
-    return torch.cat([own, *(_delay(part, distance) for distance, part in enumerate(rest, 1))], -1)
+    return torch.cat([own, *(_delay(part, distance, positions) for distance, part in enumerate(rest, 1))], -1)
 
 
-def _delay(x: Tensor, distance: int) -> Tensor:
-    """Moves x (B, T, ...) later in time, with zeros at the start."""
+def _delay(x: Tensor, distance: int, positions: Tensor | None) -> Tensor:
+    """Moves x (B, T, ...) later in time, with zeros at the start of each document."""
     distance = min(distance, x.shape[1])
-    return F.pad(x, (0, 0) * (x.ndim - 2) + (distance, -distance))
+    delayed = F.pad(x, (0, 0) * (x.ndim - 2) + (distance, -distance))
+    return delayed if positions is None else delayed * (positions >= distance).view(*x.shape[:2], *[1] * (x.ndim - 2))
 
 
 def _squared_relu(x: Tensor) -> Tensor:
@@ -65,28 +89,35 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu2": 
 
 
 class _Attention(nn.Module):
-    def __init__(self, n_embd: int, n_head: int) -> None:
+    def __init__(self, n_embd: int, n_head: int, n_kv_head: int) -> None:
         super().__init__()
-        self.n_head = n_head
-        self.qkv = nn.Linear(n_embd, 3 * n_embd, bias=False)
+        self.heads = n_head, n_kv_head, n_kv_head
+        self.qkv = nn.Linear(n_embd, sum(self.heads) * (n_embd // n_head), bias=False)
         self.out = nn.Linear(n_embd, n_embd, bias=False)
         nn.init.zeros_(self.out.weight)
 
-    def forward(self, x: Tensor, turns: Tensor, scale: float) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.n_head, -1)).unbind(2)  # each (B, T, H, D)
-        q, k, v = (t.transpose(1, 2) for t in (_rotate(q, turns), _rotate(k, turns), v))  # (B, H, T, D)
-        return self.out(_attend(q, k, v, scale).transpose(1, 2).flatten(2))  # (B, T, C)
+    def forward(self, x: Tensor, shared: _Pass) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, 2)  # each (B, T, H, D)
+        q, k, v = (t.transpose(1, 2) for t in (_rotate(q, shared.turns), _rotate(k, shared.turns), v))  # (B, H, T, D)
+        return self.out(_attend(q, k, v, shared.scale, shared.visible).transpose(1, 2).flatten(2))  # (B, T, C)
 
 
 class _Block(nn.Module):
     def __init__(
-        self, n_embd: int, n_head: int, mlp_ratio: int, dropout: float, activation: str, token_shift: int, attends: bool
+        self,
+        n_embd: int,
+        heads: tuple[int, int],
+        mlp_ratio: int,
+        dropout: float,
+        activation: str,
+        token_shift: int,
+        attends: bool,
     ) -> None:
         super().__init__()
         self.token_shift = token_shift
         # LayerNorm, because RMSNorm has no fused kernel on the CPU.
         self.attention_norm = nn.LayerNorm(n_embd, bias=False) if attends else nn.Identity()
-        self.attention = _Attention(n_embd, n_head) if attends else None
+        self.attention = _Attention(n_embd, *heads) if attends else None
         hidden = (mlp_ratio if attends else mlp_ratio + 2) * n_embd  # with attention's 4 C² weights, if it has none
         factors = 2 if activation == "bilinear" else 1
         if factors == 2:  # no more weights than otherwise, in rows that fill the vector registers
@@ -98,12 +129,12 @@ class _Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
         nn.init.zeros_(self.down.weight)
 
-    def forward(self, x: Tensor, turns: Tensor, scale: float) -> Tensor:
+    def forward(self, x: Tensor, shared: _Pass) -> Tensor:
         if self.attention is not None:
-            x = x + self.dropout(self.attention(self.attention_norm(x), turns, scale))
+            x = x + self.dropout(self.attention(self.attention_norm(x), shared))
         normed = self.mlp_norm(x)
         if self.token_shift:
-            normed = _shift(normed, self.token_shift)
+            normed = _shift(normed, self.token_shift, shared.positions)
         return x + self.dropout(self.down(self.activation(self.up(normed))))
 
 
@@ -119,7 +150,6 @@ class GPT(nn.Module):
     """
 
     supports_sharded_init = True
-    default_base = MappingProxyType({"n_embd": 128, "n_head": 4})  # at which the default learning rates were tuned
 
     def __init__(
         self,
@@ -134,6 +164,7 @@ class GPT(nn.Module):
         activation: str = "gelu",
         token_shift: int = 0,
         attention_every: int = 1,
+        n_kv_head: int | None = None,
         tuned_at: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
@@ -145,11 +176,14 @@ class GPT(nn.Module):
         check.choice("activation", activation, _ACTIVATIONS)
         if n_embd % (2 * n_head):
             raise UsageError(f"model.n_embd={n_embd} must be a multiple of 2 × model.n_head={n_head}.")
+        heads = n_head, n_head if n_kv_head is None else check.whole("n_kv_head", n_kv_head)
+        if n_head % heads[1]:
+            raise UsageError(f"model.n_kv_head={n_kv_head} must divide model.n_head={n_head}.")
         self.head_size = n_embd // n_head
         self.embedding = nn.Embedding(vocab_size, n_embd)
         self.lookback = nn.ModuleList(nn.Embedding(vocab_size, n_embd) for _ in range(lookback))
         self.blocks = nn.ModuleList(
-            _Block(n_embd, n_head, mlp_ratio, dropout, activation, token_shift, number % attention_every == 0)
+            _Block(n_embd, heads, mlp_ratio, dropout, activation, token_shift, number % attention_every == 0)
             for number in range(1, n_layer + 1)
         )
         self.norm = nn.LayerNorm(n_embd, bias=False)
@@ -167,17 +201,27 @@ class GPT(nn.Module):
         self.register_state_dict_post_hook(_save_multipliers)
         self.register_load_state_dict_pre_hook(_load_multipliers)
 
-    def forward(self, input_ids: Tensor) -> Tensor:
-        return self.head(self.hidden_states(input_ids))  # (B, T, V)
+    @staticmethod
+    def default_base(node: Mapping[str, Any]) -> dict[str, Any]:
+        """The sizes at which the default learning rates were tuned, with about as many queries to a key."""
+        sizes = {"n_embd": 128, "n_head": 4}
+        if type(kv_heads := node.get("n_kv_head")) is int and kv_heads > 0:
+            sizes["n_kv_head"] = {1: 4, 2: 2}.get(node.get("n_head", 4) // kv_heads, 1)
+        return sizes
 
-    def hidden_states(self, input_ids: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        """Where `position_ids` (B, T) starts again from 0, so does the model."""
+        return self.head(self.hidden_states(input_ids, position_ids))  # (B, T, V)
+
+    def hidden_states(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
         """Returns what goes into the head, so that the loss of a large vocabulary can apply it in chunks."""
         x = self.embedding(input_ids)  # (B, T, C)
         for distance, table in enumerate(self.lookback, 1):
-            x = x + table(_delay(input_ids, distance))
-        turns, (on_scores, on_logits) = self._turns(x), self.multipliers
+            x = x + table(_delay(input_ids, distance, position_ids))
+        (on_scores, on_logits), visible = self.multipliers, None if position_ids is None else _visible(position_ids)
+        shared = _Pass(self._turns(x), on_scores * self.head_size**-0.5, position_ids, visible)
         for block in self.blocks:
-            x = block(x, turns, on_scores * self.head_size**-0.5)
+            x = block(x, shared)
         return self.norm(x) if on_logits == 1 else self.norm(x) * on_logits
 
     def get_output_embeddings(self) -> nn.Module:

@@ -8,14 +8,17 @@ from trainer.parallel.ranks import Ranks
 from trainer.parallel.strategy import Strategy
 
 
-def choose_strategy(ranks: Ranks, device: Device, hardware: Hardware) -> Strategy:
-    shards = ranks.world_size if hardware.shard_size == "all" else hardware.shard_size or 1
-    if ranks.world_size % shards:
+def count_shards(world_size: int, hardware: Hardware) -> int:
+    shards = world_size if hardware.shard_size == "all" else hardware.shard_size or 1
+    if world_size % shards:
         raise UsageError(
-            f"hardware.shard_size={shards} does not divide the {ranks.world_size} rank(s). "
-            "Change it, or hardware.processes."
+            f"hardware.shard_size={shards} does not divide the {world_size} rank(s). Change it, or hardware.processes."
         )
-    if shards > 1:
+    return shards
+
+
+def choose_strategy(ranks: Ranks, device: Device, hardware: Hardware) -> Strategy:
+    if (shards := count_shards(ranks.world_size, hardware)) > 1:
         from trainer.parallel.fsdp.strategy import FSDP  # torch's FSDP takes a second to import
 
         return FSDP(ranks, device, hardware, shards)

@@ -17,7 +17,7 @@ from trainer.optim.dtypes import DTYPES, native_bf16
 from trainer.parallel.launcher import RankInfo, slurm_gave_gpus, usable_cores
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches wins.
-_PEAK_TFLOPS = {
+PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
@@ -55,8 +55,11 @@ class Device:
         """Returns the most 16-bit operations that this GPU can do in a second, if that is known."""
         if self.torch.type != "cuda" or self.precision == "fp32":
             return None
-        name = torch.cuda.get_device_name(self.torch)
-        return next((tflops * 1e12 for known, tflops in _PEAK_TFLOPS.items() if re.search(rf"{known}\b", name)), None)
+        return peak_flops_of(torch.cuda.get_device_name(self.torch))
+
+
+def peak_flops_of(gpu: str) -> float | None:
+    return next((tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if re.search(rf"(?i){name}\b", gpu)), None)
 
 
 def pinned(tensor: Tensor) -> Tensor:

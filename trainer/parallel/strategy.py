@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.config.schema import Hardware
+from trainer.errors import UsageError
+from trainer.optim.shards import is_right_on_shards
 from trainer.parallel.blocks import Blocks
 from trainer.parallel.device import Device
 from trainer.parallel.ema_model import Averages, EmaModel
@@ -27,6 +29,7 @@ class Strategy:
 
     def __init__(self, ranks: Ranks, device: Device, hardware: Hardware) -> None:
         self.ranks, self.device, self.hardware = ranks, device, hardware
+        self.world_size = ranks.world_size  # of the run, which a dry run only plans
         self.notes: list[str] = []  # for the printed plan
         self._modules: dict[str, nn.Module] = {}  # by phase
 
@@ -126,3 +129,12 @@ class Strategy:
     def new_checkpoint_group(self) -> Any:
         """Returns a process group in which all ranks save together, or None if rank 0 has the whole state."""
         return None
+
+
+def check_right_on_shards(optimizer: Optimizer, label: str, hardware: Hardware) -> None:
+    if not (is_right_on_shards(optimizer) or hardware.trust_optimizer):
+        raise UsageError(
+            f"{label}: {type(optimizer).__name__} is not known to be right on shards. "
+            "One that needs a whole tensor at once, for a norm or a product, may go wrong in silence. Choose "
+            "another, or set hardware.trust_optimizer=true if it works element by element or is made for DTensors."
+        )

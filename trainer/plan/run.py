@@ -1,13 +1,14 @@
 """Applies the rules to a config."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trainer.config.schema import BaseTrain, Config, Optimizer, PhaseSettings, Train
 from trainer.errors import UsageError
 from trainer.plan.batch import BatchSplit, split_batch
 from trainer.plan.length import epoch_length, run_length
+from trainer.plan.origin import Origin
 from trainer.plan.scaling import family_of, scale_lr
 
 
@@ -30,6 +31,7 @@ class Plan:
     base: BaseLength | None = None
     lr_factor: float = 1.0  # on each of the base's learning rates, for the batch and the length
     decay_factor: float = 1.0  # keeps rate × decay × updates at the base's value
+    origin: Origin = field(default_factory=Origin)
 
 
 def plan_batch(config: Config, ranks: int) -> BatchSplit:
@@ -44,17 +46,19 @@ def synchronises_batchnorm(config: Config) -> bool:
     return config.train.batch_size is None if setting == "auto" else setting
 
 
-def plan_run(config: Config, batch: BatchSplit, train_samples: int | None, tokens_per_sample: float | None) -> Plan:
-    def lengths(train: Train | BaseTrain, size: int) -> tuple[int | None, int]:
+def plan_run(
+    config: Config, batch: BatchSplit, train_samples: int | None, tokens_per_sample: float | None, origin: Origin
+) -> Plan:
+    def lengths(train: Train | BaseTrain, size: int, since: Origin) -> tuple[int | None, int]:
         per_epoch = None if train_samples is None else epoch_length(train_samples, size, config.train.drop_last)
-        return per_epoch, run_length(train, per_epoch, tokens_per_sample and tokens_per_sample * size)
+        return per_epoch, run_length(train, per_epoch, tokens_per_sample and tokens_per_sample * size, since)
 
-    (per_epoch, max_steps), base = lengths(config.train, batch.effective), None
+    (per_epoch, max_steps), base = lengths(config.train, batch.effective, origin), None
     if (of_base := config.lr_scaling.base) is not None:
         size = of_base.train.effective_batch_size or batch.effective
-        updates = lengths(of_base.train if of_base.train.names_a_length else config.train, size)[1]
+        updates = lengths(of_base.train if of_base.train.names_a_length else config.train, size, Origin())[1]
         base = BaseLength(size, updates / max_steps)
-    return _with_rates(config, config.optimizer, batch, per_epoch, max_steps, base)
+    return replace(_with_rates(config, config.optimizer, batch, per_epoch, max_steps, base), origin=origin)
 
 
 def plan_phase(config: Config, plan: Plan, phase: PhaseSettings) -> Plan:

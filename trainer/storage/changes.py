@@ -43,6 +43,12 @@ class Changes:
                 f"Cannot resume with a changed {self._show(keys[0])}: {reason}. Leave it as it was, or {START_ANEW}"
             )
 
+    def refuse_for(self, in_place: bool) -> None:
+        """Raises for a key that a resume cannot change, or one in place."""
+        self.refuse(self.of(Role.FIXED))
+        reason = "this setting cannot change on resume, but in a branch from a checkpoint"
+        self.refuse(self.of(Role.BRANCH) if in_place else [], reason)
+
     def of_objective(self) -> list[str]:
         """The changed keys after which a new score cannot be compared with the best so far."""
         goal, hooks = self._config.eval, self._config.hooks
@@ -58,7 +64,7 @@ class Changes:
 
     def describe(self) -> list[str]:
         """A line for each change."""
-        hidden = ("scheduler.",) if "choices.scheduler" in self.values else ()
+        hidden = tuple(f"{group}." for group in ("scheduler", "data") if f"choices.{group}" in self.values)
         moved = [f"the base is now at {self._config.model['name']}"] if self._has_moved else []
         return moved + [f"changed {self._show(key)}" for key in self.values if not key.startswith(hidden)]
 

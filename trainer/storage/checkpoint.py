@@ -80,12 +80,12 @@ def load_run_state(path: Path, verify: bool = True) -> dict[str, Any]:
     return migrate.checkpoint(state)
 
 
-def newest_whole(folder: RunFolder) -> tuple[Path | None, dict[str, Any] | None, list[Path]]:
+def newest_whole(folder: RunFolder, verify: bool = True) -> tuple[Path | None, dict[str, Any] | None, list[Path]]:
     """The newest checkpoint that loads, its content, and the damaged ones that are newer."""
     damaged: list[Path] = []
     for path in filter(None, reversed([folder.best_checkpoint(), *folder.step_checkpoints()])):
         try:
-            return path, load_run_state(path), damaged
+            return path, load_run_state(path, verify), damaged
         except Damaged:
             damaged.append(path)
     if damaged:

@@ -15,7 +15,8 @@ _ADDED_KEYS: dict[str, Any] = {
     "hooks": {},
     "phases": {},
     "ramps": {},
-    "train": {"max_tokens": None},
+    "train": {"max_tokens": None, "skip_spikes": None},
+    "checkpoint": {"keep_every": None, "mirror": None},
     "lr_scaling": {"base": None, "length_exponent": 0.3},
     "tracker": None,
     "choices": {"tracker": None},
@@ -26,11 +27,13 @@ _ADDED_KEYS: dict[str, Any] = {
         "shard_modules": None,
         "recompute": False,
         "trust_optimizer": False,
+        "planned_gpu": "H100",
+        "planned_mfu": 0.4,
     },
 }
 # The same for the arguments of shipped options, by `_target_`.
 _ADDED_ARGUMENTS: dict[str, dict[str, Any]] = {
-    "trainer.models.gpt.GPT": {"token_shift": 0, "attention_every": 1, "activation": "gelu"},
+    "trainer.models.gpt.GPT": {"token_shift": 0, "attention_every": 1, "activation": "gelu", "n_kv_head": None},
     "trainer.models.hf.hf_causal_lm": dict.fromkeys(("revision", "dtype", "attn_implementation")),
     "trainer.optim.GMuon": {"cautious_decay": False},
 }
@@ -38,13 +41,13 @@ _ADDED_ARGUMENTS: dict[str, dict[str, Any]] = {
 _OLD_TEXT = {"all_files": True, "test_path": None}
 _OLD_CHAT = _OLD_TEXT | {"split_seed": None, "max_left_out": 1.0, "chat_template": None, "_asks_trl": False}
 _OLD_DATA: dict[str, dict[str, Any]] = {
-    "trainer.data.text.text": _OLD_TEXT | {"val_path": None},
+    "trainer.data.text.text": _OLD_TEXT | {"val_path": None, "mask_documents": False},
     "trainer.data.text.chat.chat": _OLD_CHAT,
     "trainer.data.hf.dataset.hf_dataset": _OLD_CHAT | {"_reads_csv_as_typed": False},
     "trainer.data.image_sets.fashion_mnist": {"val_fraction": None, "test_path": None},
     "trainer.data.image_sets.cifar10": {"val_fraction": None, "test_path": None},
     "trainer.data.image_folder.image_folder": {"test_path": None},
-    "trainer.data.tokens.tokens": {"test_path": None},
+    "trainer.data.tokens.tokens": {"test_path": None, "val_path": None, "mask_documents": False, "end_token": None},
     "trainer.data.text.python_source": {"test_path": None},
     "trainer.data.mixture.mixture": {"test_path": None},
 }
@@ -92,7 +95,7 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         state |= {"phases": {}, "hooks": {"names": [], "done": {}, "ranks": [{}]}}
     if "fingerprints" not in state:
         # A part was saved whole or not at all, and a run was known by one version of its code.
-        state |= {"fingerprints": {}, "eval_group_size": None, "left_out": [], "frozen_parts": {}}
+        state |= {"fingerprints": {}, "eval_group_size": None, "left_out": [], "frozen_parts": {}, "drawn": {}}
         if state["hooks"] is None:
             state |= {"hooks": {"names": [], "done": {}, "ranks": [{}]}, "left_out": ["hooks"]}
             state["unsaved"].remove("hooks")

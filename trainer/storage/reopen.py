@@ -33,15 +33,18 @@ class Resumption:
     best_group_size: int | None  # the samples that were scored together for it, if the loss couples them
     stretches: list[dict[str, Any]]  # the code that has trained the run so far
 
+    def has_fingerprint(self, fingerprint: str, is_only_length: bool) -> bool:
+        texts = fingerprint, self.state["data_fingerprint"]
+        return (
+            len({re.sub(r"(?<= samples), [0-9a-f]{16}", "", text) if is_only_length else text for text in texts}) == 1
+        )
+
     def check_data(self, fingerprint: str, is_only_length: bool, changed_sets: list[str], option: str | None) -> None:
         """Refuses data that is not what the run was trained and validated on. `changed_sets` are config keys."""
-        now, before = fingerprint, self.state["data_fingerprint"]
-        if is_only_length:
-            now, before = (re.sub(r"(?<= samples), [0-9a-f]{16}", "", text) for text in (now, before))
-        if now != before:
+        if not self.has_fingerprint(fingerprint, is_only_length):
             raise UsageError(
                 f"Cannot resume: the data set (data={option}) has changed. Its fingerprint was "
-                f"'{before}' and is '{now}'. Restore it, or {START_ANEW}"
+                f"'{self.state['data_fingerprint']}' and is '{fingerprint}'. Restore it, or {START_ANEW}"
             )
         replaced = self.changes.of(Role.TRAINING)  # as one of `data.val_sets` may be
         for key in [] if self.eval_only else changed_sets:
@@ -76,17 +79,20 @@ class Resumption:
         return [key.removeprefix(prefix) for key in self.changes.of(Role.TRAINING) if key.startswith(prefix)]
 
 
-def reopen(start: Start, ranks: Ranks) -> tuple[Start, Resumption | None]:
-    """Reads the checkpoint, if there is one. Returns `start` with the config and the notes that follow from it."""
+def reopen(start: Start, ranks: Ranks, world_size: int) -> tuple[Start, Resumption | None]:
+    """Reads the checkpoint, if there is one. Returns `start` with the config and the notes that follow from it.
+
+    `world_size` is that of the run, which a dry run only plans.
+    """
     config, source = start.config, start.source
     secrets.remember(config.model_dump())
     if source is None:
         return start, None
     path, saved, damaged = None, None, list[Path]()
     if ranks.rank == 0 and is_run_folder(source):
-        path, saved, damaged = checkpoint.newest_whole(RunFolder(source))
+        path, saved, damaged = checkpoint.newest_whole(RunFolder(source), verify=not config.dry_run)
     elif ranks.rank == 0:
-        path, saved = source, checkpoint.load_run_state(source)
+        path, saved = source, checkpoint.load_run_state(source, verify=not config.dry_run)
     if (path := ranks.broadcast(path)) is None:
         if config.eval.only:
             raise UsageError(f"{source} has no checkpoint to evaluate.")
@@ -97,10 +103,10 @@ def reopen(start: Start, ranks: Ranks) -> tuple[Start, Resumption | None]:
         raise UsageError(f"{path} lacks the state of the {part}. You can {START_ANEW}")
 
     changes = Changes(saved["config"], config)
-    changes.refuse(changes.of(Role.FIXED))
+    changes.refuse_for(start.in_place)
     derived = _judge_schedules(changes, saved, config, start.in_place)
     notes = [*start.notes, *(f"passed over {file.name}, which is damaged" for file in damaged)]
-    if ranks.world_size != saved["world_size"]:
+    if world_size != saved["world_size"]:
         notes.append(f"saved on {saved['world_size']} rank(s): the effective batch is kept")
         if config.train.batch_size and "train.grad_accum" not in changes.values:
             derived["train.grad_accum"] = None
@@ -140,7 +146,7 @@ def _judge_schedules(changes: Changes, saved: Mapping[str, Any], config: Config,
         if not all(is_curve(node) for node in (old, new) if node):
             own = ("train.", "lr_scaling.", f"{prefix}optimizer.", f"{prefix}scheduler.", f"{prefix}choices.")
             reason = "torch's schedulers keep their own state, so learning rate, length and schedule are fixed"
-            changes.refuse([key for key in changes.of(Role.SCHEDULE) if key.startswith(own)], reason)
+            changes.refuse([key for key in changes.of(Role.SCHEDULE, Role.BRANCH) if key.startswith(own)], reason)
         if not in_place and new.get("_target_") != old.get("_target_") and new.get("decay_start_steps", 0) is None:
             derived[f"{prefix}scheduler.decay_start_steps"] = saved["step"]
     return derived

@@ -15,6 +15,7 @@ from trainer.parallel.launcher import submitit_job
 from trainer.secrets import redact
 from trainer.storage import checkpoint
 from trainer.storage.changes import START_ANEW, Changes
+from trainer.storage.mirror import split_url
 from trainer.storage.overlay import Recompose, overlay
 from trainer.storage.run_folder import RunFolder, is_checkpoint, is_run_folder
 from trainer.storage.stored_config import leaves, unsafe_targets
@@ -164,7 +165,7 @@ def _refuse_lost_checkpoints(folder: RunFolder) -> None:
 
 def _asks_nothing_new(saved: Mapping[str, Any], config: Config) -> bool:
     changes = Changes(saved, config)
-    changes.refuse(changes.of(Role.FIXED))
+    changes.refuse_for(in_place=True)
     is_same_command = not config.dry_run and config.eval.only == saved["eval"]["only"]
     return is_same_command and changes.of(Role.FREE, Role.OWN, Role.RECORDING) == list(changes.values)
 
@@ -173,7 +174,7 @@ def resolve_saved(
     request: Request, saved: Mapping[str, Any], saved_lines: list[str], recompose: Recompose
 ) -> tuple[Config, list[str]]:
     """A saved config with what the command asks for over it, and notes. `Changes` judges the keys later."""
-    old, new = saved["choices"], request.choices
+    old, new, resume = saved["choices"], request.choices, str(asked_resume(request))
     for part in ("model", "data", "task"):
         if (old[part] == "given") != (new[part] == "given"):
             how = "was" if old[part] == "given" else "was not"
@@ -181,7 +182,8 @@ def resolve_saved(
                 f"Cannot resume: this run's {part} {how} an object given to trainer.fit. Do the same again."
             )
     for group in _FIXED_GROUPS:
-        if group in request.picked and new[group] != old[group]:
+        is_branch = is_checkpoint(Path(resume).expanduser()) or split_url(resume)[1] is not None
+        if group in request.picked and new[group] != old[group] and not (group == "data" and is_branch):
             raise UsageError(
                 f"Cannot resume with {group}={new[group]}: the run has {group}={old[group]}. "
                 f"Leave it out, or {START_ANEW}"

@@ -1,13 +1,16 @@
 """The run folder: its file names, its lock, and writes that are never half there. Imports no torch."""
 
 import contextlib
+import fcntl
 import json
 import math
+import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import filelock
 import yaml
@@ -23,12 +26,28 @@ SHARD_INDEX = "index.pt"  # in a sharded checkpoint, which is a folder
 _BEST = ("best.pt", "best", ".best.replaced")
 
 
+class Retention(NamedTuple):
+    """Which checkpoints of steps are kept."""
+
+    newest: int | None
+    every: int | None = None
+    spared: Collection[int] = ()
+
+    def outdated(self, checkpoints: Sequence[Path]) -> list[Path]:
+        """`checkpoints` are oldest first."""
+        steps = {path: step_of(path) or 0 for path in (checkpoints[: -self.newest] if self.newest else ())}
+        return [
+            path for path, step in steps.items() if step not in self.spared and (not self.every or step % self.every)
+        ]
+
+
 class RunFolder:
     """One run's files. Anyone may read them; whoever writes holds the `lock`."""
 
     CONFIG, OVERRIDES, SUMMARY, METRICS = "config.yaml", "overrides.yaml", "summary.json", "metrics.jsonl"
     RECORDS = (CONFIG, OVERRIDES, SUMMARY, METRICS)
-    LOCK, ERROR = ".lock", "error.txt"
+    LOCK, ERROR, ID = ".lock", "error.txt", ".run_id"
+    CHECKPOINTS = _CHECKPOINTS
     PROFILE, TENSORBOARD, WANDB = "profile", "tensorboard", "wandb"
     SUBFOLDERS = (_CHECKPOINTS, "media", "predictions", PROFILE, TENSORBOARD, WANDB)
 
@@ -56,6 +75,22 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any]:
         return read_file(self.path / self.SUMMARY) or {}
+
+    def last_logged_step(self) -> int | None:
+        """The summary is written less often."""
+        with contextlib.suppress(OSError), (self.path / self.METRICS).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 2**16))
+            return max(map(int, re.findall(rb'(?m)^\{"step": (\d+),', file.read())), default=None)
+        return None
+
+    def is_locked(self) -> bool | None:
+        """Whether a process writes here now. None where the file system cannot tell."""
+        try:
+            with (self.path / self.LOCK).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return {BlockingIOError: True, FileNotFoundError: False}.get(type(error))
+        return False
 
     def step_checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -105,7 +140,7 @@ class RunFolder:
                 fix = f"Make it writable, or go on in a new folder with resume={newest}"
             raise UsageError(f"Cannot write to the run folder {self.path}: {error.strerror}. {fix}.") from None
         # filelock's other kind of lock would outlive a killed run.
-        lock = filelock.FileLock(self.path / self.LOCK, blocking=False, fallback_to_soft=False)
+        lock = filelock.FileLock(self.path / self.LOCK, timeout=0.2, fallback_to_soft=False)  # outlasts an `is_locked`
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -118,6 +153,13 @@ class RunFolder:
             lock.release()
 
     # Writing records
+
+    def own_id(self) -> str:
+        """What tells this run from others in a mirror. It is made when it is first asked for."""
+        if not (self.path / self.ID).exists():
+            with self._writing(self.ID) as file:
+                file.write(uuid.uuid4().hex.encode())
+        return (self.path / self.ID).read_text()
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         self._write_yaml(self.CONFIG, config)
@@ -192,11 +234,9 @@ class RunFolder:
             (shutil.copytree if best.is_dir() else shutil.copyfile)(best, partial)
             self.commit_folder(partial, kept)
 
-    def prune(self, keep: int, spared_steps: Collection[int]) -> None:
-        spared = {self.checkpoint_path(step, is_sharded=True).name for step in spared_steps}
-        for old in self.step_checkpoints()[:-keep]:
-            if old.stem not in spared:
-                _remove(old)
+    def prune(self, retention: Retention) -> None:
+        for old in retention.outdated(self.step_checkpoints()):
+            _remove(old)
 
     def tidy(self, damaged: list[Path]) -> None:
         """Removes what a killed writer left, and sets the `damaged` checkpoints aside."""
@@ -209,6 +249,12 @@ class RunFolder:
         for aside in [path for path in self._checkpoint_files() if path.match(".*.replaced")]:
             path = aside.with_name(aside.stem[1:])
             _remove(aside) if path.exists() or path.with_suffix(".pt").exists() else aside.replace(path)
+
+
+def step_of(checkpoint: Path) -> int | None:
+    """None for any but the checkpoint of a step."""
+    match = re.match(r"\.?step_(\d+)", checkpoint.name)
+    return int(match[1]) if match else None
 
 
 def is_checkpoint(path: Path) -> bool:

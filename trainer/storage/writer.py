@@ -1,6 +1,6 @@
 """Writes a run's checkpoints in the background, one at a time, and only then removes old ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from trainer.files import write_atomically, write_error
 from trainer.storage import shards
 from trainer.storage.checkpoint import FORMAT_VERSION
-from trainer.storage.run_folder import SHARD_INDEX, RunFolder
+from trainer.storage.run_folder import SHARD_INDEX, Retention, RunFolder
 from trainer.storage.snapshot import snapshot
 
 
@@ -18,11 +18,18 @@ class CheckpointWriter:
     """All ranks call `save`. With a process `group`, used for nothing else, each writes its shards; else rank 0."""
 
     def __init__(
-        self, folder: RunFolder, keep: int | None, rank: int, group: Any, former_best_step: int | None = None
+        self,
+        folder: RunFolder,
+        retention: Retention,
+        rank: int,
+        group: Any,
+        former_best_step: int | None = None,
+        on_written: Callable[[Retention], object] | None = None,
     ) -> None:
         """`former_best_step` is that of a best checkpoint by another measure, which is kept beside the new one."""
         self._former_best_step = former_best_step
-        self._folder, self._keep, self._rank, self._group = folder, keep, rank, group
+        self._on_written = on_written
+        self._folder, self._retention, self._rank, self._group = folder, retention, rank, group
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -60,8 +67,10 @@ class CheckpointWriter:
                 raise write_error(path, cause if isinstance(cause, OSError) else OSError(error)) from None
             if self._rank == 0:
                 self._folder.remove_superseded(path)
-        if self._keep is not None and self._rank == 0:
-            self._folder.prune(self._keep, state["progress"]["finished_at"])
+        if self._rank == 0:
+            self._folder.prune(retention := self._retention._replace(spared=state["progress"]["finished_at"]))
+            if self._on_written is not None:
+                self._on_written(retention)
 
     def _write_shards(self, state: dict[str, Any], path: Path) -> None:
         partial = self._folder.partial_path(path, state["step"])

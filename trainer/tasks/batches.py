@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import UsageError
+from trainer.loading.datasets import PackedRows
 from trainer.optim.checks import Checks
 
 IGNORE = -100
@@ -19,6 +20,8 @@ def targets_of(batch: Any) -> Tensor:
         if "labels" not in batch:
             raise UsageError(f"A dict batch needs its target under 'labels'; this one has {', '.join(batch)}.")
         targets = batch["labels"]
+    elif isinstance(batch, PackedRows):
+        targets = batch.targets
     else:
         targets = batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
     if not isinstance(targets, Tensor):
@@ -32,6 +35,8 @@ def targets_of(batch: Any) -> Tensor:
 def call(model: Callable[..., Any], batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**{key: value for key, value in batch.items() if key != "labels"})
+    if isinstance(batch, PackedRows):
+        return model(batch.inputs, position_ids=batch.positions)
     return model(batch if isinstance(batch, Tensor) else batch[0])
 
 

@@ -36,10 +36,17 @@ class _Settings:
     smoothing: float
     dtype: torch.dtype  # of the matrix products
     is_training: bool
+    z_loss: float
 
 
 def chunked_cross_entropy(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, squash: Squash, smoothing: float, is_training: bool
+    hidden: Tensor,
+    head: nn.Linear,
+    targets: Tensor,
+    squash: Squash,
+    smoothing: float,
+    is_training: bool,
+    z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Returns the summed loss and, outside training, how many targets were the likeliest token.
 
@@ -50,7 +57,7 @@ def chunked_cross_entropy(
     hidden, counted = hidden.flatten(0, -2), (targets != IGNORE).nonzero()[:, 0]
     if len(counted) < len(targets):
         hidden, targets = hidden.index_select(0, counted), targets[counted]
-    settings = _Settings(squash, smoothing, dtype, is_training and torch.is_grad_enabled())
+    settings = _Settings(squash, smoothing, dtype, is_training and torch.is_grad_enabled(), z_loss)
     return _HeadLoss.apply(hidden, head.weight, head.bias, targets, settings)
 
 
@@ -130,16 +137,21 @@ def _cross_entropy_(logits: Tensor, labels: Tensor, settings: _Settings, with_gr
     """Returns the summed loss of logits (R, V), and leaves in them its gradient by the head's output, if asked."""
     smoothing, squash, labels = settings.smoothing, settings.squash, labels[:, None]
     flattening = (logits / squash.cap).square_().neg_().add_(1) if squash.cap and with_gradient else None  # tanh's
-    logits -= logits.amax(1, keepdim=True)
+    logits -= (largest := logits.amax(1, keepdim=True))
     wanted = logits.gather(1, labels)  # (R, 1)
     if smoothing:
         wanted = wanted.lerp(logits.mean(1, keepdim=True), smoothing)
     totals = logits.exp_().sum(1, keepdim=True)  # (R, 1)
+    losses, weights = totals.log() - wanted, squash.scale / totals
+    if settings.z_loss:
+        log_partition = largest + totals.log()
+        losses += settings.z_loss * log_partition.square()
+        weights *= 1 + 2 * settings.z_loss * log_partition
     if with_gradient:
-        logits *= squash.scale / totals
+        logits *= weights
         logits.scatter_add_(1, labels, torch.full_like(totals, -squash.scale * (1 - smoothing)))
         if smoothing:
             logits -= squash.scale * smoothing / logits.shape[1]
         if flattening is not None:
             logits *= flattening
-    return (totals.log() - wanted).sum()
+    return losses.sum()

@@ -42,13 +42,15 @@ class LargeHead:
         head = _plain_head(model) if type(model) is self._kind else None
         return None if head is None else head.out_features
 
-    def __call__(self, model: nn.Module, batch: Any, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, model: nn.Module, batch: Any, targets: Tensor, smoothing: float, z_loss: float
+    ) -> tuple[Tensor, Tensor]:
         """Returns the summed loss and, in evaluation, the number of right guesses."""
         hidden, head = _hidden(model, batch), _plain_head(model)  # (B, T, C)
         assert head is not None
         if hidden.shape[:-1] != targets.shape:
             raise misfit(hidden, targets, "one target for each token")
-        return _uncompiled_loss(hidden, head, targets, self._squash, smoothing, model.training)
+        return _uncompiled_loss(hidden, head, targets, self._squash, smoothing, model.training, z_loss)
 
 
 def _plain_head(model: Any) -> nn.Linear | None:
@@ -74,7 +76,7 @@ def _first_tokens(batch: Any) -> Any:
     if any(getattr(part, "shape", None) != targets.shape for part in parts.values()):
         return None
     parts = {key: part[:, :_TOKENS_TRIED].contiguous() for key, part in parts.items()}
-    return parts if isinstance(batch, Mapping) else tuple(parts.values())
+    return parts if isinstance(batch, Mapping) else getattr(batch, "_make", tuple)(parts.values())
 
 
 def _stated_squash(model: nn.Module) -> Squash:

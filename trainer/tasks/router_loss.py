@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import UsageError
+from trainer.loading.datasets import PackedRows
 from trainer.tasks.batches import IGNORE, targets_of
 
 _WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef")
@@ -34,9 +35,9 @@ def router_weight(model: nn.Module, batch: Any) -> float:
     return 0.0 if aux_loss is None else weight
 
 
-def with_padding_mask(batch: Any) -> Mapping[str, Any]:
-    """As a dict. The router's statistics must leave out the padding, which follows a row's last target."""
-    if isinstance(batch, Mapping):
+def with_padding_mask(batch: Any) -> Any:
+    """The router's statistics must leave out the padding, which follows a row's last target."""
+    if isinstance(batch, Mapping | PackedRows):
         return batch
     is_target: Tensor = targets_of(batch) != IGNORE  # (B, T)
     return {"input_ids": batch[0], "attention_mask": is_target.flip(1).cummax(1).values.flip(1).long()}

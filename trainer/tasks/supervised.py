@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import UsageError
+from trainer.loading.datasets import PackedRows
 from trainer.tasks.batches import (
     IGNORE,
     Result,
@@ -26,6 +27,7 @@ from trainer.tasks.batches import (
     predict,
     targets_of,
 )
+from trainer.tasks.documents import check_documents
 from trainer.tasks.large_head import LargeHead
 from trainer.tasks.router_loss import router_weight, with_padding_mask
 from trainer.tasks.samples import generated_text, log_predictions
@@ -38,6 +40,7 @@ class Classification:
     """
 
     class_axis: int | None = None
+    z_loss: Any = 0.0
     _last_axis_wins_up_to = 2  # dimensions of the logits
 
     def __init__(self, label_smoothing: float = 0.0, class_axis: int | None = None) -> None:
@@ -59,6 +62,8 @@ class Classification:
         rows, labels = logits.flatten(0, -2), targets.flatten()  # (N, C), (N,)
         smoothing = self.label_smoothing if model.training else 0.0
         loss = F.cross_entropy(rows, labels, reduction="sum", label_smoothing=smoothing)
+        if model.training and self._has_z_loss():
+            loss = loss + _z_loss(rows, labels, self.z_loss)
         if context is not None and context.collecting:
             context.collect(preds=self._predictions(logits), target=targets)
         return loss, (labels != IGNORE).sum(), {} if model.training else self._metrics(rows, labels)
@@ -77,6 +82,9 @@ class Classification:
 
     def log_samples(self, run: Any, examples: Any) -> None:
         log_predictions(run, examples)
+
+    def _has_z_loss(self) -> bool:
+        return isinstance(self.z_loss, Tensor) or self.z_loss != 0  # a ramp may have made it a tensor
 
     def _outputs(self, model: nn.Module, batch: Any) -> int:
         return self._logits_and_targets(model, batch)[0].shape[-1]
@@ -118,16 +126,23 @@ class LanguageModel(Classification):
     """Cross-entropy per token, of logits (batch, tokens, vocabulary).
 
     `shift_labels` is for data in Hugging Face's style, whose labels are the inputs, not yet shifted. With a large
-    vocabulary the logits are never whole, unless they are collected.
+    vocabulary the logits are never whole, unless they are collected. `z_loss` is the weight of the mean squared
+    log-partition, in training only.
     """
 
     _last_axis_wins_up_to = 3
     _large_head = LargeHead()  # until `check_model` has examined a model
     _router_weight = 0.0
 
-    def __init__(self, label_smoothing: float = 0.0, shift_labels: bool = False, class_axis: int | None = None) -> None:
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        shift_labels: bool = False,
+        class_axis: int | None = None,
+        z_loss: float = 0.0,
+    ) -> None:
         super().__init__(label_smoothing, class_axis)
-        self.shift_labels = shift_labels
+        self.shift_labels, self.z_loss = shift_labels, check_key.number("z_loss", z_loss)
 
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
         if model.training and self._router_weight:
@@ -136,7 +151,8 @@ class LanguageModel(Classification):
         if not self._large_head.vocabulary(model) or is_collecting or has_no_labels(model, batch):
             return super().__call__(model, batch, context)
         targets = self._aligned(targets_of(batch)).long()  # (B, T)
-        loss, hits = self._large_head(model, batch, targets, self.label_smoothing if model.training else 0.0)
+        smoothing, z_loss = (self.label_smoothing, self.z_loss) if model.training else (0.0, 0.0)
+        loss, hits = self._large_head(model, batch, targets, smoothing, z_loss)
         return loss, (targets != IGNORE).sum(), {} if model.training else {"accuracy": hits}
 
     def _with_router_loss(self, model: nn.Module, batch: Any) -> Result:
@@ -144,6 +160,7 @@ class LanguageModel(Classification):
         outputs, targets = call(model, with_padding_mask(batch)), self._aligned(targets_of(batch)).flatten().long()
         logits = at_least_fp32(outputs.logits).flatten(0, -2)  # (B T, V)
         loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.label_smoothing)
+        loss = loss + _z_loss(logits, targets, self.z_loss) if self._has_z_loss() else loss
         router_loss = outputs.aux_loss * (count := (targets != IGNORE).sum())
         return loss + self._router_weight * router_loss, count, {"router_loss": router_loss}
 
@@ -153,6 +170,8 @@ class LanguageModel(Classification):
         return {"perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}
 
     def check_model(self, model: nn.Module, batch: Any, classes: int | None) -> None:
+        if isinstance(batch, PackedRows):
+            check_documents(model, batch)
         if self.class_axis != 1:
             self._large_head = LargeHead()
             self._large_head.examine(model, batch)
@@ -235,6 +254,11 @@ class Regression:
 
     def finalize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"rmse": math.sqrt(means["loss"])}
+
+
+def _z_loss(logits: Tensor, targets: Tensor, weight: Any) -> Tensor:
+    """Keeps logits (N, V) from drifting (PaLM, arXiv 2204.02311)."""
+    return weight * (logits.logsumexp(1).square() * (targets != IGNORE)).sum()
 
 
 def _alike(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:

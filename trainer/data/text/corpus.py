@@ -16,14 +16,26 @@ from trainer.data._checks import check
 from trainer.data.decoding import Advance
 from trainer.data.rows import has_rows
 from trainer.data.text.files import find_files, read_documents, training_files
+from trainer.data.text.hf_tokenizer import HuggingFaceTokenizer
 from trainer.data.text.token_cache import TOKENS_FILE, Prepared, keep_for, prepared
-from trainer.data.text.tokenizers import Bytes, Characters, Tokenizer, named_tokenizer, stored_tokenizer, tokenizer_name
-from trainer.data.text.windows import check_window_keys, hold_out, whole_windows, window_splits
+from trainer.data.text.token_files import TokenFiles
+from trainer.data.text.tokenizers import (
+    Bytes,
+    Characters,
+    Tokenizer,
+    end_token,
+    named_tokenizer,
+    separator_ends,
+    stored_tokenizer,
+    tokenizer_name,
+)
+from trainer.data.text.windows import TokenSpan, check_window_keys, hold_out, whole_windows, window_splits
 from trainer.errors import UsageError
 from trainer.loading.datasets import Splits
 
 _log = logging.getLogger(__name__)
 _BLOCK_SIZE = 64
+_ENDS_FILE = "ends.bin"
 
 
 def text(
@@ -35,6 +47,7 @@ def text(
     val_path: str | Path | None = None,
     test_path: str | Path | None = None,
     all_files: bool = False,
+    mask_documents: bool = False,
     held_out: Sequence[str] = (),
     like: Mapping[str, Any] | None = None,
 ) -> Splits:
@@ -54,14 +67,15 @@ def text(
     known = (
         stored_tokenizer(like) if like and "tokenizer" in like else None if name == "chars" else named_tokenizer(name)
     )
-    tokens = _tokenised(source, files, field, known, "data.path")
+    masks = check.flag("mask_documents", mask_documents) or "document_end" in (like or {})
+    tokens = _tokenised(source, files, field, known, "data.path", masks)
     encoder = known or Characters(tokens.facts["alphabet"])
     label = f"{source.name} ({len(files):,} files, {name})" if files[1:] else f"{files[0].name} ({name})"
     if like is not None:
         return whole_corpus(label, tokens, encoder, block_size)
 
     def other(path: str | Path, key: str) -> Prepared:
-        return _tokenised(_absolute(path), find_files(_absolute(path), key), field, encoder, key)
+        return _tokenised(_absolute(path), find_files(_absolute(path), key), field, encoder, key, masks)
 
     val = other(val_path, "data.val_path") if val_path else None
     splits = corpus_splits(label, tokens, val, encoder, block_size, val_fraction)
@@ -74,7 +88,7 @@ def _absolute(path: Any) -> Path:
     return Path(str(path)).expanduser().absolute()
 
 
-def _tokenised(source: Path, files: list[Path], field: str, known: Tokenizer | None, key: str) -> Prepared:
+def _tokenised(source: Path, files: list[Path], field: str, known: Tokenizer | None, key: str, masks: bool) -> Prepared:
     """Without a `known` tokenizer, the files' own characters are the alphabet."""
 
     def prepare(folder: Path, advance: Advance) -> dict[str, Any]:
@@ -93,14 +107,22 @@ def _tokenised(source: Path, files: list[Path], field: str, known: Tokenizer | N
 
         encoder = known or Characters.of(documents())
         facts = write_tokens(folder, encoder.encode(documents()), encoder)
+        if masks and isinstance(encoder, HuggingFaceTokenizer):
+            facts["ends"] = end_token(encoder)
+        elif masks:  # a blank line may also lie within a document
+            facts["ends"] = _ENDS_FILE
+            with (folder / _ENDS_FILE).open("wb") as file:
+                file.writelines(
+                    np.int64(end).tobytes() for end in separator_ends(documents(), isinstance(encoder, Bytes))
+                )
         if len(empty) == len(files):
             others = f", and so are the other {len(files) - 1} files" if files[1:] else ""
             raise UsageError(f"{files[0]} is empty{others}. Set {key} to a file with text in it.")
         alphabet = encoder.alphabet if isinstance(encoder, Characters) else None
         return facts | {"alphabet": alphabet, "empty": list(empty)}
 
-    settings = ["text", str(source), known.cache_key if known else "chars", field]
-    tokens = prepared(settings, files, prepare, passes=1 if known else 2)
+    settings = ["text", str(source), known.cache_key if known else "chars", field, *["masked"] * masks]
+    tokens = prepared(settings, files, prepare, passes=(1 if known else 2) + masks)
     if empty := tokens.facts["empty"]:
         _log.warning("Empty files in %s (%d): %s", key, len(empty), ", ".join(empty[:5]))
     return tokens
@@ -147,14 +169,13 @@ def corpus_splits(
 ) -> Splits:
     """Without `val`, the last `val_fraction` of the tokens are held out."""
     parts = [train, val] if val else [train]
-    files = list(map(_token_file, parts))
+    spans = list(map(_token_span, parts))
     kept, held = hold_out(range(train.facts["count"]), 0 if val else val_fraction)
     held = range(val.facts["count"]) if val else held
     splits = window_splits(
-        (files[0], kept),
-        None if held is None else (files[-1], held),
+        spans[0]._replace(span=kept),
+        None if held is None else spans[-1]._replace(span=held),
         source=name,
-        dtype=train.facts["dtype"],
         block_size=block_size,
         vocab_size=tokenizer.vocab_size,
         digest=" ".join(part.facts["digest"] for part in parts),
@@ -167,10 +188,12 @@ def corpus_splits(
 
 def whole_corpus(name: str, tokens: Prepared, tokenizer: Tokenizer, block_size: int) -> Splits:
     """All the tokens as a test set."""
-    test = whole_windows(name, _token_file(tokens), tokens.facts["dtype"], range(tokens.facts["count"]), block_size)
+    test = whole_windows(name, _token_span(tokens), block_size)
     keep_for(test, tokens.folder)
     return Splits(None, test=test, inference={"vocab_size": tokenizer.vocab_size, **tokenizer.stored})
 
 
-def _token_file(tokens: Prepared) -> Path:
-    return tokens.file(TOKENS_FILE, tokens.facts["count"] * np.dtype(tokens.facts["dtype"]).itemsize)
+def _token_span(tokens: Prepared) -> TokenSpan:
+    count, dtype, ends = tokens.facts["count"], tokens.facts["dtype"], tokens.facts.get("ends")
+    files = TokenFiles.whole(tokens.file(TOKENS_FILE, count * np.dtype(dtype).itemsize), dtype)
+    return TokenSpan(files, range(count), tokens.folder.absolute() / ends if isinstance(ends, str) else ends)

@@ -13,9 +13,10 @@ from filelock import Timeout
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from trainer.data.cache import cache_root, cached, entry_name, file_lock
+from trainer.data.cache import cached, entry_name, file_lock
 from trainer.data.decoding import Advance
 from trainer.errors import UsageError
+from trainer.files import cache_root
 
 TOKENS_FILE = "tokens.bin"
 _FORMAT = 3  # raise it when the same input would give other tokens

@@ -117,6 +117,25 @@ def tokenizer_name(stated: str | None, like: Mapping[str, Any] | None) -> str:
     return str(name)
 
 
+def end_token(tokenizer: Tokenizer | None) -> int:
+    """The id that lies between two documents."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer) or tokenizer.wrapped.eos_token_id is None:
+        raise UsageError(
+            "data.mask_documents needs the id that ends a document. Give a data.tokenizer that has an end token, "
+            "or with data=tokens that id as data.end_token."
+        )
+    return int(tokenizer.wrapped.eos_token_id)
+
+
+def separator_ends(documents: Documents, counts_bytes: bool) -> Iterator[int]:
+    """Where the blank line after each document ends, in the ids of `Bytes` or `Characters`."""
+    total = 0
+    for document in documents:
+        if size := sum(len(piece.encode() if counts_bytes else piece) for piece in document):
+            total += size + len(SEPARATOR)
+            yield total - 1
+
+
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 

@@ -1,63 +1,64 @@
 """Files of token ids, served as non-overlapping windows."""
 
 import hashlib
-import os
-import weakref
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.data._checks import check
+from trainer.data.text.token_files import TokenFiles
 from trainer.data.text.tokenizers import Tokenizer
-from trainer.errors import RunError, UsageError
-from trainer.loading.datasets import BatchedDataset, Splits
+from trainer.errors import UsageError
+from trainer.loading.datasets import BatchedDataset, PackedRows, Splits
 
-# Every touched page of a map stays in the process's resident memory, with up to 2 MB of its neighbours.
-# So a file above this size is read one window at a time, which is also cheaper than a page fault.
-_MAX_MAPPED_BYTES = 64 << 20
 _IGNORED_TARGET = -100
 
 
+class TokenSpan(NamedTuple):
+    """Some of the ids of `files`.
+
+    To keep documents apart, `ends` is the id that lies between two, or a file with the last position of each
+    separator. That token counts as the next document's first, so that no target has to be dropped.
+    """
+
+    files: TokenFiles
+    span: range
+    ends: int | Path | None = None
+
+
 class Windows(BatchedDataset):
-    """Sample i is (t[i*T : i*T+T], t[i*T+1 : i*T+T+1]) for the tokens t = file[span] and T = block_size.
+    """Sample i is (t[i*T : i*T+T], t[i*T+1 : i*T+T+1]) for the tokens t and T = block_size.
 
     With `pad`, the last short window is kept, and filled up with inputs of 0 and targets that do not count.
     """
 
-    def __init__(self, path: Path, dtype: str, span: range, block_size: int, pad: bool) -> None:
-        self._path, self._dtype, self._span, self._block_size, self._pad = path, dtype, span, block_size, pad
-        self._file = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
-        small = path.stat().st_size <= _MAX_MAPPED_BYTES
-        self._map = np.asarray(np.memmap(path, dtype, mode="r")) if small else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Windows, (self._path, self._dtype, self._span, self._block_size, self._pad)
+    def __init__(self, tokens: TokenSpan, block_size: int, pad: bool) -> None:
+        self._tokens, self._block_size, self._pad = tokens, block_size, pad
 
     def __len__(self) -> int:
-        full, rest = divmod(len(self._span) - 1, self._block_size)
+        full, rest = divmod(len(self._tokens.span) - 1, self._block_size)
         return full + (self._pad and rest > 0)
 
-    def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, Tensor]:
-        starts = self._span.start + indices * self._block_size  # (B,)
-        positions = starts[:, None] + np.arange(self._block_size + 1)  # (B, T + 1)
-        tokens = self._read(starts) if self._map is None else self._map.take(positions, mode="clip")
+    def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, ...]:
+        (files, span, ends), offsets = self._tokens, np.arange(self._block_size)
+        starts = span.start + indices * self._block_size  # (B,)
+        tokens, places = files.windows(starts, self._block_size + 1), starts[:, None] + offsets  # (B, T + 1), (B, T)
         inputs, targets = tokens[:, :-1].astype(np.int64), tokens[:, 1:].astype(np.int64)  # (B, T)
         if self._pad:
-            beyond = positions[:, 1:] >= self._span.stop  # (B, T)
+            beyond = places + 1 >= span.stop
             inputs[beyond], targets[beyond] = 0, _IGNORED_TARGET
-        return torch.from_numpy(inputs), torch.from_numpy(targets)
-
-    def _read(self, starts: np.ndarray) -> np.ndarray:
-        tokens = np.zeros((len(starts), self._block_size + 1), self._dtype)  # (B, T + 1)
-        for row, start in zip(tokens, starts.tolist(), strict=True):
-            wanted = row[: self._span.stop - start]
-            if os.preadv(self._file, [wanted.data], start * tokens.itemsize) != wanted.nbytes:
-                raise RunError(f"{self._path} became shorter during the run.")
-        return tokens
+        if ends is None:
+            return torch.from_numpy(inputs), torch.from_numpy(targets)
+        if isinstance(ends, Path):
+            known = np.memmap(ends, np.int64, mode="r")
+            is_first = known.take(np.searchsorted(known, places), mode="clip") == places
+        else:
+            is_first = inputs == ends
+        positions = offsets - np.maximum.accumulate(np.asarray(is_first) * offsets, 1)
+        return PackedRows(*map(torch.from_numpy, (inputs, targets, positions)))
 
 
 def check_window_keys(block_size: int, val_fraction: float) -> None:
@@ -73,26 +74,25 @@ def hold_out(span: range, val_fraction: float) -> tuple[range, range | None]:
     return span[:cut], span[cut:]
 
 
-def whole_windows(source: str, path: Path, dtype: str, span: range, block_size: int) -> Windows:
+def whole_windows(source: str, tokens: TokenSpan, block_size: int) -> Windows:
     """A set to evaluate on, in which every token after the first is predicted."""
-    if len(span) < 2:
+    if len(tokens.span) < 2:
         raise UsageError(f"{source} has fewer than 2 tokens, and so nothing to predict. Give more text.")
-    return Windows(path, dtype, span, block_size, pad=True)
+    return Windows(tokens, block_size, pad=True)
 
 
 def window_splits(
-    train: tuple[Path, range],
-    val: tuple[Path, range] | None,
+    train: TokenSpan,
+    val: TokenSpan | None,
     *,
     source: str,
-    dtype: str,
     block_size: int,
     vocab_size: int,
     digest: str,
     tokenizer: Tokenizer | None,
 ) -> Splits:
-    """Splits over two (file, token positions). `digest` identifies the tokens and what they stand for."""
-    train_count, val_count = len(train[1]), len(val[1]) if val else 0
+    """`digest` identifies the tokens and what they stand for."""
+    train_count, val_count = len(train.span), len(val.span) if val else 0
     if train_count <= block_size:
         raise UsageError(
             f"{source} gives {train_count} training tokens, but one window of data.block_size={block_size} "
@@ -105,13 +105,14 @@ def window_splits(
         )
     identity = f"{digest} {block_size} {train_count} {val_count}"
     sizes = {"vocab_size": vocab_size, "block_size": block_size}
+    masks = {} if train.ends is None else {"document_end": train.ends if isinstance(train.ends, int) else None}
     return Splits(
-        train=Windows(train[0], dtype, train[1], block_size, pad=False),
-        val=Windows(val[0], dtype, val[1], block_size, pad=True) if val else None,
+        train=Windows(train, block_size, pad=False),
+        val=Windows(val, block_size, pad=True) if val else None,
         sizes=sizes,
         fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
         description=f"{source}: {train_count:,} + {val_count:,} held-out tokens, vocabulary {vocab_size:,}",
         libraries=list(tokenizer.libraries) if tokenizer else [],
         decode=tokenizer.decode if tokenizer else None,
-        inference={**sizes, **(tokenizer.stored if tokenizer else {})},
+        inference={**sizes, **(tokenizer.stored if tokenizer else {}), **masks},
     )

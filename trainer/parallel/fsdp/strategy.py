@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from trainer.config.schema import Hardware
 from trainer.errors import UsageError
 from trainer.optim.dtypes import DTYPES
-from trainer.optim.shards import is_right_on_shards, is_sharded, local, own_rows
+from trainer.optim.shards import is_sharded, local, own_rows
 from trainer.parallel.allocator import save_memory
 from trainer.parallel.blocks import Blocks, describe_blocks
 from trainer.parallel.device import Device
@@ -27,7 +27,7 @@ from trainer.parallel.fsdp.sharded_init import ShardedInit
 from trainer.parallel.fsdp.units import Slot, parameter_slots, self_contained, unshardable
 from trainer.parallel.graph import parameters_reached_by
 from trainer.parallel.ranks import Ranks
-from trainer.parallel.strategy import Strategy
+from trainer.parallel.strategy import Strategy, check_right_on_shards
 from trainer.torch_internals import is_view
 
 _LARGE_BYTES = 2**26  # of weights, from which host memory counts for more than speed
@@ -154,12 +154,7 @@ class FSDP(Strategy):
             )
 
     def prepare_optimizer(self, optimizer: Optimizer, label: str) -> None:
-        if not (is_right_on_shards(optimizer) or self.hardware.trust_optimizer):
-            raise UsageError(
-                f"{label}: {type(optimizer).__name__} is not known to be right on shards. "
-                "One that needs a whole tensor at once, for a norm or a product, may go wrong in silence. Choose "
-                "another, or set hardware.trust_optimizer=true if it works element by element or is made for DTensors."
-            )
+        check_right_on_shards(optimizer, label, self.hardware)
 
     def ema_model(self, model: nn.Module, ema: Averages) -> EmaModel:
         return ShardedEmaModel(model, ema, self._meta_copies, self._blocks, self._lockstep)

@@ -1,0 +1,21 @@
+"""The strategy of a dry run: one process that stands for any number of ranks."""
+
+from torch.optim import Optimizer
+
+from trainer.config.schema import Hardware
+from trainer.parallel.choose import count_shards
+from trainer.parallel.device import Device
+from trainer.parallel.launcher import RankInfo
+from trainer.parallel.ranks import Ranks
+from trainer.parallel.strategy import Strategy, check_right_on_shards
+
+
+class Planned(Strategy):
+    def __init__(self, device: Device, hardware: Hardware, world_size: int) -> None:
+        super().__init__(Ranks(RankInfo()), device, hardware)
+        self.world_size, self.shards = world_size, count_shards(world_size, hardware)
+        self.uses_blocks = self.shards > 1
+
+    def prepare_optimizer(self, optimizer: Optimizer, label: str) -> None:
+        if self.shards > 1:
+            check_right_on_shards(optimizer, label, self.hardware)
