@@ -99,7 +99,7 @@ def test_a_lightning_module_is_trained_bit_for_bit_as_lightning_trains_it():
     data, ours, theirs = toys.Points(40), Module(), Module()
     keys = ["optimizer.lr=0.01", "scheduler=noop", "train.clip_grad_norm=null", "param_groups.no_decay=false"]
     fit("run", *keys, model=ours, task=task, train_data=data)
-    order = [Order(40, 8, 5, 0).batch(step)[0].tolist() for step in range(12)]
+    order = [Order(40, 8, True, 0).batch(step)[0].tolist() for step in range(12)]
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(
         theirs, torch.utils.data.DataLoader(data, batch_sampler=order)

@@ -198,7 +198,7 @@ def test_batches_of_any_structure_are_moved_and_told_apart():
 
 @pytest.mark.parametrize("size", [1, 7, 65_536, 200_003])
 def test_an_epoch_is_a_well_mixed_permutation(size):
-    order = Order(size, 1000, per_epoch := -(-size // 1000), seed=0)
+    order, per_epoch = Order(size, 1000, False, seed=0), -(-size // 1000)
     first, second = (np.concatenate([order.batch(e * per_epoch + i)[0] for i in range(per_epoch)]) for e in (0, 1))
     assert np.array_equal(np.sort(first), np.arange(size)) and np.array_equal(np.sort(second), np.arange(size))
     if size > 1000:
@@ -206,5 +206,5 @@ def test_an_epoch_is_a_well_mixed_permutation(size):
 
 
 def test_a_huge_data_set_is_shuffled_without_listing_it():
-    indices, _ = Order(10**12, 32, 10**12 // 32, seed=0).batch(10**10)
+    indices, _ = Order(10**12, 32, True, seed=0).batch(10**10)
     assert len(set(indices)) == 32 and 10**11 < indices.max() < 10**12

@@ -68,7 +68,7 @@ def read(path, **keys):
 @pytest.mark.parametrize("mapped", [True, False])
 @pytest.mark.parametrize("count", [80, 81, 82, 100, 130])
 def test_windows_follow_the_formula_and_validation_covers_the_rest(tmp_path, monkeypatch, mapped, count):
-    monkeypatch.setattr(windows, "_MAX_MAPPED_BYTES", 1 << 20 if mapped else 0)
+    monkeypatch.setattr("trainer.data.text.token_files._MAX_MAPPED_BYTES", 1 << 20 if mapped else 0)
     ids = list(range(1000, 1000 + count))
     splits = tokens(write(tmp_path / "a.bin", np.array(ids, np.uint16).tobytes()), block_size=4)
     cut = int(count * 0.9)
@@ -285,7 +285,9 @@ def test_a_giant_file_or_plain_line_is_never_held_in_memory(tmp_path, name, toke
 def test_reading_all_over_a_large_file_keeps_none_of_it_resident(tmp_path):
     with (tmp_path / "a.bin").open("wb") as file:
         file.truncate(200 << 20)
-    dataset = windows.Windows(tmp_path / "a.bin", "uint8", range(200 << 20), 64, pad=False)
+    dataset = windows.Windows(
+        windows.TokenSpan(windows.TokenFiles.whole(tmp_path / "a.bin", "uint8"), range(200 << 20)), 64, pad=False
+    )
     before = psutil.Process().memory_info().rss
     indices = np.arange(0, len(dataset), 512)
     dataset.batch(indices, indices)

@@ -32,7 +32,7 @@ DATA = toys.Points(44)
 
 
 def batches(steps=4, size=11):
-    order = Order(len(DATA), size, len(DATA) // size, 0)
+    order = Order(len(DATA), size, True, 0)
     return [(DATA.x[rows], DATA.y[rows]) for rows in (order.batch(step)[0] for step in range(steps))]
 
 

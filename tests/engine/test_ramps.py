@@ -40,7 +40,7 @@ def test_ramps_and_a_late_layer_give_a_plain_loops_run():
     ]
     fit("run", *keys, model=(model := net()), train_data=DATA)
 
-    plain, order = net(), Order(40, 8, 5, 0)
+    plain, order = net(), Order(40, 8, True, 0)
     following, own = [plain[0][0].weight, plain[1].weight], [plain[2].weight]
     groups = [{"params": following}, {"params": own, "weight_decay": 0.1}]
     optimizer = torch.optim.AdamW(

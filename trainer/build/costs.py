@@ -38,7 +38,8 @@ def count_activations(learner: Learner, data: Data, device: Device) -> float:
         (batch, ids), storages = data.trial_batch(range(samples), samples, 0), {}
 
         def keep(tensor: Tensor) -> Tensor:
-            storages[id(storage := tensor.untyped_storage())] = storage
+            storage = tensor.untyped_storage()
+            storages[id(storage)] = storage
             return tensor.detach()
 
         mode = _AsOnAGpu(DTYPES[learner.device.precision])

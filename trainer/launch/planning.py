@@ -26,8 +26,11 @@ from trainer.storage.resume import Start
 from trainer.torch_internals import uncompiled
 from trainer.tracking.console import say
 
-_LIGHT: dict[str, Any] = {"dry_run": True, "resume": None, "train.grad_accum": None, "train.batch_size": None}
-_LIGHT |= {
+_LIGHT = {
+    "dry_run": True,
+    "resume": None,
+    "train.grad_accum": None,
+    "train.batch_size": None,
     "hardware.device": "cpu",
     "hardware.precision": "fp32",
     "hardware.compile": False,
@@ -60,10 +63,8 @@ def plan_here(config: Config, stated: set[str], batch_size: int) -> dict[str, An
 @contextlib.contextmanager
 def _planned(start: Start, given: Mapping[str, Any], world_size: int) -> Iterator[tuple[Start, TrainState]]:
     hardware = start.config.hardware.model_copy(update={"workers": 0})
-    is_here = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}.get(
-        hardware.device, lambda: True
-    )
-    if not is_here():
+    is_missing = {"cuda": not torch.cuda.is_available(), "mps": not torch.backends.mps.is_available()}
+    if is_missing.get(hardware.device):
         precision = "bf16" if (hardware.device, hardware.precision) == ("cuda", "auto") else hardware.precision
         hardware = hardware.model_copy(update={"device": "cpu", "precision": precision})
     trained = {part: uncompiled(given[part]) for part in ("model", "task") if part in given}

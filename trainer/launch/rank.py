@@ -148,9 +148,8 @@ class _Rank:
             self._uploader = Uploader(self._mirror, folder, trackers.say)
             self._cleanup.callback(self._uploader.close)
             self._uploader.offer()
-        writer = CheckpointWriter(
-            folder, retention, self._ranks.rank, group, former_best, self._uploader and self._uploader.offer
-        )
+        on_written = self._uploader.offer if self._uploader else None
+        writer = CheckpointWriter(folder, retention, self._ranks.rank, group, former_best, on_written)
         self._cleanup.callback(writer.close)
         loop = Loop(state, trackers, writer, redact(self._start.overrides), stop)
         with state.strategy.forbid_partial_reads():

@@ -111,9 +111,10 @@ class Mirror:
         with self._asking():
             if not self._is_object_store():
                 self._store.makedirs(folder, exist_ok=True)
-            self._store.put_file(str(content), first) if isinstance(content, Path) else self._store.pipe_file(
-                first, content
-            )
+            if isinstance(content, Path):
+                self._store.put_file(str(content), first)
+            else:
+                self._store.pipe_file(first, content)
             if first != target:
                 self._store.mv(first, target)
 

@@ -54,16 +54,13 @@ def recovered(request: Request, path: Path, config_of: Callable[[Request], Confi
     folder = RunFolder(path if resume == "auto" else Path(resume).expanduser())
     if only_reads or not (resume == "auto" or is_run_folder(folder.path)):
         return request
-    stored = folder.config()
-    url = typed.get("checkpoint.mirror", ...)
-    if url is ... or "${" in str(url):
-        url = (
-            restored(stored)["checkpoint"]["mirror"]
-            if stored
-            else config_of(request).checkpoint.mirror
-            if resume == "auto"
-            else None
-        )
+    stored, typed_url = folder.config(), typed.get("checkpoint.mirror")
+    if "checkpoint.mirror" in typed and "${" not in str(typed_url):
+        url = typed_url or ""
+    elif stored:
+        url = restored(stored)["checkpoint"]["mirror"]
+    else:
+        url = (resume == "auto" and config_of(request).checkpoint.mirror) or ""
     if url:
         try:
             if marker := (mirror := Mirror(url)).marker_soon():

@@ -33,12 +33,14 @@ class Retention(NamedTuple):
     every: int | None = None
     spared: Collection[int] = ()
 
+    def spares(self, checkpoint: Path) -> bool:
+        """Whether it is kept however old it is. So is one of no step, such as the best."""
+        step = step_of(checkpoint)
+        return not (step and self.newest) or step in self.spared or bool(self.every and step % self.every == 0)
+
     def outdated(self, checkpoints: Sequence[Path]) -> list[Path]:
         """`checkpoints` are oldest first."""
-        steps = {path: step_of(path) or 0 for path in (checkpoints[: -self.newest] if self.newest else ())}
-        return [
-            path for path, step in steps.items() if step not in self.spared and (not self.every or step % self.every)
-        ]
+        return [path for path in checkpoints[: -(self.newest or 1)] if not self.spares(path)]
 
 
 class RunFolder:

@@ -64,9 +64,10 @@ class Uploader:
         for path in (path for path in home.iterdir() if not path.name.startswith(".") and path.suffix != ".damaged"):
             checkpoints[path.name] = path
             with contextlib.suppress(OSError):  # without hard links, an upload that pruning spoils is tried again
-                shutil.copytree(path, links / path.name, copy_function=os.link) if path.is_dir() else os.link(
-                    path, links / path.name
-                )
+                if path.is_dir():
+                    shutil.copytree(path, links / path.name, copy_function=os.link)
+                else:
+                    os.link(path, links / path.name)
                 checkpoints[path.name] = links / path.name
         summary = self._folder.path / RunFolder.SUMMARY
         self._put(_Offer(links, checkpoints, summary.read_bytes() if summary.exists() else None, self._retention))
@@ -154,11 +155,8 @@ class Uploader:
         self._mirrored_step = marker.newest_step
         if offer.newest_step < marker.newest_step:
             raise Unreachable(f"{mirror.url} is ahead of this run, at step {marker.newest_step}, and is left as it is.")
-        new = [
-            n
-            for n, path in offer.checkpoints.items()
-            if n not in marker.checkpoints or marker.checkpoints[n].written != written_at(path)
-        ]
+        there = {name: copied.written for name, copied in marker.checkpoints.items()}
+        new = [name for name, path in offer.checkpoints.items() if there.get(name) != written_at(path)]
         needed = [name for name in new if step_of(Path(name)) in (None, offer.newest_step)]
         self._send_checkpoints(offer, needed, marker)
         self._send_records(marker)
@@ -167,9 +165,7 @@ class Uploader:
             mirror.write(RunFolder.SUMMARY, offer.summary)
         self._mirrored_step = marker.newest_step
         for name in sorted(set(new) - set(needed)):
-            if self._waiting is None or Path(name) not in offer.retention._replace(newest=1).outdated(
-                [Path(name), Path()]
-            ):
+            if self._waiting is None or offer.retention.spares(Path(name)):  # the others can wait for the next offer
                 self._send_checkpoints(offer, [name], marker)
                 self._commit(marker, offer.retention)
 
