@@ -57,9 +57,9 @@ def describe_time(state: TrainState) -> Iterator[tuple[str, str]]:
     if state.config.dry_run and state.flops_per_sample:
         flops = (plan.max_steps - state.progress.step) * plan.batch.effective * state.flops_per_sample
         seconds = flops / (peak * hardware.planned_mfu * plan.batch.ranks)
-        shorter = "" if seconds >= 86400 else f" ({datetime.timedelta(seconds=math.ceil(seconds))})"
+        length = f"{seconds / 86400:,.1f} days" if seconds >= 86400 else datetime.timedelta(seconds=math.ceil(seconds))
         gpus = f"{plan.batch.ranks:,} × {hardware.planned_gpu} at {hardware.planned_mfu:.0%} MFU"
-        yield "time", f"{seconds / 86400:,.{1 if seconds >= 86400 else 3}f} days{shorter} on {gpus}"
+        yield "time", f"{length} on {gpus}"
 
 
 def _size(count: float) -> str:
