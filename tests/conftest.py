@@ -64,3 +64,17 @@ def _no_command_outlives_its_test():
     running = sys.modules["forked"].RUNNING
     while running:
         running.pop().close()
+
+
+@pytest.fixture
+def store(monkeypatch):
+    from s3 import Store
+
+    s3fs, store = pytest.importorskip("s3fs"), Store()
+    for name, value in store.env.items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    store.files = s3fs.S3FileSystem(use_listings_cache=False)
+    store.files.mkdir(store.bucket)
+    yield store
+    store.kill()

@@ -108,6 +108,19 @@ FEATURES = {
         *("model.n_embd=16", "model.tie_embeddings=true", "optimizer=gmuon", "optimizer.lr=0.01"),
         *("optimizer.weight_decay=0.1", "lr_scaling.base.model.n_embd=8", "lr_scaling.base.train.max_steps=5"),
     ],
+    "token shards, masked documents, grouped queries and z-loss": [
+        *GPT,
+        *("data=tokens", f"data.path={TESTS / 'fixtures' / 'shards'}", "data.block_size=12", "data.dtype=uint8"),
+        *("data.mask_documents=true", "data.end_token=0", "model.n_kv_head=1", "task.z_loss=0.1"),
+    ],
+    "a mirror and kept checkpoints": [
+        "checkpoint.mirror='file://${hydra:runtime.output_dir}_mirror'",
+        "checkpoint.keep_every=3",
+    ],
+    "skipped spikes": [
+        *(*POINTS, "task=classification", "optimizer=sgd", "optimizer.lr=0.01"),
+        *("train.skip_spikes=1", "train.max_steps=75", "eval.every=30", "checkpoint.every=30"),
+    ],
     "sample weights, and any number of rows a sample": [
         "data.sample_weights._target_=research.by_index",
         "task=nodes",

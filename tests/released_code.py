@@ -112,6 +112,7 @@ def script():
     model = Net()
     overrides = ["task=classification", "hardware=cpu", "hardware.precision=fp32", "wandb.mode=disabled"]
     overrides += ["optimizer=sgd", "train.max_epochs=2", "train.effective_batch_size=8", "train.batch_size=4"]
+    overrides += ["optimizer.blr=1"]  # the release's default, as the changelog says to keep it
     summary = trainer.fit(overrides, model=model, train_data=data, val_data=Points(16, 1))
     for key in ("status", "step", "lr", "effective_batch_size", "world_size", "train/loss", "val/loss", "val/accuracy"):
         found[f"fit/{key}"] = summary[key]

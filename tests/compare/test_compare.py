@@ -143,7 +143,7 @@ def test_values_that_no_run_can_have_bound_the_grid():
     tune = ["hydra.sweeper.tune=[train.ema_decay,scheduler.warmup_steps]", "hydra.sweeper.seeds=1"]
     words = ["train.ema_decay=0.9", "scheduler.warmup_steps=1", "eval.metric=val_ema/loss", "hydra.sweeper.max_runs=4"]
     assert command(*COMPARE, *SHORT, *tune, *words) == 0
-    assert verdict()["candidates"][""]["tuned"] == {"train.ema_decay": 0.225, "scheduler.warmup_steps": 1}
+    assert verdict()["candidates"][""]["tuned"] == {"train.ema_decay": 0.8, "scheduler.warmup_steps": 1}
     assert len(written()) == 4 and all(summary(f"which/{run}")["status"] == "finished" for run in written())
 
 

@@ -11,6 +11,7 @@ from trainer.cli import train
 from trainer.config.compose import Composer
 from trainer.config.layers import flatten
 from trainer.config.resolve import resolve
+from trainer.plan.origin import Origin
 from trainer.plan.run import plan_batch, plan_run
 
 COMPOSER = Composer(str(TESTS / "conf"))
@@ -22,7 +23,7 @@ def config(*overrides):
 
 def plan(*overrides, ranks=1):
     resolved = config(*overrides)
-    return plan_run(resolved, plan_batch(resolved, ranks), 1000)
+    return plan_run(resolved, plan_batch(resolved, ranks), 1000, None, Origin())
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "conf").glob("*/**/*.yaml")), ids=lambda f: f"{f.parent.name}={f.stem}")
@@ -246,7 +247,7 @@ def test_a_dry_run_draws_the_schedule_and_leaves_nothing(capsys):
         == 0
     )
     shown = capsys.readouterr().out
-    assert all(text in shown for text in ("█", "up.weight, down.weight", "depends on the number of ranks", "× 4/256"))
+    assert all(text in shown for text in ("█", "up.weight, down.weight", "depends on the number of ranks", "× √(4/32)"))
     assert not list(Path().iterdir())
 
 

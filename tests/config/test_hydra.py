@@ -293,7 +293,7 @@ def test_the_flags(project, shown, monkeypatch):
     assert "BasicSweeper" in shown(*OWN, "--info", "plugins") and "max_epochs: 0.5" in shown(*OWN, "--info")
     assert "optimizer/adamw" in shown(*OWN, "optimizer=AdamW", "optimizer@phases.a.optimizer=sgd", "--info", "defaults")
     assert "hydra/launcher" in shown("--hydra-help")
-    assert all(text in shown(*OWN, "--help") for text in ("local*", "cluster", "root logs"))
+    assert all(text in shown(*OWN, "--help") for text in ("local*", "cluster", "paths.root paths.logs"))
     assert shown(*OWN, "--help", "hydra.help.template=mine") == "mine\n"
     assert "complete" in shown("-sc", "install=bash")
     for typed, offered in (("optimizer=gm", "optimizer=gmuon"), ("paths.ro", "paths.root=")):

@@ -19,7 +19,8 @@ def test_no_shipped_key_is_taken_for_a_users_own():
 @pytest.mark.parametrize(
     ("role", "keys"),
     [
-        (Role.FIXED, "seed model.n_layer optimizer.nesterov data.block_size train.drop_last phases.d.every"),
+        (Role.FIXED, "seed model.n_layer optimizer.nesterov train.drop_last phases.d.every"),
+        (Role.BRANCH, "data.block_size train.effective_batch_size"),
         (Role.SCHEDULE, "optimizer.lr phases.d.optimizer.adamw_lr phases.d.scheduler.power choices.scheduler"),
         (Role.TRAINING, "optimizer.betas phases.d.optimizer.weight_decay data.val_sets.a.path hooks.h.count"),
         (Role.TEST, "data.test.path"),

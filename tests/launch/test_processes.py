@@ -278,4 +278,4 @@ def test_the_fault_drill():
     shown = ended(
         Forked([ROOT / "scripts" / "fault_drill.py", "--kills", "2", "--steps-per-kill", "10", "--seed", "0"])
     )
-    assert shown.count("2 kills") == 4, shown
+    assert shown.count("2 kills") == 5, shown

@@ -17,9 +17,11 @@ from trainer.config.layers import flatten
 from trainer.data.text import python_source
 from trainer.generate import main as generate
 from trainer.report.command import main as report
+from trainer.runs import main as runs
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 SMALL = ["eval.max_samples=8", "log.sample_tokens=4", "wandb.mode=disabled"]
+COMMANDS = {"trainer-export": export, "trainer-report": report, "trainer-generate": generate, "trainer-runs": runs}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -41,9 +43,7 @@ def test_the_readmes_commands_run():
             steps = 40 if "dry_run=true" in words else 2 if "resume=runs/two" in words else 1
             assert train([*words, *SMALL, f"train.max_steps={steps}"]) == 0, words
         elif program.startswith("trainer-"):
-            assert {"trainer-export": export, "trainer-report": report, "trainer-generate": generate}[program](
-                words
-            ) == 0, words
+            assert COMMANDS[program](words) == 0, words
         else:
             continue
         ran += 1
@@ -75,8 +75,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
-def test_the_manual_has_every_key():
-    manual = "".join(page.read_text() for page in PAGES)
-    keys = [key for key, _ in flatten(yaml.safe_load((ROOT / "conf" / "trainer_defaults.yaml").read_text()))]
-    keys = [key.removeprefix("hardware.") for key in keys if not key.startswith(("hydra.", "defaults"))]
-    assert [key for key in keys if f"`{key}`" not in manual] == []
+def test_the_reference_and_the_help_give_each_key_its_default_and_meaning(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from write_reference import reference
+
+    page = (ROOT / "docs/config.md").read_text()
+    assert page == reference(), "run scripts/write_reference.py"
+    assert train(["--help"]) == 0
+    shown = dict(re.findall(r"^  ([\w.]+)=(.*)", capsys.readouterr().out, re.MULTILINE))
+    for key, default in flatten(yaml.safe_load((ROOT / "conf" / "trainer_defaults.yaml").read_text())):
+        if not key.startswith(("hydra.", "defaults")):
+            value, meaning = shown[key].split(maxsplit=1)
+            assert yaml.safe_load(value) == default and f"| `{key}` | `{value}` | {meaning[:20]}" in page

@@ -33,7 +33,7 @@ def target(config):
 
 def build(config, model, **overrides):
     keys = {**config, "lr": 0.02, **overrides}
-    del keys["_target_"], keys["blr"]
+    del keys["_target_"], keys["blr"], keys["default_lr"]
     given = {key: keys.get(key) for key in ("lr", "weight_decay", "matrices", "adamw_lr")}
     return target(config)(param_groups(model, **given), **keys)
 
@@ -70,9 +70,9 @@ def through_a_file(state):
 
 
 def test_the_file_lists_arguments_of_its_target(config):
-    assert list(config)[:4] == ["_target_", "lr", "blr", "weight_decay"]
+    assert list(config)[:5] == ["_target_", "lr", "blr", "default_lr", "weight_decay"]
     takes = {name for kind in target(config).__mro__[:2] for name in inspect.signature(kind).parameters}
-    assert config.keys() - {"_target_", "blr"} <= takes
+    assert config.keys() - {"_target_", "blr", "default_lr"} <= takes
 
 
 @pytest.mark.parametrize("momentum_dtype", [None, "bf16"])

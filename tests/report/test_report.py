@@ -29,7 +29,7 @@ def test_a_clear_winner_with_its_interval_and_cost(tmp_path, capsys):
     assert float(best["target"]) == 1.56
     assert [float(best["updates_to_target"]), float(best["seconds_to_target"])] == pytest.approx([50, 25])
     assert float(second["updates_to_target"]) == pytest.approx(100)
-    assert list(best)[-2:] == ["errors", "optimizer"]  # not betas, momentum, or each option's own decay
+    assert list(best)[-2:] == ["flops", "optimizer"]  # not betas, momentum, or each option's own decay
 
 
 def test_a_target_that_some_seeds_miss_gets_no_mean(tmp_path, capsys):
@@ -153,7 +153,7 @@ def test_the_edge_of_a_random_search(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"steps": 200}, "Unequal budgets"),
+        ({"steps": 200}, "Unequal data"),
         ({"summary": {"effective_batch_size": 64}}, "100 updates of 64 samples"),
         ({"config": {"lr_scaling.rule": "sqrt"}}, "Other scaling rules"),
         ({"config": {"lr_scaling.reference_batch_size": 64}}, "Other scaling rules"),

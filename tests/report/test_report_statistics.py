@@ -1,6 +1,7 @@
 """The tests behind a verdict, against SciPy and by simulation, and the question that the report reads from a grid."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -152,7 +153,9 @@ def test_candidates_meet_at_their_longest_common_length(tmp_path, capsys):
         write_seeds(tmp_path, [loss, loss + 0.2], steps=steps)
     write_seeds(tmp_path, [2.5, 2.7], steps=100, optimizer="gmuon")
     text = run_report(tmp_path, capsys).text
-    assert text.startswith("gmuon beats adamw by 0.500") and "is 1.41× in updates and 1.41× in seconds" in text
+    assert text.startswith("gmuon beats adamw by 0.500") and re.search(
+        r"is 1.41× \(.*\) in updates and 1.41× in s", text
+    )
     assert "!" not in text and "seeds that chose" not in text
 
 

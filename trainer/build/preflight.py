@@ -102,10 +102,9 @@ def _changing_state(learner: Learner, batch: Any, context: Context, constant: Co
         return {name: tensor for name, tensor in found.items() if type(tensor) in (Tensor, nn.Parameter)}
 
     def checksums() -> dict[str, bytes]:
-        flat = {name: tensor.detach().flatten().cpu() for name, tensor in state().items()}
-        return {
-            name: hashlib.blake2b(t.contiguous().view(torch.uint8).numpy().data).digest() for name, t in flat.items()
-        }
+        # Of copies: NumPy's view would keep FSDP from freeing a gathered weight.
+        flat = {name: tensor.detach().flatten().to("cpu", copy=True) for name, tensor in state().items()}
+        return {name: hashlib.blake2b(t.view(torch.uint8).numpy().data).digest() for name, t in flat.items()}
 
     if not (before := checksums()):
         return []

@@ -25,12 +25,15 @@ class Pair(NamedTuple):
 def pair_up(root: nn.Module, base: nn.Module, prefix: str = "") -> dict[Tensor, Pair]:
     """Empty if no parameter has grown."""
     layouts, tables, base_names = _roles.layouts(root), _roles.embeddings(root), dict(base.named_parameters(prefix))
-    heads = _roles.head(root), _roles.head(base)
+    base_layouts, heads = _roles.layouts(base), _roles.head(root) | _roles.head(base)
+    kinds = {
+        p: (p.ndim, p in heads, layouts.get(p) or base_layouts.get(p)) for p in (*root.parameters(), *base.parameters())
+    }
     partners, ratios = {}, {}
     for name, p in root.named_parameters(prefix):
         if nn.parameter.is_lazy(p):
             raise UsageError(f"lr_scaling.base cannot tell how {name} grows, as its layer is lazy. Give it a size.")
-        partner = _partner(name, p, base_names, *heads)
+        partner = _partner(name, p, base_names, kinds)
         partners[p], ratios[p] = (name, partner), _ratios(name, p, partner, None if p in tables else layouts.get(p))
     widths = [fan_in for fan_in, fan_out in ratios.values() if fan_in != 1 != fan_out]
     widths = widths or [ratio for pair in ratios.values() for ratio in pair if ratio != 1]
@@ -44,13 +47,11 @@ def pair_up(root: nn.Module, base: nn.Module, prefix: str = "") -> dict[Tensor, 
     return {p: Pair(*partners[p], growth(*ratios[p])) for p in partners}
 
 
-def _partner(
-    name: str, p: Tensor, base: Mapping[str, Tensor], head: Collection[Tensor], base_head: Collection[Tensor]
-) -> Tensor:
-    """The one of the same name, or for a further block the last one's. In a `Sequential`, the head's number moves."""
+def _partner(name: str, p: Tensor, base: Mapping[str, Tensor], kinds: Mapping[Tensor, object]) -> Tensor:
+    """The one of the same name and kind, or for a further block the last one's. In a `Sequential`, numbers move."""
 
     def fits(other: Tensor) -> bool:
-        return other.ndim == p.ndim and (other in base_head) == (p in head)
+        return kinds[other] == kinds[p]
 
     if name in base and fits(base[name]):
         return base[name]

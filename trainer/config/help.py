@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.compose import DEFAULTS, Composer
-from trainer.config.layers import GROUPS, OPTION_GROUPS, Request, merge
+from trainer.config.layers import GROUPS, OPTION_GROUPS, Request, flatten, merge
 from trainer.config.reference import described_keys
 from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
@@ -50,7 +50,8 @@ def help_text(composer: Composer, request: Request, command: str) -> str:
             ]
             keys = described_keys(file, prefix)
             lines += [f"  {redact(f'{key}={default}'):<40} {meaning}".rstrip() for key, default, meaning in keys]
-    if own := [str(key) for key in merge(request, strict=False).values if key not in Config.model_fields]:
+    values = merge(request, strict=False).values
+    if own := [key for key, _ in flatten({key: values[key] for key in values if key not in Config.model_fields})]:
         lines += ["", f"Your own keys: {' '.join(own)}"]
     return "\n".join([*lines, "", "Flags", _FLAGS])
 

@@ -257,7 +257,7 @@ def _unknown_key(typed: Typed, values: Mapping[str, Any], choices: Mapping[str, 
             f"Unknown key {typed.key} for {group}={choices.get(group)}.{hint} Its keys are "
             f"{', '.join(own)}. Write +{typed.line} to pass its target a new argument."
         )
-    same_name = [key for key in keys if key.endswith(f".{last}")]
+    same_name = [key for key in keys if key.endswith(f".{last}") and ".default_lr." not in key]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggest(typed.key, keys)
     return f"Unknown key {typed.key}.{hint or ' --help lists the keys, and + adds one of your own.'}"
 

@@ -113,7 +113,7 @@ class Phase:
         if scale and saved and scale.dynamic and saved["dynamic"]:
             scale.value, scale.good_updates = saved["value"], saved["good_updates"]
         if self.updater.spikes:
-            self.updater.spikes.window.extend(state.get("spikes", ()))
+            self.updater.spikes.window.extend(state["spikes"])
         self.counts = UpdateCounts(**state["tally"])
 
 

@@ -30,11 +30,17 @@ def deciding_configs(runs: list[Run]) -> dict[Run, dict[str, Any]]:
         }
         # A user's own key, such as paths.root, acts only through the keys that interpolate it, or a given object.
         kept = keys if given else ours
+        kept = {key for key in kept if not _is_unused_default(key, run)}
         config = {key: _without_folder(value, run) for key, value in run.config.items() if key in kept}
         if "data.path" in config and (fingerprint := run.summary.get("data_fingerprint")):
             config["data.path"] = data_paths.setdefault(fingerprint, config["data.path"])  # A copy is the same data.
         configs[run] = config | given
     return configs
+
+
+def _is_unused_default(key: str, run: Run) -> bool:
+    optimizer, is_default, _ = key.partition(".default_lr")
+    return bool(is_default and (run.config.get(f"{optimizer}.lr") or run.config.get(f"{optimizer}.blr")))
 
 
 def _follows_seed(key: str, runs: list[Run]) -> bool:

@@ -96,6 +96,8 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     if "fingerprints" not in state:
         # A part was saved whole or not at all, and a run was known by one version of its code.
         state |= {"fingerprints": {}, "eval_group_size": None, "left_out": [], "frozen_parts": {}, "drawn": {}}
+        for phase in (state, *state["phases"].values()):
+            phase["spikes"] = []
         if state["hooks"] is None:
             state |= {"hooks": {"names": [], "done": {}, "ranks": [{}]}, "left_out": ["hooks"]}
             state["unsaved"].remove("hooks")

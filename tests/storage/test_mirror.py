@@ -1,0 +1,104 @@
+"""`checkpoint.mirror`, through s3fs against an S3 server."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from forked import launch
+from helpers import TOY, assert_same_run, checkpoint, command, fit, hook, summary, wait_for
+
+import trainer
+from trainer.errors import UsageError
+
+RUN = ["task=scripted", "train.ema_decay=0.9", "checkpoint.keep=2"]
+
+
+def listed(store):
+    """The checkpoints that count."""
+    marker = f"{store.url}/mirror.json"
+    return sorted(json.loads(store.files.cat_file(marker))["checkpoints"]) if store.files.exists(marker) else []
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "fsdp_cpu"])
+def test_a_run_comes_back_from_its_mirror_bit_for_bit(store, hardware):
+    words = [*RUN, f"hardware={hardware}"]
+    fit("unbroken", *words)
+    stop = hook("stop", "At", step=6, action="SIGTERM")
+    assert command(*words, stop, f"checkpoint.mirror={store.url}", "hydra.run.dir=lost") == 128 + signal.SIGTERM
+    shutil.rmtree("lost")
+    trainer.fit([f"resume={store.url}", "hydra.run.dir=found"])
+    assert_same_run("unbroken", "found")
+    names = sorted(path.name for path in Path("found/checkpoints").iterdir())
+    assert listed(store) == names == sorted(Path(path).name for path in store.files.ls(f"{store.url}/checkpoints"))
+    assert json.loads(store.files.cat_file(f"{store.url}/summary.json")) == summary("found")
+    torch.testing.assert_close(trainer.load(store.url).state_dict(), checkpoint("found")["model"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("hardware", ["cpu", pytest.param("fsdp_cpu", marks=pytest.mark.slow)])
+def test_a_kill_in_mid_upload_leaves_the_checkpoint_before_and_a_hanging_store_stops_no_training(store, hardware):
+    words = [*RUN, f"hardware={hardware}"]
+    fit("unbroken", *words)
+    words += [f"checkpoint.mirror={store.url}", "hydra.run.dir=run", "resume=auto"]
+    command(*words, hook("stop", "At", step=4, action="SIGTERM"))
+    before = listed(store)
+    store.holds = "step_" if hardware == "cpu" else "__1_0.distcp"
+    process = launch(*words, hook("stop", "At", step=4, action="SIGTERM"))
+    wait_for(lambda: store.is_holding.is_set() and summary("run")["status"] == "finished")
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    assert listed(store) == before
+    shutil.rmtree("run")
+    store.holds = None
+    assert command(*words, hook("stop", "At", step=4, action="SIGTERM")) == 0
+    assert_same_run("unbroken", "run")
+
+
+@pytest.mark.slow
+def test_a_server_that_dies_in_mid_run_is_caught_up_with(store):
+    words = [*RUN, f"checkpoint.mirror={store.url}", "hydra.run.dir=run", "train.max_steps=100000", "log.every=50"]
+    process = launch(*words, "checkpoint.every=20", "eval.every=null", env={"TOY_PAUSE": "0.01"})
+    wait_for(lambda: listed(store))
+    store.kill()
+    wait_for(lambda: "Training goes on" in process.shown())
+    step = summary("run")["step"]
+    wait_for(lambda: summary("run")["step"] > step + 40)
+    store.start()
+    wait_for(lambda: "The mirror has caught up" in process.shown())
+    assert listed(store)[-1] > f"step_{step:08d}.pt"
+    process.terminate()
+    assert process.wait(60) == 128 + signal.SIGTERM and listed(store)[-1] == f"step_{summary('run')['step']:08d}.pt"
+
+
+@pytest.mark.slow
+def test_the_end_says_what_an_absent_store_lacks_and_a_resume_uploads_it(store, capsys):
+    store.kill()
+    words = [*RUN, f"checkpoint.mirror={store.url}", "hydra.run.dir=run"]
+    assert command(*words, "resume=auto") == 2 and "It may hold this run" in capsys.readouterr().err
+    assert command(*words) == 0 and "the mirror lacks step 12" in capsys.readouterr().out
+    store.start()
+    assert trainer.fit(["resume=run"])["status"] == "finished" and "step_00000012.pt" in listed(store)
+
+
+def test_a_mirror_that_holds_another_run_is_refused_and_left_alone(store):
+    fit("first", f"checkpoint.mirror={store.url}")
+    before = store.files.cat(store.url, recursive=True)
+    fit("other", "seed=1")
+    for words in (["hydra.run.dir=second"], ["resume=other", "train.max_steps=20"]):
+        with pytest.raises(UsageError, match="holds another run"):
+            trainer.fit([*(TOY if "resume=other" not in words else ()), *words, f"checkpoint.mirror={store.url}"])
+    with pytest.raises(UsageError, match="holds no run"):
+        trainer.fit([f"resume={store.url}-slip"])
+    assert store.files.cat(store.url, recursive=True) == before
+
+
+def test_a_branch_and_the_jobs_of_a_sweep_do_not_write_into_one_mirror(store):
+    assert command("-m", "seed=0,1", f"checkpoint.mirror={store.url}", "hydra.sweep.dir=sweep") == 0
+    jobs = sorted(store.files.ls(store.url))
+    before = store.files.cat(store.url, recursive=True)
+    trainer.fit([f"resume=s3://{jobs[1]}/checkpoints/step_00000008.pt", "hydra.run.dir=branch"])
+    torch.testing.assert_close(checkpoint("branch")["model"], checkpoint(f"sweep/{Path(jobs[1]).name}")["model"])
+    assert len(jobs) == 2 and store.files.cat(store.url, recursive=True) == before
