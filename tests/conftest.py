@@ -68,11 +68,13 @@ def _no_command_outlives_its_test():
 
 @pytest.fixture
 def store(monkeypatch):
+    from helpers import ENV
     from s3 import Store
 
     s3fs, store = pytest.importorskip("s3fs"), Store()
     for name, value in store.env.items():
         monkeypatch.setenv(name, value)
+        monkeypatch.setitem(ENV, name, value)  # for the commands that a test starts
     s3fs.S3FileSystem.clear_instance_cache()
     store.files = s3fs.S3FileSystem(use_listings_cache=False)
     store.files.mkdir(store.bucket)

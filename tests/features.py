@@ -118,7 +118,7 @@ FEATURES = {
         "checkpoint.keep_every=3",
     ],
     "skipped spikes": [
-        *(*POINTS, "task=classification", "optimizer=sgd", "optimizer.lr=0.01"),
+        *(*POINTS, "task=classification", "optimizer=sgd", "optimizer.lr=0.001"),
         *("train.skip_spikes=1", "train.max_steps=75", "eval.every=30", "checkpoint.every=30"),
     ],
     "sample weights, and any number of rows a sample": [

@@ -43,6 +43,7 @@ def run(folder, feature, first, then):
 def test_every_split_gives_the_run_of_one_process(feature, splits):
     run("one", feature, [], None)
     expected = checkpoint("one")
+    assert summary("one")["skipped_updates"] or "spikes" not in feature
     for split in sorted(splits):
         if split == "accumulated" and ("BatchNorm" in feature or "train.batch_size=2" in FEATURES[feature]):
             continue  # another micro-batch size is another run

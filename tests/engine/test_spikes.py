@@ -12,8 +12,8 @@ from torch.utils.data import TensorDataset
 import trainer
 from trainer.loading.order import Order
 
-RUN = ["data=points", "model=small", "task=classification", "optimizer=sgd", "optimizer.lr=0.01", "scheduler=noop"]
-RUN += ["train.skip_spikes=1.5", "train.max_steps=220", "eval.every=null", "checkpoint.every=null"]
+RUN = ["data=points", "model=small", "task=classification", "optimizer=sgd", "optimizer.lr=0.001", "scheduler=noop"]
+RUN += ["train.skip_spikes=1", "train.max_steps=220", "eval.every=null", "checkpoint.every=null"]
 
 
 def test_the_updates_that_are_skipped_are_those_of_the_rule(capsys):
@@ -25,7 +25,7 @@ def test_the_updates_that_are_skipped_are_those_of_the_rule(capsys):
     keys = ["task=regression", "train.clip_grad_norm=0.5", "train.skip_spikes=2"]
     fit("run", *(key for key in RUN[3:] if "spikes" not in key), *keys, model=model, train_data=TensorDataset(x, y))
 
-    optimizer, order = torch.optim.SGD(plain.parameters(), 0.01, 0.9), Order(4000, 8, True, 0)
+    optimizer, order = torch.optim.SGD(plain.parameters(), 0.001, 0.9), Order(4000, 8, True, 0)
     made, position = [], 0
     while len(made) < 220:
         rows, position = order.batch(position)[0], position + 1

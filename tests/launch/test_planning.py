@@ -34,7 +34,8 @@ def size(pattern, text):
 @pytest.mark.parametrize("hardware", ["ddp", "fsdp", "fsdp_cpu", "multinode", "slurm"])
 def test_any_hardware_is_planned_in_this_process(plan, hardware):
     nodes = ["hydra.launcher.nodes=8", "hardware.processes=8"] if hardware == "slurm" else ["hardware.processes=64"]
-    assert "2 per micro-batch × 64 ranks" in plan(f"hardware={hardware}", *nodes, "train.effective_batch_size=128")
+    shown = plan(f"hardware={hardware}", *nodes, "train.effective_batch_size=128", "data.train.size=200")
+    assert "2 per micro-batch × 64 ranks" in shown
 
 
 def test_a_large_plan_has_the_textbooks_figures(plan):
@@ -44,9 +45,9 @@ def test_a_large_plan_has_the_textbooks_figures(plan):
     days = float(re.search(r"([\d.]+) days on 64 × H100 at 40% MFU", shown)[1])
     assert days == pytest.approx(flops / (64 * 989e12 * 0.4) / 86400, abs=0.06)
     assert size("memory +SIZE a rank", shown) == pytest.approx(16 * (weights + 50304 * 4096) / 64, rel=0.01)
-    # 34 bytes for each token, channel and layer with fused attention (arXiv 2205.05198)
+    # 34 bytes for each token, channel and layer with fused attention (arXiv 2205.05198). Autocast keeps some in fp32.
     activations = size("about SIZE of activations", shown)
-    assert activations == pytest.approx(34 * 2 * 2048 * 4096 * 32, rel=0.25)
+    assert 1 < activations / (34 * 2 * 2048 * 4096 * 32) < 1.4
     assert size("about SIZE of activations", plan(*LARGE, "hardware.recompute=true")) < activations / 5
 
 

@@ -32,7 +32,7 @@ SMALLER = {
 
 
 @pytest.mark.slow
-def test_the_page_does_what_it_says(store, monkeypatch, capsys):
+def test_the_page_does_what_it_says(store, monkeypatch, capfd):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     page = (ROOT / "docs/long-runs.md").read_text().replace("my-bucket", store.bucket).replace("\\\n", "")
     for large, small in SMALLER.items():
@@ -49,12 +49,12 @@ def test_the_page_does_what_it_says(store, monkeypatch, capsys):
         ):
             np.where(ids % 7, ids, 0).astype(np.uint16).tofile(f"{folder}/{name}.bin")
 
-    assert train(plan) == 0 and "64 ranks" in capsys.readouterr().out
+    assert train(plan) == 0 and "64 ranks" in capfd.readouterr().out
     kill = hook("kill", "At", step=7, action="SIGKILL", rank=1, once=Path("killed").absolute())
     assert train([*start, "hardware.processes=4", kill]) == 1
-    assert runs(watch) == 0 and re.search(r"runs/big +failed", capsys.readouterr().out)
+    assert runs(watch) == 0 and re.search(r"runs/big +failed", capfd.readouterr().out)
     shutil.rmtree("runs")
-    assert train([*go_on, "hardware.processes=2"]) == 0 and "resuming from" in capsys.readouterr().out
+    assert train([*go_on, "hardware.processes=2"]) == 0 and "resuming from" in capfd.readouterr().out
     alone = ["hardware.shard_size=null", "checkpoint.mirror=null", "hydra.run.dir=alone"]
     assert train([*start[:3], *alone]) == 0
     torch.testing.assert_close(lines("runs/big"), lines("alone"), rtol=1e-4, atol=1e-5)

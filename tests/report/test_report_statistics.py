@@ -153,9 +153,8 @@ def test_candidates_meet_at_their_longest_common_length(tmp_path, capsys):
         write_seeds(tmp_path, [loss, loss + 0.2], steps=steps)
     write_seeds(tmp_path, [2.5, 2.7], steps=100, optimizer="gmuon")
     text = run_report(tmp_path, capsys).text
-    assert text.startswith("gmuon beats adamw by 0.500") and re.search(
-        r"is 1.41× \(.*\) in updates and 1.41× in s", text
-    )
+    assert text.startswith("gmuon beats adamw by 0.500")
+    assert re.search(r"is 1.41× \(.*\) in updates and 1.41× in s", text)
     assert "!" not in text and "seeds that chose" not in text
 
 

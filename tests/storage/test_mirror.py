@@ -85,20 +85,20 @@ def test_the_end_says_what_an_absent_store_lacks_and_a_resume_uploads_it(store, 
 
 def test_a_mirror_that_holds_another_run_is_refused_and_left_alone(store):
     fit("first", f"checkpoint.mirror={store.url}")
-    before = store.files.cat(store.url, recursive=True)
+    before = store.files.cat(store.files.find(store.url))
     fit("other", "seed=1")
     for words in (["hydra.run.dir=second"], ["resume=other", "train.max_steps=20"]):
         with pytest.raises(UsageError, match="holds another run"):
             trainer.fit([*(TOY if "resume=other" not in words else ()), *words, f"checkpoint.mirror={store.url}"])
     with pytest.raises(UsageError, match="holds no run"):
         trainer.fit([f"resume={store.url}-slip"])
-    assert store.files.cat(store.url, recursive=True) == before
+    assert store.files.cat(store.files.find(store.url)) == before
 
 
 def test_a_branch_and_the_jobs_of_a_sweep_do_not_write_into_one_mirror(store):
     assert command("-m", "seed=0,1", f"checkpoint.mirror={store.url}", "hydra.sweep.dir=sweep") == 0
     jobs = sorted(store.files.ls(store.url))
-    before = store.files.cat(store.url, recursive=True)
+    before = store.files.cat(store.files.find(store.url))
     trainer.fit([f"resume=s3://{jobs[1]}/checkpoints/step_00000008.pt", "hydra.run.dir=branch"])
     torch.testing.assert_close(checkpoint("branch")["model"], checkpoint(f"sweep/{Path(jobs[1]).name}")["model"])
-    assert len(jobs) == 2 and store.files.cat(store.url, recursive=True) == before
+    assert len(jobs) == 2 and store.files.cat(store.files.find(store.url)) == before

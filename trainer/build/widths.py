@@ -25,10 +25,8 @@ class Pair(NamedTuple):
 def pair_up(root: nn.Module, base: nn.Module, prefix: str = "") -> dict[Tensor, Pair]:
     """Empty if no parameter has grown."""
     layouts, tables, base_names = _roles.layouts(root), _roles.embeddings(root), dict(base.named_parameters(prefix))
-    base_layouts, heads = _roles.layouts(base), _roles.head(root) | _roles.head(base)
-    kinds = {
-        p: (p.ndim, p in heads, layouts.get(p) or base_layouts.get(p)) for p in (*root.parameters(), *base.parameters())
-    }
+    heads, both = _roles.head(root) | _roles.head(base), layouts | _roles.layouts(base)
+    kinds: dict[Tensor, object] = {p: (p.ndim, p in heads, both.get(p)) for m in (root, base) for p in m.parameters()}
     partners, ratios = {}, {}
     for name, p in root.named_parameters(prefix):
         if nn.parameter.is_lazy(p):

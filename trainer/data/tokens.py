@@ -170,7 +170,7 @@ def _scanned(files: list[Path], dtype: str) -> _Scanned:
     """Reads the files once. Later starts only look at their sizes and times."""
 
     def scan(folder: Path, advance: Advance) -> dict[str, Any]:
-        dtypes, spans = zip(*(locate_ids(file, dtype) for file in files), strict=True)
+        dtypes, spans = zip(*(locate_ids(file, dtype, len(files) > 1) for file in files), strict=True)
         for file, other in zip(files, dtypes, strict=True):
             if other != dtypes[0]:
                 raise UsageError(f"{files[0]} holds {dtypes[0]} ids and {file} holds {other}. Prepare them alike.")

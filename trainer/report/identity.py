@@ -19,6 +19,8 @@ def deciding_configs(runs: list[Run]) -> dict[Run, dict[str, Any]]:
     """Returns each run's config without the seed and without what cannot change its result."""
     keys = {key for run in runs for key in run.config if makes_a_setting(key)}
     keys -= {key for key in keys if _follows_seed(key, runs)}
+    if all(run.summary.get("world_size", 1) == 1 for run in runs):
+        keys.discard("hardware.sync_batchnorm")  # it acts between ranks
     ours = {key for key in keys if role_of(key) is not Role.OWN}
     data_paths: dict[str, Any] = {}
     configs = {}

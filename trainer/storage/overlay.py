@@ -21,7 +21,7 @@ _DEVICE_KEYS = ("device", "processes", "needs_launcher", "threads", "shard_size"
 
 
 def overlay(
-    request: Request, saved: Mapping[str, Any], saved_lines: list[str], recompose: Recompose
+    request: Request, saved: Mapping[str, Any], saved_lines: list[str], recompose: Recompose, is_branch: bool
 ) -> tuple[Config, list[str]]:
     """The stored config with the command's overrides and options over it, and notes for the plan."""
     stored = with_base(restored(saved), next((t.value for t in reversed(request.typed) if t.key == "model.name"), None))
@@ -53,6 +53,8 @@ def overlay(
     # What belongs to one command starts unset: null, or false.
     of_command = {key: value for key, value in flatten(stored) if role_of(key) is Role.COMMAND or key == "eval.only"}
     implied |= {key: False if isinstance(value, bool) else None for key, value in of_command.items()}
+    if is_branch:
+        implied["checkpoint.mirror"] = None  # it holds the run that is branched from
 
     # Repeating the first command changes nothing, even where the engine has filled in an `auto` since.
     old, replaced = dict(flatten(stored)), tuple(f"{package}." for package in (*switched, *packages.values()))

@@ -181,8 +181,8 @@ def resolve_saved(
             raise UsageError(
                 f"Cannot resume: this run's {part} {how} an object given to trainer.fit. Do the same again."
             )
+    is_branch = is_checkpoint(Path(resume).expanduser()) or split_url(resume)[1] is not None
     for group in _FIXED_GROUPS:
-        is_branch = is_checkpoint(Path(resume).expanduser()) or split_url(resume)[1] is not None
         if group in request.picked and new[group] != old[group] and not (group == "data" and is_branch):
             raise UsageError(
                 f"Cannot resume with {group}={new[group]}: the run has {group}={old[group]}. "
@@ -192,4 +192,4 @@ def resolve_saved(
         is_repeated = typed.line in saved_lines or typed.value == saved["train"]["init_from"]
         if typed.key == "train.init_from" and not is_repeated:
             raise UsageError("train.init_from has no effect with resume, which brings its own weights. Keep one.")
-    return overlay(request, saved, saved_lines, recompose)
+    return overlay(request, saved, saved_lines, recompose, is_branch)

@@ -29,7 +29,7 @@ _SIGNATURES = {
 _UTF16_TEXT = re.compile(rb"\xff\xfe(?:[^\0]\0){4}|\xfe\xff(?:\0[^\0]){4}")
 
 
-def locate_ids(file: Path, dtype: str) -> tuple[str, range]:
+def locate_ids(file: Path, dtype: str, is_one_of_many: bool = False) -> tuple[str, range]:
     """The type of the ids in `file`, which a header overrules, and their positions in it."""
     try:
         with file.open("rb") as stream:
@@ -43,6 +43,8 @@ def locate_ids(file: Path, dtype: str) -> tuple[str, range]:
         stated = next((n for n in (2, 4) if start + n * count == size), _LLM_C_WIDTHS.get(magic))
         if stated is None:
             raise UsageError(f"{file} has a header like llm.c's ({magic}), but is no shard of {count} token ids.")
+        if is_one_of_many and start + stated * count != size:  # one alone may have been shortened on purpose
+            raise UsageError(f"{file} does not hold the {count:,} ids that its header states. Fetch it again.")
         dtype, width = dtype if stated == width else f"uint{8 * stated}", stated
     else:
         _refuse_other_formats(file, head, width)
