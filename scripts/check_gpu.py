@@ -35,11 +35,12 @@ GPU_TESTS = ["test_cuda*.py", "test_optim_*.py"], "test_cuda or on_a_gpu"
 CPU_TESTS = [*GPU_TESTS[0], "test_context.py", "test_ranks.py"], f"{GPU_TESTS[1]} or noise or travel_in_16_bits"
 MUON = ["scripts/benchmark_muon.py", "--peers", "torch.optim.Muon", "--rounds", "3", "--sizes"]
 OVERHEAD = ["scripts/benchmark_overhead.py", "--brief"]
+LAUNCHES = ["scripts/benchmark_launches.py"]
 BENCHMARKS = {
-    "cuda": {"muon": [*MUON, "768x12"], "overhead": [*OVERHEAD, "--rounds", "2"]},
+    "cuda": {"launches": LAUNCHES, "muon": [*MUON, "768x12"], "overhead": [*OVERHEAD, "--rounds", "2"]},
     "cpu": {"muon": [*MUON, "64x1"], "overhead": [*OVERHEAD, "--rounds", "1", "--gpt-steps", "20"]},
 }
-TIME_SHARES = {"tests": 5, "muon": 2, "overhead": 4}  # what a stage leaves goes to the later ones
+TIME_SHARES = {"tests": 5, "launches": 1, "muon": 2, "overhead": 4}  # what a stage leaves goes to the later ones
 
 
 class Row(NamedTuple):
@@ -133,7 +134,8 @@ def read_benchmarks(results: Path) -> Iterator[Row]:
     for report in map(json.loads, results.read_text().splitlines() if results.exists() else []):
         medians = {name: statistics.median(values) for name, values in report["results"].items()}
         for name, median in medians.items():
-            ratio = f"{median / medians[report['baseline']]:.3f} × {report['baseline']}"
+            baseline = medians[report["baseline"]]
+            ratio = f"{median / baseline:.3f} × {report['baseline']}" if baseline else ""
             yield Row(f"{report['title']}: {name}", f"{median:.4g} {report['unit']}", ratio)
 
 
@@ -160,7 +162,8 @@ def main() -> int:
     deadline = time.monotonic() + 60 * options.minutes
     os.chdir(ROOT)
 
-    rows, stages = describe_machine(options.device), [stage for stage in TIME_SHARES if stage in options.only]
+    rows = describe_machine(options.device)
+    stages = [stage for stage in ("tests", *BENCHMARKS[options.device]) if stage in options.only]
     for index, stage in enumerate(stages):
         seconds = (deadline - time.monotonic()) * TIME_SHARES[stage] / sum(map(TIME_SHARES.__getitem__, stages[index:]))
         if stage == "tests":

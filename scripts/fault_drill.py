@@ -40,7 +40,7 @@ DRILLS = {
     "gan": [*GAN, "hardware=cpu"],
     "mirror": [*GPT, "hardware=cpu"],
 }
-TIMINGS = ("samples_per_s", "tokens_per_s", "train_seconds")
+TIMINGS = ("samples_per_s", "tokens_per_s", "mfu", "train_seconds")
 
 
 def launch(folder: Path, overrides: list[str]) -> subprocess.Popen[bytes]:

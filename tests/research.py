@@ -149,7 +149,7 @@ class Wobbly(nn.Module):
     def forward(self, tokens):
         x = self.embedding(tokens)
         for block in self.blocks:
-            keep = torch.rand(len(x), 1, 1) > 0.2 if self.training else 1
+            keep = torch.rand(len(x), 1, 1, device=x.device) > 0.2 if self.training else 1
             x = x + keep * block(x)
         return self.head(x + 0.1 * torch.randn_like(x) + 0.1 * random.random() + 0.1 * np.random.rand())
 

@@ -7,6 +7,7 @@ import torch
 import toys
 from deep import Deep
 from helpers import GAN, assert_same_run, checkpoint, command, fit, hook, lines, summary
+from toys import plain_task
 
 import trainer
 from trainer.build import recompute
@@ -141,3 +142,40 @@ def test_a_parameter_that_only_a_discarded_pass_used_is_left_alone():
     fit("auto", *keys, "train.batch_size=auto", task=_with_a_part_for_large_batches)
     torch.manual_seed(0)
     assert torch.equal(checkpoint("auto")["model"]["spare.weight"], toys.Net(spare=True).spare.weight)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CUDA error: out of memory\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    ],
+)
+def test_auto_knows_the_errors_of_the_driver_and_the_libraries(text):
+    def task(model, batch):
+        if model.training and len(batch[0]) > 3:
+            raise RuntimeError(text)
+        return plain_task(model, batch)
+
+    assert fit("run", "data=points", "model=small", "train.batch_size=auto", task=task)["micro_batch_size"] == 3
+
+
+def test_the_search_leaves_the_run_compiled(monkeypatch):
+    sizes = []
+
+    def backend(graph, inputs):
+        def run(*inputs):
+            sizes.append(size := next(len(x) for x in inputs if x.shape[1:] == (5,) and not x.requires_grad))
+            if size > 3:
+                raise torch.OutOfMemoryError
+            return graph(*inputs)
+
+        return run
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda module, dynamic: compile(module, backend=backend, dynamic=False))
+    words = ["data=points", "model=small", "data.train.size=300", "train.effective_batch_size=240", "train.max_steps=2"]
+    with torch._dynamo.config.patch(recompile_limit=2):
+        done = fit("run", *words, "train.batch_size=auto", "hardware.compile=true", task=plain_task)
+    assert done["micro_batch_size"] == 3 and sizes[-160:] == [3] * 160

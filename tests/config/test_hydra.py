@@ -471,8 +471,8 @@ def test_another_hydra_application_does_not_get_our_groups():
 def test_the_example_project_runs_on_the_installed_package(tmp_path):
     pytest.importorskip("hatchling")
     site = tmp_path / "site"
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--no-compile"]
-    subprocess.run([*pip, "--target", site, ROOT], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), site, "zip")
     shutil.copytree(ROOT / "examples" / "own_project", ".", dirs_exist_ok=True)
 
     def main(*words):

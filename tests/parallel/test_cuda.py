@@ -1,11 +1,12 @@
 """The engine on CUDA GPUs."""
 
+import re
 import warnings
 
 import pytest
 import torch
-from features import COMMON, FEATURES
-from helpers import GAN, POINTS, assert_close_runs, assert_same_run, checkpoint, fit, lines
+from features import COMMON, FEATURES, GPT
+from helpers import GAN, POINTS, assert_close_runs, assert_same_run, checkpoint, command, fit, hook, lines, summary
 
 import trainer
 from trainer.parallel.ddp import DDP
@@ -47,21 +48,41 @@ def test_resume_is_exact(precision, compiled):
     assert_same_run("unbroken", "broken")
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "gmuon"])
-def test_more_updates_need_no_more_synchronisation(optimizer):
-    quiet = ["hardware=gpu", f"optimizer={optimizer}", "log.every=null", "eval.every=null", "checkpoint.every=null"]
-    quiet += ["hardware.precision=bf16", "model.batchnorm=true", "train.ema_decay=0.9"]
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model.batchnorm=true"],
+        ["model.batchnorm=true", "optimizer=gmuon", "train.batch_size=4"],
+        [*GPT, "model.vocab_size=4096"],
+        FEATURES["ramps and a late layer"],
+        FEATURES["token shards, masked documents, grouped queries and z-loss"],
+    ],
+    ids=["adamw", "gmuon", "a large vocabulary", "a whole batch with ramps", "masked documents"],
+)
+def test_more_updates_need_no_more_synchronisation(overrides):
+    quiet = [*overrides, "hardware=gpu", "log.every=null", "eval.every=null", "checkpoint.every=null"]
+    quiet += ["hardware.precision=bf16", "train.ema_decay=0.9", "log.sample_tokens=0"]
     # The first run also starts CUDA's libraries.
-    counts = [synchronisations(f"run{steps}", *quiet, f"train.max_steps={steps}") for steps in (3, 4, 24)]
+    counts = [synchronisations(f"run{steps}", *quiet, f"train.max_steps={steps}") for steps in (8, 9, 24)]
     assert 0 < counts[1] == counts[2]
 
 
 @pytest.mark.parametrize("feature", FEATURES)
+def test_every_feature_resumes_exactly(feature):
+    common = [*COMMON, *FEATURES[feature], "hardware=gpu", "hardware.deterministic=true"]
+    fit("unbroken", *common)
+    command("hydra.run.dir=broken", *common, hook("stop", "At", step=4, action="SIGTERM"))
+    assert summary("broken")["step"] <= 5 < trainer.fit(["resume=broken"])["step"]
+    assert_same_run("unbroken", "broken")
+
+
+# Dropout's masks come from the device's own generator.
+@pytest.mark.parametrize("feature", [name for name in FEATURES if not re.search("dropout|same from a stream", name)])
 def test_every_feature_gives_the_cpus_run(feature):
     for hardware in ("cpu", "gpu"):
         # That hook draws from the device's own generator.
         overrides = [line for line in FEATURES[feature] if "sampler" not in line and "spread" not in line]
-        fit(hardware, *overrides, *COMMON, f"hardware={hardware}")
+        fit(hardware, *COMMON, *overrides, f"hardware={hardware}")
     for part in ("model", "task", "ema"):
         torch.testing.assert_close(checkpoint("gpu")[part], checkpoint("cpu")[part], rtol=0, atol=1e-5)
     torch.testing.assert_close(lines("gpu"), lines("cpu"), rtol=1e-4, atol=1e-5)

@@ -39,7 +39,11 @@ def test_a_gpu_has_a_name_by_which_ranks_can_tell_it_from_another():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "auto"])
-def test_a_run_starts_after_the_user_has_set_the_new_precision_flags(precision, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert fit("run", "hardware=gpu", f"hardware.precision={precision}")["status"] == "finished"
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+def test_a_run_starts_after_the_user_has_set_the_new_precision_flags(precision):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"  # monkeypatch would try to delete it
+    try:
+        assert fit("run", "hardware=gpu", f"hardware.precision={precision}")["status"] == "finished"
+        assert matmul.fp32_precision == "tf32"
+    finally:
+        matmul.fp32_precision = before

@@ -495,3 +495,21 @@ def test_a_best_score_of_another_objective_is_reset_however_often_the_run_is_sto
     for overrides in (["eval.max_samples=5"], []):  # one update each, and no evaluation
         assert resume("run", "eval.every=12", "train.time_limit=1e-6", *overrides)["best"] is None
         assert "best score is reset, as eval.max_samples has changed" in capsys.readouterr().out
+
+
+def test_an_old_pth_file_keeps_its_views_and_dtypes_and_runs_no_code():
+    from deep import Planted
+
+    from trainer.storage.checkpoint import load
+
+    table = torch.randn(4, 6)
+    state = {"a": table, "view": table[1:, 2:].T, "p": torch.nn.Parameter(table.bfloat16()), "n": torch.tensor(3)}
+    state |= {"none": torch.zeros(0), "nested": {"mask": table > 0, "epoch": 7}}
+    torch.save(state, "old.pth", _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(load(Path("old.pth")), state, rtol=0, atol=0)
+    Path("short.pth").write_bytes(Path("old.pth").read_bytes()[:-3])
+    torch.save(state | {"x": Planted()}, "code.pth", _use_new_zipfile_serialization=False)
+    for name, message in (("short", "cut short"), ("code", "could run code")):
+        with pytest.raises(trainer.UsageError, match=message):
+            load(Path(f"{name}.pth"))
+    assert not Path("planted").exists()

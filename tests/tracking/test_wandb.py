@@ -100,7 +100,7 @@ def test_auto_without_a_login_records_everything_offline(tmp_path, server, capfd
     for name in odd_names:
         run.log_image(2, name, pixels)
     run.log_table(2, "samples/predictions", ["image", "label"], [[pixels, "cat"], [pixels[..., :1], 3]])
-    best = {"step": 1, "val/loss": 2.0}
+    best = {"val/perplexity": math.inf, "step": 1, "val/loss": 2.0, **{f"val/iou/{i}": 0.5 for i in range(150)}}
     run.finish({"status": "finished", "step": 2, "val/loss": None, "best": best}, tmp_path / "best.pt", hurry=False)
 
     (saved,) = read_offline(folder)
@@ -126,7 +126,7 @@ def test_auto_without_a_login_records_everything_offline(tmp_path, server, capfd
     table, model = ({entry.path: entry.local_path for entry in a.manifest.contents} for a in saved.artifacts)
     images = [np.asarray(Image.open(path)).tolist() for name, path in table.items() if name.endswith(".png")]
     assert pixels.tolist() in images and pixels[..., 0].tolist() in images
-    assert Path(model["best.pt"]).read_bytes() == WEIGHTS
+    assert Path(model["best.pt"]).read_bytes() == WEIGHTS and '"val/loss"' in saved.artifacts[1].metadata
     assert len(said) == 1 and "wandb sync" in said[0]
     assert server.requests == [] and capfd.readouterr() == ("", "")
 

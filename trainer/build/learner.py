@@ -45,7 +45,8 @@ def build_learner(
         task = given["task"] if "task" in given else build_task(task_node, model)
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
-    learner = Learner(model, task, strategy.device, synchronises_batchnorm(config) and strategy.world_size > 1)
+    sync_batchnorm = synchronises_batchnorm(config) and strategy.world_size > 1
+    learner = Learner(model, task, strategy.device, sync_batchnorm, getattr(data.splits.train, "block_size", None))
     for name, module in learner.named_parts():
         if getattr(module, "sparse", False) is True:
             raise UsageError(f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False.")

@@ -19,6 +19,7 @@ from trainer.build.costs import count_activations, count_flops
 from trainer.build.no_trace import leaving_no_trace, unsaved_modules
 from trainer.config.instantiate import own_method
 from trainer.config.schema import Config
+from trainer.engine.auto_batch import is_out_of_memory
 from trainer.engine.context import Context
 from trainer.engine.learner import Learner
 from trainer.engine.metrics import finalizes_rows
@@ -74,7 +75,7 @@ def run_preflight(
                 checked_rows(learner.score(copy.deepcopy(batch), new_context(), "encode")[1], len(ids))
             _, count, metrics = learner.score(copy.deepcopy(batch), context)
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
-            if passed_through_users_code(error) or isinstance(error, torch.OutOfMemoryError):
+            if passed_through_users_code(error) or is_out_of_memory(error):
                 raise
             raise misfit(config, str(error).partition("\n")[0]) from None
         draws = not was_lazy and generator_states(device.torch) != before

@@ -1,6 +1,7 @@
 """`train.batch_size=auto`: the largest micro-batch that fits in memory."""
 
 import gc
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from trainer.parallel.strategy import Strategy
 from trainer.plan.batch import BatchSplit
 
 _T = TypeVar("_T")
+_OUT_OF_MEMORY = r"DefaultCPUAllocator: |(CUDA|HIP|MPS).*out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED"
 
 
 class AnotherRankRanOut(Exception):
@@ -19,10 +21,9 @@ class AnotherRankRanOut(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU and on an Apple GPU, torch raises a plain RuntimeError."""
-    texts = ("DefaultCPUAllocator: ", "MPS backend out of memory")
+    """Only the allocator of a CUDA GPU has a class for it. The driver, cuBLAS, cuDNN and other devices have words."""
     return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(text in str(error) for text in texts)
+        isinstance(error, RuntimeError) and bool(re.search(_OUT_OF_MEMORY, str(error)))
     )
 
 
@@ -73,4 +74,6 @@ def fit_into_memory(
         restore_buffers()
         gc.collect()  # the error's frames held the activations
         torch.cuda.empty_cache()
+        if strategy.hardware.compile:
+            torch.compiler.reset()  # or the sizes that are tried would use up torch's limit of graphs
         resplit(batch := batch.with_micro(between[len(between) // 2] if between else fits))

@@ -38,6 +38,7 @@ class Context:
         self._keys: Tensor | None = None
         self._draws = 0
         self.collecting = False
+        self.from_host: Any = None  # what the task's `on_host` has made of this batch
         self.collected: dict[str, Tensor] = {}
         self.is_closed = False  # whether the task has returned
 

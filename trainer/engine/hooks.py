@@ -15,7 +15,7 @@ from trainer.loading.seeding import derive, seed_all
 from trainer.parallel.ema_model import EmaModel
 from trainer.parallel.failures import Failures
 from trainer.parallel.strategy import Strategy
-from trainer.storage.snapshot import revived
+from trainer.storage.snapshot import on_host, revived
 from trainer.tracking.tracker import EVALUATION_PREFIXES
 from trainer.tracking.trackers import Trackers
 
@@ -152,7 +152,7 @@ class Hooks:
 
     def state_dict(self) -> dict[str, Any]:
         """All ranks call this, and rank 0's result has every rank's states."""
-        return {"names": list(self._hooks), "done": self._done, "ranks": self._ranks.gather(self.own_states())}
+        return {"names": list(self._hooks), "done": self._done, "ranks": self._ranks.gather(on_host(self.own_states()))}
 
     def load_state_dict(self, state: Mapping[str, Any], step: int, repeats_calls: bool) -> None:
         """On another number of ranks, each gets rank 0's states. A new hook is first called after the next update."""
@@ -162,7 +162,7 @@ class Hooks:
         states = state["ranks"][self._ranks.rank if len(state["ranks"]) == self._ranks.world_size else 0]
         for name in states.keys() & self._hooks.keys():
             hook = self._hooks[name]
-            hook.load_state_dict(revived(states[name], hook.state_dict()))
+            hook.load_state_dict(revived(states[name], hook.state_dict(), self._strategy.device.torch))
 
 
 def _pixels(images: Tensor) -> np.ndarray:

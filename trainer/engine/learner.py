@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from trainer.config.instantiate import own_method, parameters
 from trainer.engine.context import Context
 from trainer.errors import UsageError
+from trainer.loading.datasets import PaddedRows
 from trainer.parallel.batchnorm import NormSync
 from trainer.parallel.buffers import Buffers
 from trainer.parallel.device import Device
 from trainer.parallel.running_statistics import has_statistics
 
+_LENGTH_MULTIPLE = 64  # cuDNN's attention plans anew for each length
 Scores = tuple[Tensor, Any, dict[str, Any]]  # the sum of the loss, what it counts, and the sums of other metrics
 
 
@@ -27,9 +29,12 @@ class Learner(nn.Module):
 
     task: Any
 
-    def __init__(self, model: nn.Module, task: Any, device: Device, sync_batchnorm: bool) -> None:
+    def __init__(
+        self, model: nn.Module, task: Any, device: Device, sync_batchnorm: bool, block_size: int | None
+    ) -> None:
+        """`block_size` is the length up to which rows of tokens may be padded."""
         super().__init__()
-        self.model, self.device = model, device
+        self.model, self.device, self.block_size = model, device, block_size
         self.task_module = as_module(task)
         vars(self)["task"] = task  # not registered a second time
         self.norm_sync = NormSync(self, sync_batchnorm)
@@ -37,7 +42,7 @@ class Learner(nn.Module):
         self.saved_buffers = Buffers(self)
         self.micro_batch_stage = "encode" if self.is_whole_batch else ""
         self._context_keyword = _context_parameter(task)
-        self._has_targets = own_method(task, "has_targets")
+        self._has_targets, self._on_host = own_method(task, "has_targets"), own_method(task, "on_host")
         # If the whole model is in eval mode, as a pretrained one is, that does not make its submodules frozen.
         roots = [root for root in (model, self.task_module) if root.training]
         self._given_in_eval = {module for root in roots for module in root.modules() if not module.training}
@@ -78,9 +83,15 @@ class Learner(nn.Module):
 
     def score(self, batch: Any, context: Context, stage: str = "", forward: Callable[..., Any] | None = None) -> Any:
         """Calls the task on a batch from the host, directly or through a strategy's `forward`."""
+        if isinstance(batch, PaddedRows) and self.block_size and self.device.torch.type == "cuda":
+            batch = batch.widened(_LENGTH_MULTIPLE, self.block_size)
+        if self._on_host is not None and stage != "loss":
+            context.from_host = self.device.put(self._on_host(batch))
         with self.device.autocast():
             scores = (forward or self)(self.device.put(batch), context, stage)
         context.is_closed = True
+        if stage != "encode" and isinstance(count := scores[1], Tensor) and count.device != scores[0].device:
+            return scores[0], count.item(), scores[2]  # a GPU's kernels take a number, but not always a host's tensor
         return scores
 
     def has_targets(self, batch: Any) -> bool | None:

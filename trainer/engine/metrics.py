@@ -22,10 +22,9 @@ class Means:
     Each name has its own count, so a metric that only some batches return is not diluted.
     """
 
-    def __init__(self, state: MeansState | None = None, device: torch.device | None = None) -> None:
+    def __init__(self, state: MeansState | None = None) -> None:
         self._totals: dict[str, tuple[Any, Any]] = {
-            name: (_wide(torch.tensor(total, dtype=torch.float64), device), count)
-            for name, (total, count) in (state or {}).items()
+            name: (torch.tensor(total, dtype=torch.float64), count) for name, (total, count) in (state or {}).items()
         }
 
     def add(self, sums: Mapping[str, Any], count: Any, prefix: str = "") -> None:
@@ -75,9 +74,10 @@ def _parts(metrics: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, float
 
 
 def _plus(total: Any, value: Any) -> Any:
-    is_alike = isinstance(total, Tensor) and isinstance(value, Tensor)
-    if is_alike and (total.shape, total.device) == (value.shape, value.device):
-        return total.add_(value)
+    if isinstance(total, Tensor) and isinstance(value, Tensor):
+        total = total if total.device == value.device else _wide(total, value.device)  # as after a resume
+        if total.shape == value.shape:
+            return total.add_(value)
     return _wide(value) if total is None else total + _wide(value)
 
 

@@ -31,7 +31,7 @@ from trainer.secrets import redact
 from trainer.storage import checkpoint
 from trainer.storage.reopen import Resumption
 from trainer.storage.snapshot import lacks_anything, revived, snapshot
-from trainer.storage.weights import load_weights
+from trainer.storage.weights import load_weights, state_of
 
 
 @dataclass
@@ -147,8 +147,8 @@ class TrainState:
     def weights(self) -> dict[str, Any]:
         model, task, ema = self.learner.model, self.learner.task_module, self.ema
         weights = {
-            "model": model.state_dict(keep_vars=True),  # so that tied weights can be told to be one
-            "task": task.state_dict(keep_vars=True),
+            "model": state_of(model),
+            "task": state_of(task),
             "ema": ema and ema.state_of(model),
             "task_ema": ema and ema.state_of(task),
             "frozen_parts": (unchanged := self.frozen_parts.unchanged()),
@@ -238,7 +238,7 @@ class TrainState:
         windows = state["window"]
         if len(windows) != self.ranks.world_size:
             windows = [merged(windows), *({} for _ in range(self.ranks.world_size))]
-        self.log_sums = Means(windows[rank], self.learner.device.torch)
+        self.log_sums = Means(windows[rank])
         self.hooks.load_state_dict(state["hooks"], self.progress.step, repeats_calls=resumption.eval_only)
         if isinstance(self.batches, StreamBatches) and not (
             resumption.eval_only or has_other_data or self.config.dry_run

@@ -24,6 +24,8 @@ from trainer.parallel.loss_scale import LossScale
 from trainer.parallel.strategy import Strategy
 from trainer.tracking import stopwatch
 
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+
 
 @dataclass(slots=True)
 class _AllReduces:
@@ -143,8 +145,7 @@ class Updater:
         self._nan_flag.addcmul_(divisor, loss_sum, value=0)
         torch._foreach_div_(grads, divisor)
         if self.loss_scale is None:
-            for grad in grads:  # keeps NaN from the weights until `check_finite`; torch has no foreach call for it
-                grad.nan_to_num_(0.0, 0.0, 0.0)
+            _zero_unless(grads, divisor < math.inf)  # keeps NaN from the weights until `check_finite`
 
     def check_finite(self) -> None:
         """Fails the run if a loss or a gradient has not been finite. Waits for the device."""
@@ -153,3 +154,12 @@ class Updater:
                 "The run diverged: the loss or its gradient is not finite (NaN or infinity). "
                 "Lower the learning rate, lengthen the warm-up, or check the data."
             )
+
+
+def _zero_unless(tensors: Sequence[Tensor], condition: Tensor) -> None:
+    """In one call for all. Their bits are multiplied as integers, since NaN times zero is NaN."""
+    by_size: dict[int, list[Tensor]] = {}
+    for tensor in (torch.view_as_real(t) if t.is_complex() else t for t in tensors):
+        by_size.setdefault(tensor.itemsize, []).append(tensor.view(_INTEGERS[tensor.itemsize]))
+    for size, bits in by_size.items():
+        torch._foreach_mul_(bits, condition.to(_INTEGERS[size]))

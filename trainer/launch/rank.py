@@ -19,7 +19,7 @@ from trainer.launch.job import Job, Outcome
 from trainer.launch.samples import log_samples
 from trainer.launch.trackers import chosen_trackers
 from trainer.parallel.choose import choose_strategy
-from trainer.parallel.device import use_device
+from trainer.parallel.device import timing_convolutions, use_device
 from trainer.parallel.launcher import RankInfo, submitit_job
 from trainer.parallel.ranks import Ranks
 from trainer.secrets import keyed_texts, redact
@@ -93,6 +93,7 @@ class _Rank:
         cleanup.enter_context(keeping_forwards(trained.values()))
         self._state = state = build(self._start, given, strategy, self._resumption)
         cleanup.callback(lambda: state.batches.close())
+        cleanup.enter_context(timing_convolutions(state.data.has_fixed_images, device, config.hardware))
         for ramp in state.ramps:  # a given task may be used again
             cleanup.callback(ramp.write, ramp.first)
         code = ranks.broadcast(provenance(_sources(state)) if ranks.rank == 0 else None)

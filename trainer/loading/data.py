@@ -108,6 +108,9 @@ class Data:
         splits, example = self.splits, self.example.data
         self.size = cache(lambda name: inspect.infer_size(name, splits.sizes, example, splits.train, labelled))
         self.tokens_per_sample = self._tokens_per_sample(is_collated=collate is not None)
+        # Samples that are stacked without a collate function have one shape.
+        is_stacked = collate is None and config.train.batch_size != 1
+        self.has_fixed_images = "image_size" in splits.sizes or (is_stacked and inspect.has_images(example))
         self._take: loader.Take = loader.take_own_rows
         if mix_images is not None:
             from trainer.loading.mix_images import image_mixer  # torchvision takes a second to import

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -17,6 +18,18 @@ class PackedRows(NamedTuple):
     inputs: Tensor
     targets: Tensor
     positions: Tensor  # 0 where a row or a document starts
+
+
+class PaddedRows(NamedTuple):
+    """Rows of tokens for a causal model, padded at their ends. Both are (B, T)."""
+
+    inputs: Tensor
+    targets: Tensor
+
+    def widened(self, multiple: int, limit: int) -> "PaddedRows":
+        length = self.inputs.shape[1]
+        more = max(0, min(length + -length % multiple, limit) - length)
+        return PaddedRows(F.pad(self.inputs, (0, more)), F.pad(self.targets, (0, more), value=-100))
 
 
 class BatchedDataset(Dataset[tuple[Tensor, ...]]):

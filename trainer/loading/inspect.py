@@ -72,6 +72,12 @@ def pair(batch: Any) -> tuple[Tensor, Tensor] | None:
     return None
 
 
+def has_images(batch: Any) -> bool:
+    """Whether a part of the batch is (B, C, H, W), or has more axes."""
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else [batch]
+    return any(isinstance(part, Tensor) and part.ndim >= 4 for part in parts)
+
+
 def class_names(dataset: Any) -> list[str] | None:
     classes = getattr(dataset, "classes", None)
     return [str(name) for name in classes] if isinstance(classes, list) else None

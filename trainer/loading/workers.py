@@ -1,17 +1,17 @@
 """The processes in which torch's loaders read data: how they start, how they end, and what to say if one dies."""
 
 import contextlib
-import copy
 import re
 import sys
 import time
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.errors import RunError
+from trainer.nested import map_tensors
 from trainer.stop import ignore_signals
 
 
@@ -47,16 +47,12 @@ def explain_worker_death(error: Exception) -> Exception:
 
 def _unexpanded(item: Any) -> Any:
     """Returns `item` with copies in place of its expanded tensors, which torch cannot pin."""
-    if isinstance(item, Tensor):
-        is_expanded = item.layout == torch.strided and not item.is_nested and 0 in item.stride()
-        return item.clone(memory_format=torch.contiguous_format) if is_expanded else item
-    if isinstance(item, MutableMapping):
-        item = copy.copy(item)
-        item.update({key: _unexpanded(value) for key, value in item.items()})
-    elif isinstance(item, list | tuple):
-        parts = [_unexpanded(part) for part in item]
-        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-    return item
+
+    def unexpanded(tensor: Tensor) -> Tensor:
+        is_expanded = tensor.layout == torch.strided and not tensor.is_nested and 0 in tensor.stride()
+        return tensor.clone(memory_format=torch.contiguous_format) if is_expanded else tensor
+
+    return map_tensors(item, unexpanded)
 
 
 def _unchanged(item: Any) -> Any:

@@ -82,7 +82,7 @@ class DDP(Strategy):
         with contextlib.ExitStack() as hooks:
             for p in () if weight else filter(lambda p: p.requires_grad, self._wrapper.parameters):
                 hooks.enter_context(get_gradient_edge(p).node.register_prehook(lambda _: (None,)))
-            (loss * weight).backward()
+            loss.backward(torch.full_like(loss, weight))
         self._has_reduced = self._will_reduce
 
     def finish(self) -> None:

@@ -4,8 +4,8 @@ import contextlib
 import copy
 import os
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainer.config.schema import Hardware
 from trainer.errors import UsageError
+from trainer.nested import map_tensors
 from trainer.optim.dtypes import DTYPES, native_bf16
 from trainer.parallel.launcher import RankInfo, slurm_gave_gpus, usable_cores
 
@@ -71,20 +72,15 @@ def pinned(tensor: Tensor) -> Tensor:
 
 def move(batch: Any, device: torch.device) -> Any:
     """Returns a batch of any structure with its tensors on `device`."""
-    if isinstance(batch, Tensor):
+
+    def moved(part: Any) -> Any:
+        if not isinstance(part, Tensor):  # it knows best, as a PackedSequence does
+            return copy.copy(part).to(device)
         if device.type == "cuda":
-            return pinned(batch).to(device, non_blocking=True)
-        return (batch.float() if device.type == "mps" and batch.dtype == torch.float64 else batch).to(device)
-    if hasattr(batch, "to"):  # it knows best, as a PackedSequence or a BatchEncoding does
-        return copy.copy(batch).to(device)
-    if isinstance(batch, Mapping):
-        return {key: move(value, device) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        items = [move(item, device) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if is_dataclass(batch) and not isinstance(batch, type):
-        return replace(batch, **{f.name: move(getattr(batch, f.name), device) for f in fields(batch) if f.init})
-    return batch
+            return pinned(part).to(device, non_blocking=True)
+        return (part.float() if device.type == "mps" and part.dtype == torch.float64 else part).to(device)
+
+    return map_tensors(batch, moved, is_leaf=lambda part: hasattr(type(part), "to"))
 
 
 def _choose(hardware: Hardware, rank_info: RankInfo) -> torch.device:
@@ -151,6 +147,18 @@ def using_tf32(allowed: bool) -> Iterator[None]:
             operation.fp32_precision = "none"  # follow `torch.backends.fp32_precision` again, if that gives the same
             if operation.fp32_precision != precision:
                 operation.fp32_precision = precision
+
+
+@contextlib.contextmanager
+def timing_convolutions(has_fixed_images: bool, device: Device, hardware: Hardware) -> Iterator[None]:
+    """Lets cuDNN time its kernels once for each shape. Its choice may differ from run to run."""
+    before = torch.backends.cudnn.benchmark
+    is_worthwhile = before or (has_fixed_images and device.torch.type == "cuda")
+    torch.backends.cudnn.benchmark = is_worthwhile and not hardware.deterministic
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 @contextlib.contextmanager

@@ -83,7 +83,7 @@ class Strategy:
     def backward(self, loss: Tensor, weight: float) -> None:
         """Adds the gradient of `weight × loss`. A loss of weight zero may be NaN."""
         if weight and loss.requires_grad:
-            (loss * weight).backward()
+            loss.backward(torch.full_like(loss, weight))
 
     def finish(self) -> None:
         """Completes the all-reduce of the gradients."""

@@ -28,11 +28,13 @@ def load(path: Path, verify: bool = True) -> dict[str, Any]:
     """
     import torch
 
+    from trainer.storage import legacy_pth
+
     if path.is_dir():
         return _load_sharded(path, verify)
     is_zip = _check_archive(path, verify)
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip and not verify)
+        state = torch.load(path, "cpu", weights_only=True, mmap=not verify) if is_zip else legacy_pth.load(path)
     except pickle.UnpicklingError:
         raise UsageError(f"{path} holds more than tensors and plain values, and loading it could run code.") from None
     except OSError as error:

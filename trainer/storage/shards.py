@@ -103,7 +103,8 @@ def write(state: dict[str, Any], folder: Path, group: Any) -> dict[str, Any] | N
             super().finish(metadata, results)
 
     try:
-        metadata = dcp.save(tensors, storage_writer=Writer(folder), process_group=group)
+        # The tensors are on the host. Copying ahead would open a stream on this thread's GPU, which is GPU 0.
+        metadata = dcp.save(tensors, storage_writer=Writer(folder, per_thread_copy_ahead=0), process_group=group)
     except dcp.CheckpointException as error:
         raise _cause(error) from None
     by_rank: list[Any] = [None] * group.size()

@@ -10,17 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.nested import map_tensors
 from trainer.optim.shards import is_sharded
 from trainer.torch_internals import copy_layer_versions
 
 SAVED_TYPES = "tensors, arrays, paths, numbers, texts, and lists, dicts, sets and deques of those"
-_LEFT_OUT = "__left_out__"
+_LEFT_OUT, _ON_DEVICE = "__left_out__", "__on_device__"
 
 
 def snapshot(state: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """A copy on the host that is fit to be saved, and each value that had to be left out, as `KEY (a TYPE)`."""
     copier = _Copier(copies_tensors=True)
     return copier.plain(state, ""), copier.left_out
+
+
+def on_host(state: Any) -> Any:
+    """`state` with its tensors on the host, and a mark on those that `revived` is to put back on the device."""
+    return map_tensors(state, lambda t: t if t.is_cpu or is_sharded(t) else {_ON_DEVICE: t.detach().cpu()})
 
 
 def unsaveable(state: Any) -> list[str]:
@@ -88,26 +94,33 @@ def lacks_anything(value: Any) -> bool:
     return type(value) in (list, tuple) and any(map(lacks_anything, value))
 
 
-def revived(value: Any, fresh: Any = None) -> Any:
-    """Undoes what `snapshot` has put into other forms. What it left out comes from the `fresh` state, or is None."""
+def revived(value: Any, fresh: Any = None, device: torch.device | None = None) -> Any:
+    """Undoes what `snapshot` has put into other forms. What it left out comes from the `fresh` state, or is None.
+
+    With the run's `device`, a tensor goes there if `on_host` has marked it, and else to where its fresh one is.
+    """
+    if isinstance(value, Tensor) and isinstance(fresh, Tensor) and device is not None:
+        return value.to(fresh.device)
     if type(value) in (list, tuple):
         others = fresh if type(fresh) is type(value) and len(fresh) == len(value) else [None] * len(value)
-        return type(value)(map(revived, value, others))
+        return type(value)(revived(item, other, device) for item, other in zip(value, others, strict=True))
     if type(value) not in (dict, collections.OrderedDict):
         return value
     match next(iter(value.items()), None):
         case "__left_out__", _:
             return fresh
+        case "__on_device__", tensor:
+            return tensor.to(device)
         case "__ndarray__", tensor:
             return tensor.numpy().copy()
         case "__path__", text:
             return Path(text)
         case "__deque__", arguments:
-            return collections.deque(*revived(arguments))
+            return collections.deque(*revived(arguments, None, device))
         case "__set__", items:
             return set(revived(items))
         case "__pairs__", pairs:
-            return dict(revived(pairs))
+            return dict(revived(pairs, None, device))
     result, others = copy.copy(value), fresh if isinstance(fresh, Mapping) else {}  # with a state_dict's _metadata
-    result.update({key: revived(item, others.get(key)) for key, item in value.items()})
+    result.update({key: revived(item, others.get(key), device) for key, item in value.items()})
     return result

@@ -17,7 +17,7 @@ from trainer.files import read_error, write_atomically
 from trainer.storage import checkpoint, migrate
 from trainer.storage.run_folder import RunFolder, is_run_folder, tested_step
 from trainer.storage.shards import materialize, materialize_all
-from trainer.storage.snapshot import revived
+from trainer.storage.snapshot import on_host, revived
 from trainer.torch_internals import copy_layer_versions
 
 _log = logging.getLogger(__name__)
@@ -94,6 +94,13 @@ def no_such_module(module: str | None, state: Mapping[str, Any], path: Path) -> 
     )
 
 
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """Its `state_dict` with the very parameters, so that tied ones can be told to be one."""
+    state = module.state_dict(keep_vars=True)
+    state.update({name: on_host(value) for name, value in state.items() if not isinstance(value, Tensor)})
+    return state
+
+
 def load_weights(
     module: nn.Module, weights: Mapping[str, Any], source: str, same_model: bool = True, absent: Collection[str] = ()
 ) -> None:
@@ -105,8 +112,11 @@ def load_weights(
     own = module.state_dict(keep_vars=True)
     by_tensor = {id(own[name]): value for name, value in weights.items() if isinstance(own.get(name), Tensor)}
     tied = {name: by_tensor[id(value)] for name, value in own.items() if id(value) in by_tensor}
-    named = revived(tied | dict(weights), own).items()
-    state: Any = collections.OrderedDict((name, materialize(value, own.get(name))) for name, value in named)
+    state: Any = collections.OrderedDict()
+    for name, value in (tied | dict(weights)).items():
+        # torch copies a weight to its device, but hands extra state over as it is.
+        device = _device_of(module) if name.endswith("_extra_state") else None
+        state[name] = materialize(revived(value, own.get(name), device), own.get(name))
     copy_layer_versions(own, state)  # a file without them is taken to be of today's
     copy_layer_versions(weights, state)
     try:
@@ -124,8 +134,12 @@ def load_weights(
         raise UsageError(f"{source} does not fit the model: {problems[0]}{more}. Use the model that it was saved from.")
 
 
+def _device_of(module: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
+
+
 def _shape_buffers(module: nn.Module, weights: Mapping[str, Any], same_model: bool) -> None:
-    device = next((p.device for p in module.parameters()), None)
+    device = _device_of(module)
     for name, saved in weights.items():
         with contextlib.suppress(AttributeError):  # not a buffer
             buffer: Tensor | None = module.get_buffer(name)

@@ -31,6 +31,8 @@ class CheckpointWriter:
         self._on_written = on_written
         self._folder, self._retention, self._rank, self._group = folder, retention, rank, group
         self._thread = ThreadPoolExecutor(1)
+        if torch.cuda.is_initialized():  # a new thread starts on GPU 0
+            self._thread.submit(torch.cuda.set_device, torch.cuda.current_device())
         self._writing: Future[None] | None = None
 
     def save(self, state: Mapping[str, Any], step_checkpoint: bool, best: bool) -> list[str]:

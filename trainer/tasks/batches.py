@@ -50,11 +50,15 @@ def predict(model: nn.Module, batch: Any) -> Tensor:
     return outputs
 
 
+def has_labels(batch: Any) -> bool:
+    if isinstance(batch, Mapping):
+        return "labels" in batch
+    return not (isinstance(batch, Tensor) or (isinstance(batch, list | tuple) and len(batch) == 1))
+
+
 def has_no_labels(model: nn.Module, batch: Any) -> bool:
     """Whether this is an evaluation of inputs alone."""
-    if model.training or not isinstance(batch, Tensor | Mapping | list | tuple):
-        return False
-    return "labels" not in batch if isinstance(batch, Mapping) else isinstance(batch, Tensor) or len(batch) == 1
+    return not (model.training or has_labels(batch))
 
 
 def only_predict(model: nn.Module, batch: Any, context: Any, as_preds: Callable[[Tensor], Tensor]) -> Result:

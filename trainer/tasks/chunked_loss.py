@@ -5,7 +5,7 @@ Liger Kernel (arXiv 2410.10989), so no product is done twice.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trainer.tasks.batches import IGNORE
 
 _CHUNK_LOGITS = 2**23
+_LARGER_ON_A_GPU = 16  # where each chunk costs launches, and no cache rewards a small one
 
 _Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the hidden states, the weight and the bias
 
@@ -28,6 +29,17 @@ class Squash:
         if self.cap is not None:
             return x.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return x if self.scale == 1 else x.mul_(self.scale)
+
+
+class Counted(NamedTuple):
+    """Which of the flattened targets count, or None if all do. Finding them on a GPU makes the host wait."""
+
+    rows: Tensor | None
+
+    @classmethod
+    def of(cls, targets: Tensor) -> "Counted":
+        rows = (targets.flatten() != IGNORE).nonzero()[:, 0]
+        return cls(rows if len(rows) < targets.numel() else None)
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ def chunked_cross_entropy(
     smoothing: float,
     is_training: bool,
     z_loss: float = 0.0,
+    context: Any = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the summed loss and, outside training, how many targets were the likeliest token.
 
@@ -54,9 +67,9 @@ def chunked_cross_entropy(
     """
     device, targets = hidden.device.type, targets.flatten()
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-    hidden, counted = hidden.flatten(0, -2), (targets != IGNORE).nonzero()[:, 0]
-    if len(counted) < len(targets):
-        hidden, targets = hidden.index_select(0, counted), targets[counted]
+    hidden, known = hidden.flatten(0, -2), getattr(context, "from_host", None)
+    if (rows := (known if isinstance(known, Counted) else Counted.of(targets)).rows) is not None:
+        hidden, targets = hidden.index_select(0, rows), targets[rows]
     settings = _Settings(squash, smoothing, dtype, is_training and torch.is_grad_enabled(), z_loss)
     return _HeadLoss.apply(hidden, head.weight, head.bias, targets, settings)
 
@@ -105,7 +118,8 @@ def _in_chunks(
     d_bias = weight.new_zeros(vocabulary, dtype=wide) if needed[2] else None
 
     # With fewer rows than channels, reading the weight and its gradient for each chunk would take most of the time.
-    size = max(1, min(len(hidden), max(channels, _CHUNK_LOGITS // vocabulary)))
+    logits_at_once = _CHUNK_LOGITS * (_LARGER_ON_A_GPU if hidden.is_cuda else 1)
+    size = max(1, min(len(hidden), max(channels, logits_at_once // vocabulary)))
     products = hidden.new_empty((size, vocabulary), dtype=dtype)  # (R, V), used again by every chunk
     widened = products if dtype == wide else torch.empty_like(products, dtype=wide)
     weight = weight.to(dtype)

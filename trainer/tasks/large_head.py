@@ -37,20 +37,24 @@ class LargeHead:
         if _gives_own_logits(model, head, squash := _stated_squash(model), start):
             self._kind, self._squash = type(model), squash
 
+    @property
+    def is_used(self) -> bool:
+        return self._kind is not None
+
     def vocabulary(self, model: nn.Module) -> int | None:
         """The size of the head, if this object can compute the model's loss."""
         head = _plain_head(model) if type(model) is self._kind else None
         return None if head is None else head.out_features
 
     def __call__(
-        self, model: nn.Module, batch: Any, targets: Tensor, smoothing: float, z_loss: float
+        self, model: nn.Module, batch: Any, targets: Tensor, smoothing: float, z_loss: float, context: Any
     ) -> tuple[Tensor, Tensor]:
         """Returns the summed loss and, in evaluation, the number of right guesses."""
         hidden, head = _hidden(model, batch), _plain_head(model)  # (B, T, C)
         assert head is not None
         if hidden.shape[:-1] != targets.shape:
             raise misfit(hidden, targets, "one target for each token")
-        return _uncompiled_loss(hidden, head, targets, self._squash, smoothing, model.training, z_loss)
+        return _uncompiled_loss(hidden, head, targets, self._squash, smoothing, model.training, z_loss, context)
 
 
 def _plain_head(model: Any) -> nn.Linear | None:

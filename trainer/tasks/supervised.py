@@ -21,12 +21,14 @@ from trainer.tasks.batches import (
     at_least_fp32,
     call,
     check_key,
+    has_labels,
     has_no_labels,
     misfit,
     only_predict,
     predict,
     targets_of,
 )
+from trainer.tasks.chunked_loss import Counted
 from trainer.tasks.documents import check_documents
 from trainer.tasks.large_head import LargeHead
 from trainer.tasks.router_loss import router_weight, with_padding_mask
@@ -152,7 +154,7 @@ class LanguageModel(Classification):
             return super().__call__(model, batch, context)
         targets = self._aligned(targets_of(batch)).long()  # (B, T)
         smoothing, z_loss = (self.label_smoothing, self.z_loss) if model.training else (0.0, 0.0)
-        loss, hits = self._large_head(model, batch, targets, smoothing, z_loss)
+        loss, hits = self._large_head(model, batch, targets, smoothing, z_loss, context)
         return loss, (targets != IGNORE).sum(), {} if model.training else {"accuracy": hits}
 
     def _with_router_loss(self, model: nn.Module, batch: Any) -> Result:
@@ -165,6 +167,10 @@ class LanguageModel(Classification):
         return loss + self._router_weight * router_loss, count, {"router_loss": router_loss}
 
     has_targets = Classification.has_targets  # the engine trusts it only in the class that computes the loss
+
+    def on_host(self, batch: Any) -> Counted | None:
+        is_needed = self._large_head.is_used and has_labels(batch)
+        return Counted.of(self._aligned(targets_of(batch))) if is_needed else None
 
     def finalize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}

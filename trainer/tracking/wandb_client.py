@@ -7,6 +7,7 @@ import contextlib
 import gc
 import html
 import json
+import math
 import os
 import pickle
 import re
@@ -51,12 +52,19 @@ def _main() -> None:
                 if checkpoint:
                     with _optional("the best checkpoint"):
                         name = re.sub(r"[^\w.-]", "-", f"best-{run.id}", flags=re.ASCII)
-                        artifact = wandb.Artifact(name, type="model", metadata=best)
+                        artifact = wandb.Artifact(name, type="model", metadata=_metadata(best, job["config"]))
                         add: Any = artifact.add_dir if checkpoint.is_dir() else artifact.add_file
                         add(str(checkpoint), name=checkpoint.name, skip_cache=True)
                         run.log_artifact(artifact, aliases=["best"])
                 run.finish(exit_code=int(failed))
                 return
+
+
+def _metadata(best: dict[str, Any] | None, config: dict[str, Any]) -> dict[str, Any]:
+    """W&B takes up to 100 keys, and no infinity. The step and the objective come first."""
+    first = "step", (config.get("eval") or {}).get("metric")
+    finite = [(key, value) for key, value in (best or {}).items() if value is not None and math.isfinite(value)]
+    return dict(sorted(finite, key=lambda item: item[0] not in first)[:100])
 
 
 def _messages(trainer_pid: int) -> Iterator[tuple[str, Any]]:

@@ -21,6 +21,7 @@ from trainer.data.text.hf_tokenizer import HuggingFaceTokenizer
 from trainer.data.text.left_out import LeftOut
 from trainer.data.text.tokenizers import Bytes
 from trainer.errors import UsageError
+from trainer.loading.datasets import PaddedRows
 from trainer.optim.checks import is_number
 from trainer.secrets import keyed_texts
 from trainer.torch_internals import COLLATE_FUNCTIONS
@@ -45,10 +46,10 @@ class ChatSample(NamedTuple):
         return cls(torch.from_numpy(inputs[:-1]), torch.from_numpy(targets[1:]))
 
 
-def _padded(samples: Sequence[ChatSample], **_: Any) -> tuple[Tensor, Tensor]:
+def _padded(samples: Sequence[ChatSample], **_: Any) -> PaddedRows:
     """No attention mask is needed: in a causal model no token sees the padding, which comes after it."""
     inputs, targets = map(list, zip(*samples, strict=True))
-    return pad_sequence(inputs, batch_first=True), pad_sequence(targets, True, _IGNORED_TARGET)  # both (B, T)
+    return PaddedRows(pad_sequence(inputs, batch_first=True), pad_sequence(targets, True, _IGNORED_TARGET))
 
 
 COLLATE_FUNCTIONS[ChatSample] = _padded
