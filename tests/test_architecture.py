@@ -15,7 +15,7 @@ from trainer.engine.loop import Loop
 
 # Each may import only itself and those in earlier rows.
 LAYERS = [
-    {"errors", "secrets", "stop", "torch_internals"},
+    {"errors", "nested", "secrets", "stop", "torch_internals"},
     {"files", "hugging_face", "optim"},
     {"config", "schedules"},
     {"plan", "parallel"},

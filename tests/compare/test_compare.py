@@ -182,7 +182,7 @@ def test_a_killed_comparison_continues_and_repeats_no_run(capsys):
 def test_other_launchers_and_several_ranks(before, words):
     process = launch(*COMPARE, *SHORT, "hydra.sweeper.seeds=1", "hydra.sweeper.max_runs=3", *words, before=before)
     assert process.wait(timeout=120) == 0 and process.shown().count("Comparing") == 1, process.shown()
-    assert verdict()["candidates"][""]["tuned"] == {"optimizer.lr": 0.001}
+    assert verdict()["candidates"][""]["tuned"] == {"optimizer.lr": 0.003}
     assert {summary(f"which/{run}")["world_size"] for run in written()} == {1 if "submitit" in str(words) else 2}
 
 

@@ -166,7 +166,7 @@ MISTAKES = [
     ("scheduler.interval=epoch", "scheduler.interval"),
     ("hardware.precision=fp8", "hardware.precision=fp8"),
     ("hardware.processes=0", "hardware.processes=0"),
-    ("hardware.processes=1000", "less than or equal to 256"),
+    ("hardware.processes=1000", "a machine may have up to 256"),
     ("hardware.workers=100000", "less than or equal to 256"),
     ("hardware.threads=1e9", "less than or equal to 1024"),
     ("hooks.a.every=3", "hooks.a needs a _target_"),

@@ -132,7 +132,7 @@ def test_the_speed_up_is_drawn_with_the_runs_that_it_comes_from(pages):
     assert result(pages["lengths"]) == {
         "bars": [["in updates", [2, 1]], ["in seconds", [2, 1]]],
         "lines": [["gmuon", [100, 200, 400]], ["adamw", [100, 200, 400]]],
-        "cells": ["gmuon", "train.max_steps=400", "0.0000 ± 0.0000", "", "2.00×", "2.00×", "best"],
+        "cells": ["gmuon", "train.max_steps=400", "0.0000 ± 0.0000", "", "2.00× (2.00 to 2.00)", "2.00×", "best"],
     }
 
 

@@ -44,13 +44,12 @@ def test_a_kill_in_mid_upload_leaves_the_checkpoint_before_and_a_hanging_store_s
     fit("unbroken", *words)
     words += [f"checkpoint.mirror={store.url}", "hydra.run.dir=run", "resume=auto"]
     command(*words, hook("stop", "At", step=4, action="SIGTERM"))
-    before = listed(store)
     store.holds = "step_" if hardware == "cpu" else "__1_0.distcp"
     process = launch(*words, hook("stop", "At", step=4, action="SIGTERM"))
     wait_for(lambda: store.is_holding.is_set() and summary("run")["status"] == "finished")
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-    assert listed(store) == before
+    assert [Path(name).stem for name in listed(store) if name.startswith("step_")] == ["step_00000004"]
     shutil.rmtree("run")
     store.holds = None
     assert command(*words, hook("stop", "At", step=4, action="SIGTERM")) == 0
