@@ -29,6 +29,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_readmes_commands_run():
     shutil.copy(ROOT / "README.md", ".")
     blocks = "".join(re.findall(r"```bash\n(.*?)```", Path("README.md").read_text(), re.DOTALL))
+    blocks = re.sub(r"(max_tokens=[\d.]+e)(\d)", lambda m: f"{m[1]}{int(m[2]) - 2}", blocks.replace("\\\n", ""))
     commands = [shlex.split(part, comments=True) for line in blocks.splitlines() for part in line.split("&&")]
     ran = 0
     for program, *words in commands:
@@ -41,13 +42,14 @@ def test_the_readmes_commands_run():
             if "hydra/sweeper=compare" in words:
                 words += ["hydra.sweeper.max_runs=10", "hydra.sweeper.seeds=2"]
             steps = 40 if "dry_run=true" in words else 2 if "resume=runs/two" in words else 1
-            assert train([*words, *SMALL, f"train.max_steps={steps}"]) == 0, words
+            length = [] if "max_tokens" in str(words) else [f"train.max_steps={steps}"]
+            assert train([*words, *SMALL, *length]) == 0, words
         elif program.startswith("trainer-"):
             assert COMMANDS[program](words) == 0, words
         else:
             continue
         ran += 1
-    assert ran >= 9 and summary("runs/two")["step"] == 2
+    assert ran >= 10 and summary("runs/two")["step"] == 2
     assert {"weights.safetensors", "report.html"} <= set(os.listdir())  # noqa: PTH208
 
 
