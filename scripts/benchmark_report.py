@@ -1,4 +1,4 @@
-"""Measure trainer-report on a large made-up sweep: time to build, page size, and time to open.
+"""Measure trainer-report and trainer-runs on a large made-up sweep: their times, and the page's size and time to open.
 
 python scripts/benchmark_report.py    # 500 runs of 10,000 logged steps: 1.3 GB of temporary files
 """
@@ -79,6 +79,9 @@ def main() -> None:
             write_run(sweep / str(job), job, options.steps)
         size = sum(file.stat().st_size for file in sweep.glob("*/metrics.jsonl"))
         print(f"{options.runs} runs of {options.steps:,} logged steps, {size / 1e6:,.0f} MB of metrics")
+        start = time.perf_counter()
+        subprocess.run([Path(sys.executable).with_name("trainer-runs"), sweep], check=True, stdout=subprocess.DEVNULL)
+        print(f"list   {time.perf_counter() - start:.1f} s")
         start = time.perf_counter()
         command = [sys.executable, "-m", "trainer.report", str(sweep), "--out", str(page)]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

@@ -1,4 +1,4 @@
-"""Peak memory and time of the whole command at ten times the updates and the sweep jobs, and with 1 GB of text."""
+"""Peak memory and time of the whole command at ten times the updates and sweep jobs, 1 GB of text and 1,000 shards."""
 
 import argparse
 import os
@@ -11,6 +11,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from _bench import TRAIN, in_turn, report
 
 QUIET = ["optimizer=gmuon", "wandb.mode=disabled", "eval.max_samples=64", "log.sample_tokens=0"]
@@ -45,6 +46,20 @@ def write_text(path: Path, megabytes: int) -> None:
             file.write(megabyte)
 
 
+def write_shards(folder: Path, count: int) -> None:
+    folder.mkdir()
+    ids = np.random.default_rng(0).integers(256, size=10**8, dtype=np.uint16)
+    for index, shard in enumerate(np.array_split(ids, count)):
+        shard.tofile(folder / f"train_{index:06d}.bin")
+
+
+def compare_starts(title: str, cases: dict[str, list[str]], rounds: int) -> None:
+    compare(f"{title}, first start", cases, rounds, cold=True)
+    for overrides in cases.values():
+        measure([*overrides, "dry_run=true"], False, [])
+    compare(f"{title}, second start", cases, rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -61,10 +76,13 @@ def main() -> None:
         for megabytes in options.megabytes:
             write_text(path := Path(root, f"{megabytes}.txt"), megabytes)
             texts[f"{megabytes} MB"] = ["train.max_steps=20", "data=text", f"data.path={path}"]
-        compare("Text, first start", texts, options.rounds, cold=True)
-        for overrides in texts.values():
-            measure([*overrides, "dry_run=true"], False, [])
-        compare("Text, second start", texts, options.rounds)
+        compare_starts("Text", texts, options.rounds)
+
+        shards = {}
+        for count in (1, 1000):
+            write_shards(folder := Path(root, f"{count}_shards"), count)
+            shards[f"{count}"] = ["train.max_steps=20", "data=tokens", f"data.path={folder}"]
+        compare_starts("Shards of 100 million tokens in all", shards, options.rounds)
 
 
 if __name__ == "__main__":
