@@ -2,7 +2,7 @@
 
 python scripts/benchmark_transfer.py --picture docs/transfer.png
 
-Each sweep doubles and halves the rate until the best has worse neighbours. Finished runs are kept in --results.
+Each sweep goes on until the best rate has worse neighbours on both sides. Finished runs are kept in --results.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from typing import Any
 
 from _bench import fit_quietly, processor
 
-SHORT = "train.max_steps=200 eval.every=null eval.max_samples=1024 checkpoint.every=null log.sample_tokens=0"
+STEPS = 200
+SHORT = f"train.max_steps={STEPS} eval.every=null eval.max_samples=1024 checkpoint.every=null log.sample_tokens=0"
 STARTS = {"adamw": 0.008, "gmuon": 0.016}
 BASE, HEAD_SIZE, BATCH = 32, 16, 32
 Sweep = dict[float, float]  # the loss at each learning rate
@@ -28,6 +29,16 @@ def sizes(model: str, width: int) -> dict[str, int]:
         heads = dict.fromkeys(("config.num_attention_heads", "config.num_key_value_heads"), width // HEAD_SIZE)
         return {"config.hidden_size": width, "config.intermediate_size": 3 * width, **heads}
     return {"n_embd": width, "n_head": width // HEAD_SIZE} if model == "gpt" else {"width": 4 * width}
+
+
+def doubled_and_halved(lr: float) -> set[float]:
+    return {lr / 2, lr, lr * 2}
+
+
+def by_roots_of_two(lr: float) -> set[float]:
+    """`lr` and two neighbours on each side, of the rates 0.001 × √2^k."""
+    power = round(2 * math.log2(lr / 0.001))
+    return {float(f"{0.001 * 2 ** (k / 2):.3g}") for k in range(power - 2, power + 3)}
 
 
 def keys(prefix: str, values: dict[str, int]) -> str:
@@ -57,9 +68,9 @@ class Runs:
                 print(json.dumps([words, self._losses[words]]), file=file)
         return float(self._losses[words])
 
-    def sweep(self, words: str, start: float) -> Sweep:
+    def sweep(self, words: str, start: float, around: Callable[[float], set[float]] = by_roots_of_two) -> Sweep:
         losses: Sweep = {}
-        while missing := {(best := min(losses, key=losses.__getitem__, default=start)), best * 2, best / 2} - {*losses}:
+        while missing := around(min(losses, key=losses.__getitem__, default=start)) - {*losses}:
             losses |= {lr: self.loss(f"{words} optimizer.lr={lr}") for lr in missing}
         return dict(sorted(losses.items()))
 
@@ -81,7 +92,7 @@ def carried(runs: Runs, model: str, optimizer: str) -> str:
     )
     words = f"{runs.models[model]} optimizer={optimizer} {keys('++model.', sizes(model, BASE))}"
     words += f" train.effective_batch_size={4 * BATCH} lr_scaling.base.train.effective_batch_size={BATCH}"
-    large = runs.sweep(words, lr)
+    large = runs.sweep(f"{words} lr_scaling.base.train.max_steps={STEPS}", lr)  # it has four times the samples too
     losses = wide[lr], min(wide.values()), plain[lr], min(plain.values()), large[lr], min(large.values())
     return f"| `{model}` | `{optimizer}` | {lr:g} | {' | '.join(f'{loss:.3f}' for loss in losses)} |"
 
@@ -90,7 +101,7 @@ def default(runs: Runs, optimizer: str, batch: int, width: int) -> str:
     words = f"model.n_layer=2 optimizer={optimizer} train.effective_batch_size={batch}"
     words += f" model.n_embd={width} model.n_head={width // 32}"
     start = {"adamw": 0.003 * 128 / width, "gmuon": 0.012 * math.sqrt(128 / width)}[optimizer] * math.sqrt(batch / 32)
-    own, sweep = runs.loss(words), runs.sweep(words, float(f"{start:.2g}"))
+    own, sweep = runs.loss(words), runs.sweep(words, float(f"{start:.2g}"), doubled_and_halved)
     best = min(sweep, key=sweep.__getitem__)
     losses = f"{own:.3f} | {sweep[best]:.3f} at {best:g} | {own / sweep[best] - 1:+.1%}"
     return f"| `{optimizer}` | {batch} | {width} | {losses} |"

@@ -229,3 +229,9 @@ def test_a_dry_run_only_counts_and_another_sweeps_folder_is_refused(capsys):
     assert "Each gets up to 17 to tune optimizer.lr on seed 0, then 3 on seeds 1, 2 and 3." in capsys.readouterr().out
     fit("which/0", *SHORT)
     assert command(*COMPARE) == 2 and "no comparison's" in capsys.readouterr().err
+
+
+def test_tuning_starts_at_the_default_rate_to_two_digits():
+    words = ["train.effective_batch_size=16", "hydra.sweeper.seeds=1", "hydra.sweeper.max_runs=2"]
+    assert command(*COMPARE, *SHORT, *words) == 0
+    assert {summary(f"which/{run}")["lr"] for run in written()} == {0.0021}  # 0.003 × √(16/32)

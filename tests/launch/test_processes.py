@@ -202,6 +202,13 @@ def test_ranks_that_are_started_as_for_a_user_find_the_users_code_and_write_to_o
     assert_close_runs("one", "two")
 
 
+@pytest.mark.slow
+def test_nothing_is_printed_as_the_interpreter_ends():
+    """Triton reports each of its objects that is never collected as a leak."""
+    shown = ended(helpers.launch("hydra.run.dir=run"))
+    assert shown.splitlines()[-1].startswith("Run folder"), shown
+
+
 def test_ranks_that_disagree_are_refused_in_one_line():
     ranks = launch_as_ranks(each=[["hardware.precision=fp32"], ["hardware.precision=bf16"]])
     shown = "".join(ended(rank, 2) for rank in ranks)

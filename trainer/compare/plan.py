@@ -206,7 +206,8 @@ def _starts(config: Config, tune: list[str], name: str) -> dict[str, float]:
     batch = config.train.effective_batch_size or plan_batch(config, ranks=1).effective
     optimizers = {f"phases.{key}.": phase.optimizer for key, phase in config.phases.items()}
     for prefix, optimizer in {"": config.optimizer, **optimizers}.items():
-        values[f"{prefix}optimizer.lr"] = float(f"{given_lr(config, optimizer, batch)[0]:.12g}")
+        digits = 2 if optimizer.uses_default_lr else 12  # the rates end up in folder names and commands
+        values[f"{prefix}optimizer.lr"] = float(f"{given_lr(config, optimizer, batch)[0]:.{digits}g}")
     starts = {key: values[key] for key in tune if key in values}
     for key, value in starts.items():
         if type(value) not in (int, float) or not value > 0:

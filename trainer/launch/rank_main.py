@@ -12,7 +12,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from trainer.parallel.allocator import gc_paused, keep_freed_memory
+from trainer.parallel.allocator import keep_freed_memory
 from trainer.stop import SIGNALS, Stop
 
 
@@ -28,8 +28,7 @@ def main() -> None:
         signal.signal(number, lambda number, _: stop.record(number))
     threading.Thread(target=_obey, args=(parent, stop, Path(rank_info.store_file).parent), daemon=True).start()
     keep_freed_memory()
-    with gc_paused():
-        from trainer.launch.rank import run_rank
+    from trainer.launch.rank import run_rank
 
     job = cloudpickle.loads(pickled_job)
     job.hydra.enter()

@@ -8,7 +8,6 @@ from hydra.core.hydra_config import HydraConfig
 from trainer.errors import RunError, UsageError
 from trainer.launch.job import Job, Outcome
 from trainer.launch.requeue import requeue_if_preempted
-from trainer.parallel.allocator import gc_paused
 from trainer.parallel.launcher import RankInfo, launcher_rank
 from trainer.plan.run import plan_batch
 from trainer.storage.run_folder import RunFolder
@@ -64,15 +63,13 @@ def _plan(job: Job, rank_info: RankInfo | None) -> Outcome:
             job = job.noting("this plan is for one rank; hardware.processes=N gives that for N")
     if job.start.source is None:
         plan_batch(job.config, world_size)
-    with gc_paused():
-        from trainer.launch.planning import dry_run
+    from trainer.launch.planning import dry_run
 
     return dry_run(job, world_size)
 
 
 def _run_here(job: Job, rank_info: RankInfo) -> Outcome:
-    with gc_paused():
-        from trainer.launch.rank import run_rank
+    from trainer.launch.rank import run_rank
 
     outcome = run_rank(job, rank_info, job.new_stop())
     outcome.trained_here = True
@@ -95,7 +92,6 @@ def show_error(outcome: Outcome) -> None:
 
 
 def _count_gpus() -> int:
-    with gc_paused():
-        import torch
+    import torch
 
     return max(1, torch.cuda.device_count())

@@ -2,10 +2,7 @@
 
 import contextlib
 import ctypes
-import gc
 import os
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
@@ -38,17 +35,3 @@ def release_gaps() -> None:
     """Hands the unused pages inside glibc's heap back to the system."""
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-@contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    """Pauses the garbage collector for the first import of torch, which makes many objects and no garbage."""
-    if "torch" in sys.modules or not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
