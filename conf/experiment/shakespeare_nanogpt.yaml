@@ -30,7 +30,7 @@ scheduler:
   stage_ratio: [0.04, 0.26, 0.7]
   final_lr_ratio: 0.08
 train:
-  max_steps: 66
+  max_steps: 74
   effective_batch_size: 20
   clip_grad_norm: null
 eval:
