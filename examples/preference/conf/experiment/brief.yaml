@@ -8,7 +8,7 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   lora_rank: 8
 optimizer:
-  lr: 2.0e-4
+  lr: 8.0e-4
 train:
   max_epochs: 3
   effective_batch_size: 8
