@@ -1,8 +1,9 @@
-"""A PyTorch trainer driven by Hydra config groups. Public: the names here, `trainer.optim` and `trainer.schedules`.
+"""A PyTorch trainer driven by Hydra config groups. Public: the names here, and the subpackages of `__getattr__`.
 
 Importing it imports neither torch nor Hydra.
 """
 
+import importlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
     from trainer.trained import Info
 
 __all__ = ["UsageError", "fit", "load", "load_info"]
+
+
+def __getattr__(name: str) -> Any:
+    """The public subpackages, so that `trainer.tasks.WholeBatch` needs only `import trainer`."""
+    if name not in ("loading", "optim", "schedules", "tasks", "tracking"):
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    return importlib.import_module(f"trainer.{name}")
 
 
 def fit(

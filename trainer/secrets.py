@@ -5,6 +5,7 @@ credentials are known by their name or their shape, and are hidden.
 """
 
 import functools
+import itertools
 import netrc
 import os
 import re
@@ -18,11 +19,11 @@ _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 # Names are matched by their last words, in snake case: model.hfToken is model_hf_token.
 _SURE_NAME = re.compile(
-    r"(^|_)(password|passwd|pwd|passphrase|db_pass|secret|authorization|webhook(_url)?"
-    r"|(api|access|secret|private|account|license|wandb)_?key|(hf|hub|api|auth|access|bearer|refresh)_?token)$"
+    r"(^|_)(passwords?|passwd|pwd|passphrase|db_pass|secret|authorization|webhook(_url)?"
+    r"|(api|access|secret|private|account|license|wandb)_?keys?|(hf|hub|api|auth|access|bearer|refresh)_?token)$"
 )
 # Under these, only a value that is no ordinary word is a credential.
-_LIKELY_NAME = re.compile(r"(^|_)(token|auth|cookie|credentials?)$")
+_LIKELY_NAME = re.compile(r"(^|_)(token|auth|cookie|credentials?|pass)$")
 _VOCABULARY = re.compile(r"(^|_)(bos|eos|pad|padding|unk|sep|cls|class|mask|start|end|stop|special|image)_token$")
 
 _NAME = r"(?<![\w.-])([\w.-]*(?:token|key|secret|pwd|pass\w*|auth\w*|cookie|credentials?))"
@@ -32,9 +33,11 @@ _ASSIGNMENTS = (
     re.compile(rf"{_NAME}(=){_VALUE}", re.IGNORECASE),
     re.compile(rf"""(?:(?<=[{{,'"])|(?<=, )){_NAME}(['"]?: ?){_VALUE}""", re.IGNORECASE),  # in a dictionary
 )
-_URL_PASSWORD = re.compile(r"(://[^/\s:@$]*:)[^/\s@{}]+(?=@)")
+_URL_PASSWORD = re.compile(r"(://[^/\s:@$]*:)(?!\d+[/?]|[/:])[^\s{}'\"]+(?=@)")  # it may hold / or @; a port is none
 _URL = re.compile(r"""(\b[A-Za-z][\w+.-]{0,30}://)([^/\s?#'"]*@)?([^/\s?#'"]*)([^\s'"]*)""")  # scheme, user, host, rest
-_SIGNATURE = re.compile(r"([?&;](?:[\w-]*signature|sig|key|code|x-[\w-]+-credential)=)[^&;$][^&;]*", re.IGNORECASE)
+_SIGNATURE = re.compile(
+    r"([?&;](?:[\w-]*signature|sig|key|code|x-[\w-]+-credential)=)[^&;$\s'\"][^&;\s'\"]*", re.IGNORECASE
+)
 # Hugging Face's, GitHub's, OpenAI's and Anthropic's, Slack's, Google's, and a JSON Web Token.
 _TOKEN_SHAPES = re.compile(
     r"\b((hf|gh[pousr])_[A-Za-z0-9]{30,}|(sk|xox[abp])-[\w-]{20,}|AIza[\w-]{35}|eyJ[\w-]{10,}\.[\w-]+\.[\w-]+)"
@@ -66,6 +69,9 @@ def redact(value: Any) -> Any:
             # A list may hold overrides, whose values run to the end of the line.
             items = [clean(inner, key) for inner in item]
             items = [_OVERRIDE.sub(_hide_assigned, inner) if isinstance(inner, str) else inner for inner in items]
+            for index, (flag, inner) in enumerate(itertools.pairwise(item), 1):
+                if isinstance(flag, str) and flag.startswith("--") and is_credential(flag, inner):
+                    items[index] = _HIDDEN
             return items if isinstance(item, list) else tuple(items)
         if not isinstance(item, str):
             return _HIDDEN if is_credential(key, item) else item
@@ -81,7 +87,7 @@ def redact(value: Any) -> Any:
         for assignment in _ASSIGNMENTS:
             item = assignment.sub(_hide_assigned, item)
         item = _TOKEN_SHAPES.sub(_HIDDEN, _URL_PASSWORD.sub(rf"\1{_HIDDEN}", item))
-        item = _URL.sub(_without_capabilities, item)
+        item = _SIGNATURE.sub(rf"\1{_HIDDEN}", _URL.sub(_without_capabilities, item))
         return _HIDDEN if is_credential(key, item) else item
 
     return clean(value, "")
@@ -154,7 +160,7 @@ def is_credential(key: str, value: Any) -> bool:
 
 def is_path(text: str) -> bool:
     """Whether `text` names a file or a folder, which need not exist yet. A key in base64 may start with a slash."""
-    looks_like_one = text.startswith(("/", "~/", "./", "../")) and not re.search(r"[?&+]|=$", text)
+    looks_like_one = text.startswith(("/", "~/", "./", "../")) and not re.search(r"[?&+!#%^]|=$", text)
     looks_like_one &= not re.fullmatch("[A-Za-z0-9/]{32,}", text) or not looks_random(text, 12, 2)
     return looks_like_one or os.path.exists(text)  # noqa: PTH110  (it never raises)
 
@@ -199,7 +205,7 @@ def _without_capabilities(url: re.Match[str]) -> str:
     scheme, user, host, rest = url.groups("")
     if "${" not in rest and rest.strip("/") and (host.startswith("hooks.") or "webhook" in (host + rest).lower()):
         rest = f"/{_HIDDEN}"
-    parts = re.split("([/?&=@])", _SIGNATURE.sub(rf"\1{_HIDDEN}", rest))
+    parts = re.split("([/?&=@])", rest)
     hidden = "".join(_HIDDEN if looks_random(part) else part for part in parts)
     return scheme + (f"{_HIDDEN}@" if looks_random(user) else user) + host + hidden
 

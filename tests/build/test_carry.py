@@ -222,3 +222,34 @@ class Damped(Bare):
 
     def forward(self, tokens):
         return super().forward(tokens) / self.head.in_features
+
+
+def test_beside_a_default_rate_those_that_are_given_stay():
+    rule = "param_groups.rules=[{match:'*.up.*',lr:0.01}]"
+    fit("run", *WIDE, "optimizer=gmuon", "optimizer.adamw_lr=0.001", rule, "scheduler=noop", "train.max_steps=1")
+    rates = {name: group["lr"] for name, group in groups_by_name("run").items()}
+    assert (rates["blocks.0.up.weight"], rates["head.weight"]) == (0.01, 0.001)
+    assert rates["blocks.0.down.weight"] == pytest.approx(0.012 * math.sqrt(8 / 32) * math.sqrt(128 / 64))
+
+
+def test_a_rate_of_a_torch_scheduler_is_not_mixed_with_carried_ones():
+    keys = [*WIDE, "scheduler=onecycle", "scheduler.max_lr=0.01"]
+    fit("run", *keys)
+    assert len(checkpoint("run")["optimizer"]["param_groups"]) == 2
+    with pytest.raises(UsageError, match="its max_lr would override"):
+        fit("other", *keys, *BASE)
+
+
+def test_depth_alone_changes_no_rate_where_blocks_alternate():
+    keys = ["model.attention_every=2", "model.n_layer=6", "lr_scaling.base.model.n_layer=2", "optimizer.lr=0.01"]
+    fit("run", *WIDE, *keys, "scheduler=noop", "train.max_steps=1")
+    assert {group["lr"] for group in groups_by_name("run").values()} == {0.01}
+
+
+@pytest.mark.parametrize(
+    "keys", ["optimizer=schedule_free", "phases.h={match:'head.*',optimizer:{_target_:torch.optim.AdamW,lr:0.01}}"]
+)
+def test_the_coordinate_check_trains_with_every_optimizer(keys, capsys):
+    sizes = ["model.n_layer=1", "lr_scaling.base.model.n_embd=32", "lr_scaling.base.model.n_head=1"]
+    fit("run", *WIDE, *sizes, "optimizer.lr=0.01", keys, "dry_run=true")
+    assert "passed" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """Users' own models, data, tasks and optimizers, and the shipped ones through the engine."""
 
+import copy
 import dataclasses
 import json
 import shutil
@@ -10,18 +11,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import toys
 from helpers import ENV, ROOT, assert_close_runs, assert_same_run, checkpoint, column, fit, options
 from PIL import Image
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import trainer
+from trainer import UsageError
 from trainer.loading.inspect import digest
 from trainer.loading.order import Order
 from trainer.models.gpt import GPT
 from trainer.parallel.device import Device, move
 
 POINTS = ["data=points", "model=mlp", "model.width=8"]
+SMALL = ["data=points", "model=small"]
 
 
 def in_example(name, monkeypatch):
@@ -208,3 +213,108 @@ def test_an_epoch_is_a_well_mixed_permutation(size):
 def test_a_huge_data_set_is_shuffled_without_listing_it():
     indices, _ = Order(10**12, 32, True, seed=0).batch(10**10)
     assert len(set(indices)) == 32 and 10**11 < indices.max() < 10**12
+
+
+def through_a_head(model, batch, head):
+    return F.cross_entropy(head(model(batch[0])), batch[1], reduction="sum"), len(batch[1]), {}
+
+
+def test_a_module_that_the_config_gives_a_function_is_trained_and_saved():
+    head = "+task.head={_target_:torch.nn.Linear,in_features:5,out_features:3}"
+    own = [*SMALL, "task=denoising", f"task._target_={__name__}.through_a_head", head]
+    fit("short", *own, "train.max_steps=1")
+    fit("long", *own)
+    assert not torch.equal(*(checkpoint(name)["task"]["head.weight"] for name in ("short", "long")))
+
+
+class Anchored(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.teacher = copy.deepcopy(model).requires_grad_(False)
+        self.teacher.pretrained = True
+
+    def forward(self, model, batch):
+        gap = (model(batch[0]) - self.teacher(batch[0])).square().sum()
+        return gap + model(batch[0]).square().sum(), len(batch[0]), {"gap": gap}
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "fsdp_cpu"])
+def test_a_teacher_is_copied_from_the_weights_of_init_from_and_outlives_them(hardware):
+    fit("first", *SMALL, "task=classification")
+    own = [*SMALL, "task=denoising", f"task._target_={__name__}.Anchored", "train.init_from=first"]
+    fit("run", *own, "optimizer.lr=0.01", f"hardware={hardware}")
+    first = checkpoint("first")["model"]
+    shutil.rmtree("first")
+    trainer.fit(["resume=run", "train.max_steps=14"])
+    assert column("run", "val/gap")[0] == 0 < column("run", "val/gap")[-1]
+    torch.testing.assert_close(checkpoint("run")["task"], {f"teacher.{name}": value for name, value in first.items()})
+
+
+def test_a_teacher_in_eval_mode_that_runs_without_gradients_keeps_its_dropout_off():
+    class Distil(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.Sequential(nn.Linear(5, 5), nn.Dropout(0.5)).eval()
+
+        def forward(self, model, batch):
+            with torch.no_grad():
+                target = self.teacher(batch[0])
+                assert torch.equal(target, self.teacher[0](batch[0]))
+            return (model(batch[0]) - target).square().sum(), len(target), {}
+
+    assert fit("run", *SMALL, task=Distil())["status"] == "finished"
+
+
+class Counting:
+    def __call__(self, model, batch):
+        return model(batch[0]).square().sum(), len(batch[0]), {"low": len(batch[0]), "high": 2 * len(batch[0])}
+
+    def finalize(self, means):
+        return {"ratio": 1 / (means["high"] - means["low"])}
+
+
+class Stateful(Counting):
+    def load_state_dict(self, state):
+        pass
+
+    def after_evaluation(self, run):
+        return {"loss": 1.0}
+
+
+def test_finalize_may_divide_by_a_difference():
+    assert fit("run", *SMALL, task=Counting())["val/ratio"] == 1
+
+
+def test_state_that_would_not_be_saved_is_refused():
+    with pytest.raises(UsageError, match=r"is no torch.nn.Module"):
+        fit("run", *SMALL, task=Stateful())
+    with pytest.raises(UsageError, match="no state_dict"):
+        fit("run", f"hooks.own._target_={__name__}.Stateful")
+
+
+class Overwriting:
+    after_evaluation = Stateful.after_evaluation
+
+
+def test_a_hook_cannot_overwrite_a_score():
+    with pytest.raises(Exception, match="A hook has returned val/loss"):
+        fit("run", f"hooks.own._target_={__name__}.Overwriting")
+
+
+def test_a_given_test_set_must_number_its_classes_as_the_training_set_does():
+    train, test = toys.Points(40), toys.Points(9)
+    train.classes, test.classes = ["ant", "bee", "cat"], ["bee", "cat"]
+    with pytest.raises(UsageError, match=r"data\.test"):
+        fit("run", "model=small", "task=classification", train_data=train, test_data=test)
+
+
+def test_a_pair_of_equal_tokens_is_refused_even_with_short_answers():
+    tokens = torch.arange(64).view(8, 8) % 11
+    labels = tokens.masked_fill(torch.arange(8) < 6, -100)
+    with pytest.raises(UsageError, match="shift_labels=true"):
+        fit("run", train_data=torch.utils.data.TensorDataset(tokens, labels))
+
+
+def test_the_public_subpackages_need_no_import_of_their_own(monkeypatch):
+    monkeypatch.delattr(trainer, "tasks")
+    assert trainer.tasks.WholeBatch.__name__ == "WholeBatch"

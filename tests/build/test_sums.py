@@ -63,6 +63,52 @@ def noisy_contrastive(model, batch):
     return contrastive(model, [batch[0] + 0.1 * torch.randn_like(batch[0])])
 
 
+def two_noisy_views(model, batch):
+    a, b = (F.normalize(model(batch[0] + 0.5 * torch.randn_like(batch[0]))) for _ in range(2))
+    return F.cross_entropy(a @ b.T / 0.1, torch.arange(len(a)), reduction="sum"), len(a), {}
+
+
+def mean_metric_beside_noise(model, batch):
+    return *global_noise(model, batch)[:2], {"size": batch[0].abs().mean()}
+
+
+def hits(model, x):
+    return ((model(x) @ x.T).argmax(1) == torch.arange(len(x))).float()  # (B,)
+
+
+def contrastive_with_mean_accuracy(model, batch):
+    return *contrastive(model, batch)[:2], {"accuracy": hits(model, batch[0]).mean()}
+
+
+def contrastive_with_hits(model, batch):
+    forth, back = hits(model, batch[0]), hits(model, -batch[0])
+    return *contrastive(model, batch)[:2], {"forth": forth.sum(), "both": (forth + back).sum() / 2}
+
+
+def nearest_neighbour(model, batch):
+    z = F.normalize(model(batch[0]))
+    nearest = (z @ z.T).detach().fill_diagonal_(-1).argmax(1)
+    return -(F.pairwise_distance(z, z[nearest]) + 1e-8).log().sum(), len(z), {}
+
+
+def hinge_on_the_hardest(model, batch):
+    scores = F.normalize(model(batch[0])) @ F.normalize(batch[0]).T
+    hardest = scores.masked_fill(torch.eye(len(scores), dtype=torch.bool), -1).amax(1)
+    return (0.2 + hardest - scores.diag()).relu().sum(), len(scores), {}
+
+
+def metric_per_sample(model, batch):
+    return (losses := errors(model, batch[0])).sum(), len(losses), {"each": losses}
+
+
+def metric_of_text(model, batch):
+    return errors(model, batch[0]).sum(), len(batch[0]), {"name": "x"}
+
+
+def count_per_sample(model, batch):
+    return errors(model, batch[0]).sum(), torch.ones(len(batch[0])), {}
+
+
 def length_of_the_pair(model, batch):
     return noisy_mean(model, batch)[0], len(batch), {}
 
@@ -117,6 +163,21 @@ def noise_of_a_fixed_seed(model, batch):
     return errors(model, batch[0] + noise).sum(), len(batch[0]), {}
 
 
+def noise_for_some(model, batch):
+    x = batch[0].clone()
+    x[x > 0] = torch.randn(int((x > 0).sum()))  # so one sample's noise depends on those before it
+    return errors(model, x).sum(), len(x), {}
+
+
+def noisy_hits(model, batch):
+    return *global_noise(model, batch)[:2], {"hits": (torch.rand(len(batch[0])) < 0.15).float().sum()}
+
+
+def mixing(samples):
+    x, y = toys.stack_pairs(samples)
+    return (x + x[torch.randperm(len(x))]) / 2, y
+
+
 def cancelling(model, batch):
     return (model(batch[0]) - model(batch[0] + 1e-4)).sum(), len(batch[0]), {}
 
@@ -162,6 +223,12 @@ def masking(samples):
         ([*task("hardest_negative"), *SPLIT], "couples the samples"),
         ([*task("contrastive_of_one"), *SPLIT], "couples the samples"),
         (task("mean_metric"), "metric size is a mean"),
+        (task("mean_metric_beside_noise"), "metric size is a mean"),
+        (task("contrastive_with_mean_accuracy"), "metric accuracy is a mean"),
+        (task("metric_per_sample"), "metric each has one value a sample"),
+        (task("metric_of_text"), "metric name is 'x'"),
+        (task("count_per_sample"), "count must be one number"),
+        *(([*task("two_noisy_views"), *SPLIT, f"seed={seed}"], "couples the samples") for seed in range(3)),
         (task("count_of_one"), "count is 1 for any number of samples"),
         ([*task("contrastive"), "train.batch_size=4"], "couples the samples.*micro-batches of 4.*per_micro_batch"),
         ([*task("contrastive"), "hardware=ddp_cpu"], "couples the samples"),
@@ -185,6 +252,9 @@ def test_a_wrong_task_is_refused_before_any_update(overrides, message):
             for f in (global_noise, heavy_tails, noise_for_the_batch, rare_noise, noise_of_a_fixed_seed)
         ),
         task("cancelling"),
+        task("noise_for_some"),
+        task("noisy_hits"),
+        [*task("global_noise"), f"data.collate={__name__}.mixing"],
         task("stratified"),
         task("only_even_batches"),
         [*task("sees_the_padding"), f"data.collate={__name__}.padded"],
@@ -201,6 +271,22 @@ def test_a_right_task_is_never_refused(overrides, capsys):
 @pytest.mark.parametrize("name", ["contrastive_of_one", "noisy_contrastive", "variance", "penalty_once_a_batch"])
 def test_a_coupled_loss_is_right_on_a_whole_batch(name):
     assert fit("run", *task(name), "train.max_steps=1")["eval_group_size"] == 8
+
+
+@pytest.mark.parametrize("name", ["contrastive_with_hits", "nearest_neighbour", "hinge_on_the_hardest"])
+def test_a_coupled_sum_is_not_taken_for_a_mean(name, capsys):
+    for seed in range(6):
+        fit("run", *task(name), f"seed={seed}", f"+data.train.seed={seed}", "dry_run=true")
+    assert capsys.readouterr().out.count("8 = 8 per micro-batch") == 6
+
+
+def test_batchnorm_without_running_statistics_is_not_the_tasks_coupling():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8, track_running_stats=False), nn.Linear(8, 3))
+    result, val = fit("run", "data=points", "task=classification", *SPLIT, model=model), toys.Points(21, seed=1)
+    groups = zip(val.x.split(8), torch.tensor([y for _, y in val]).split(8), strict=True)
+    expected = sum(F.cross_entropy(model(x), y, reduction="sum").item() for x, y in groups) / 21
+    assert result["val/loss"] == pytest.approx(expected)
 
 
 def test_a_model_in_16_bits_is_not_refused_for_its_rounding():

@@ -67,6 +67,9 @@ def test_a_ladder_carries_each_candidate_forecasts_and_gives_the_command(capsys)
         (["hydra.sweeper.ladder=['log.every=3']"], "no larger"),
         (["hydra.sweeper.ladder=['model.n_embd=17']"], "must be a multiple"),
         (["hydra.sweeper.ladder=['model.n_embd=16']", "optimizer=sgd"], "no rule for the width"),
+        (["hydra.sweeper.ladder=['model.n_embd=16,32']"], "several values"),
+        (["hydra.sweeper.ladder=['model.n_embd=32','model.n_embd=16']"], "from the smallest to the largest"),
+        (["hydra.sweeper.ladder=['model.n_embd=16']", "hydra.sweeper.tune=[model.n_embd]"], "which is tuned"),
         (["data.train.seed=0,1"], "has other data than"),
         (["hydra.sweeper.over=data.train.seed"], "needs the values"),
     ],
@@ -144,3 +147,11 @@ def test_folds_are_repeats_that_are_paired_between_candidates(capsys):
     assert report(["grid", "--over", "data.train.seed"]) == 0
     out = " ".join(capsys.readouterr().out.split())
     assert f"{np.mean(fast):.4f}" in out and "over 3 values of data.train.seed" in out and "not comparable" not in out
+
+
+def test_a_rung_with_a_larger_batch_names_the_bases_length():
+    words = [word for word in GPT if not word.startswith("train.max_")]
+    rung = "hydra.sweeper.ladder=['train.effective_batch_size=32']"
+    assert compare(*words, "hydra.sweeper.tune=[]", "hydra.sweeper.seeds=1", "optimizer.lr=0.01", rung)[0] == 0
+    (folder,) = Path("out").glob("*rung*")
+    assert summary(folder)["lr"] == pytest.approx(0.01 * 4**0.5 * 4**-0.3)

@@ -212,3 +212,33 @@ def test_openais_older_call_and_its_refusal_are_answers_too():
     found = read_conversation(Row({"messages": [{"role": "user", "content": "When?"}, *answers]}, "line 1"))
     assert found.answers == [1, 2] and found.messages[2]["content"] == "No."
     assert found.messages[1]["tool_calls"][0]["function"] == {"name": "tide", "arguments": {"port": "Oban"}}
+
+
+def test_the_draw_of_validation_rows_does_not_move_with_the_rows_that_are_too_long():
+    rows = [{"prompt": f"{number} " + "x" * 40 * (number % 50 == 3), "completion": "y"} for number in range(200)]
+    short, long = (chat(write_rows("a.jsonl", rows), block_size=size) for size in (32, 64))
+    held = [{bytes(sample.inputs.tolist()) for sample in splits.val} for splits in (short, long)]
+    assert len(short.train) + len(short.val) == 196 and len(long.val) == 20
+    assert held[0] == {text for text in held[1] if b"x" not in text}
+
+
+def test_a_system_field_is_the_system_turn():
+    save_tokenizer("tokenizer", TEMPLATE)
+    rows = [
+        {"messages": TALK},
+        {"system": "Be brief.", "messages": TALK[1:]},
+        {"system": "Be brief.", "messages": TALK},
+    ]
+    first, *others = chat(write_rows("a.jsonl", rows), None, "tokenizer", val_fraction=0).train
+    assert [sample.inputs.tolist() for sample in others] == [first.inputs.tolist()] * 2
+    with pytest.raises(UsageError, match="line 1 has a 'system' field"):
+        chat(write_rows("b.jsonl", [{"system": "Be brief.", "prompt": "a", "completion": "b"}]), val_fraction=0)
+
+
+def test_an_answer_may_end_in_plain_text_or_bring_its_own_end():
+    tokenizer = save_tokenizer("tokenizer", TEMPLATE.replace("<|stop|>", "(over)"))
+    splits = chat(write_rows("a.jsonl", [{"messages": TALK}]), None, "tokenizer", val_fraction=0)
+    assert tokenizer.decode(splits.inference["answer_ends"][-1]) == "(over)"
+    row = {"prompt": "a", "completion": f"b{tokenizer.eos_token}\n"}
+    targets = chat(write_rows("b.jsonl", [row]), None, "tokenizer", val_fraction=0).train[0].targets
+    assert targets.tolist().count(tokenizer.eos_token_id) == 1

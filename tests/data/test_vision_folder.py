@@ -210,6 +210,8 @@ def test_layouts(tmp_path, counts, classes, note):
         ({"pets/a": 2, "pets/b": 2}, "one folder only, pets/"),
         ({"learn/a": 2, "val/a": 2}, "no train/"),
         ({"train/a": 2, "val/a": 2, "valid/a": 2}, "both val/ and valid/"),
+        ({"a": 2, "b": 2, "Test_set": 2}, "Test_set would be trained on as a class"),
+        ({"train/a": 2, "train/b": 2, "train/more/a": 1, "train/more/b": 1}, "more would be trained on as a class"),
         ({"all/a": 2, "all/b": 2, "few/a": 1}, "all/ and few/ look like splits"),
         ({"x/x/a": 2, "x/x/b": 2, "y/y/a": 1, "y/y/b": 1, "z/z": 1}, "x/ and y/ look like splits"),
         ({f"fold{n}/{name}": 1 for n in range(5) for name in "ab"}, "look like splits"),

@@ -89,6 +89,8 @@ def test_a_dry_run_draws_them(capsys):
         ("ramps.a={key:optimizer.lr,to:1}", "follows the scheduler"),
         ("ramps.a={key:optimizer.momentun,to:0.5} optimizer=sgd", "Did you mean momentum"),
         ("ramps.a={key:optimizer.betas,to:0.5}", "optimizer.betas.0"),
+        ("ramps.a={key:optimizer.normuon_beta,to:2} optimizer=normuon", "from 0 to below 1"),
+        ("ramps.a={key:optimizer.precondition_frequency,to:2} optimizer=soap", "is a count"),
         ("ramps.a={key:optimizer.betas.2,to:0.5}", "no number"),
         ("ramps.a={key:optimizer.betas.0,to:1.5}", "from 0 to below 1"),
         ("ramps.a={key:train.ema_decay,to:0.9}", "no number to start from"),

@@ -10,7 +10,7 @@ from torch import Tensor
 from trainer.build.optimizer import Groups
 from trainer.build.widths import Pair
 from trainer.config.instantiate import locate, parameters
-from trainer.config.schema import BaseRun, Config, Optimizer
+from trainer.config.schema import BaseRun, Config, Optimizer, Rule
 from trainer.engine.phase import Carried
 from trainer.errors import UsageError
 from trainer.parallel.strategy import Strategy
@@ -32,9 +32,19 @@ def with_default_base(config: Config) -> Config:
     if optimizer.default_lr is None:
         return config
     can_carry = has_width_rule(family_of(optimizer.node)) and "_target_" in config.model and not config.phases
-    is_wanted = can_carry and optimizer.uses_default_lr and config.lr_scaling.base is None
+    is_default = optimizer.uses_default_lr and not absolute_rate(config.scheduler.node)
+    is_wanted = can_carry and is_default and config.lr_scaling.base is None
     sizes = getattr(locate(config.model, "model"), "default_base", None) if is_wanted else None
     return config.with_values({"optimizer.default_lr.model": sizes and sizes(config.model)})
+
+
+def absolute_rate(scheduler: Any) -> str | None:
+    """The name of a learning rate that this node of torch's schedulers gives all groups, whatever their own."""
+    if isinstance(scheduler, Mapping):
+        if name := next(filter(scheduler.get, ("eta_min", "min_lr", "base_lr", "max_lr")), None):
+            return name
+        scheduler = list(scheduler.values())
+    return next(filter(None, map(absolute_rate, scheduler)), None) if isinstance(scheduler, list) else None
 
 
 @torch.no_grad()
@@ -64,11 +74,16 @@ def _spread(sums: Tensor, count: int) -> float:
 
 
 def carry_groups(
-    groups: Groups, pairs: Mapping[Tensor, Pair], settings: Optimizer, key: str, plan: Plan
+    groups: Groups,
+    pairs: Mapping[Tensor, Pair],
+    rule_of: Mapping[Tensor, Rule],
+    settings: Optimizer,
+    key: str,
+    plan: Plan,
 ) -> tuple[Groups, dict[str, Carried]]:
     """Splits groups that have the base's values by how they have grown, and applies those.
 
-    Without `lr_scaling.base` only the learning rate is a default, so decay and eps stay as they are given.
+    Without `lr_scaling.base` only the peak learning rate is a default, so decay, eps and other rates stay as given.
     """
     family = family_of(settings.node)
     if not (pairs or plan.base):
@@ -82,12 +97,14 @@ def carry_groups(
     result: Groups = []
     carried: dict[str, Carried] = {}
     for group in groups:
+        rule, is_muon = rule_of.get(group["params"][0]), group.get("algorithm") == "muon"
+        has_own_lr = (rule and rule.lr is not None) or (not is_muon and settings.node.get("adamw_lr") is not None)
         parts: dict[Growth | None, list[int]] = {}
         for index, p in enumerate(group["params"]):
             parts.setdefault(pairs[p].growth if p in pairs else None, []).append(index)
         for growth, indices in parts.items():
-            own = family if group.get("algorithm") == "muon" else "adam"
-            of_width = width_factors(growth, own) if growth else Factors()
+            follows_width = growth is not None and (plan.base or not has_own_lr)
+            of_width = width_factors(growth, family if is_muon else "adam") if growth and follows_width else Factors()
             name = group["name"] + (f"_{growth.role}" if len(parts) > 1 and growth and growth.role != "input" else "")
             name += f"_{len(result)}" * (name in carried)
             on = {"lr": plan.lr_factor * of_width.lr}

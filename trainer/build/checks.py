@@ -47,3 +47,11 @@ def cautions(config: Config, plan: Plan, data: Data, learner: Learner) -> Iterat
     for name, phase in config.phases.items():
         if phase.start_step >= plan.max_steps:
             yield f"phases.{name} never runs: its start_step is {phase.start_step}, and the run ends before"
+
+
+def check_task_state(learner: Learner) -> None:
+    if learner.task is not learner.task_module and hasattr(learner.task, "load_state_dict"):
+        raise UsageError(
+            "The task has load_state_dict(), but is no torch.nn.Module, so a resume would not restore its state. "
+            "Make it one, with its state in buffers or in get_extra_state()."
+        )

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,12 +14,14 @@ from torch import Tensor, nn
 
 from trainer.build.learner import build_learner
 from trainer.build.model import instantiate_model
-from trainer.build.phases import build_phases
+from trainer.build.phases import CONSTANT, build_phases
 from trainer.config.instantiate import without_pretrained
 from trainer.config.layers import combine, flatten, nested
 from trainer.config.schema import Config
+from trainer.engine.averaging import OptimizerAverages
 from trainer.engine.context import MAIN, Contexts
 from trainer.engine.learner import Learner
+from trainer.engine.phase import train_only
 from trainer.engine.state import TrainState
 from trainer.errors import RunError, UsageError
 from trainer.loading.data import Data
@@ -90,21 +93,28 @@ def _times(value: Any, multiple: float) -> Any:
 
 def _measure(state: TrainState, sizes: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
     """Each module's mean absolute output after a few updates at the peak learning rate, and its change."""
-    constant = {"_target_": "trainer.schedules.noop", "interval": "step"}
     rules = [rule.model_dump() | {"start_step": 0, "optional": True} for rule in state.config.param_groups.rules]
-    values = {"model": combine([state.config.model, sizes]), "scheduler": constant, "param_groups.rules": rules}
+    values: dict[str, Any] = {
+        "model": combine([state.config.model, sizes]),
+        "scheduler": CONSTANT,
+        "param_groups.rules": rules,
+    }
+    values |= {f"phases.{name}.scheduler": None for name in state.config.phases}
     config, data = state.config.with_values(_LIGHT | values), state.data
     device = replace(state.strategy.device, precision="fp32")
     strategy = Strategy(Ranks(RankInfo()), device, config.hardware)
-    built = build_learner(config, {}, data, strategy, [])
+    built = build_learner(config, {}, data, strategy, None, [])
     plan = replace(state.plan, batch=BatchSplit(state.plan.batch.effective, 1, 1))
-    main = build_phases(config, plan, built, strategy, data, None, [])[0]
+    phases = build_phases(config, plan, built, strategy, data, None, [])
+    OptimizerAverages([phase.optimizer for phase in phases], strategy)  # puts those that have one in train mode
+    trained = [p for phase in phases for p in phase.parameters]
     learner, contexts = built.learner, Contexts(0, plan.max_steps, True, MAIN, config.seed, 0, device)
     before = _outputs(learner, _batch(data, 0), contexts)
-    for step in range(_UPDATES):
+    for step, phase in itertools.product(range(_UPDATES), phases):
         learner.train()
-        update = main.updater.accumulate([_batch(data, step)], replace(contexts, step=step, position=step), None)
-        main.updater.step(update, lambda: 0)
+        train_only(phase.parameters, trained)
+        now = replace(contexts, step=step, phase=phase.name, position=step)
+        phase.updater.step(phase.updater.accumulate([_batch(data, step)], now, None), lambda: 0)
     after = _outputs(learner, _batch(data, 0), contexts)
     pairs = {
         name: (after[name], old) for name, old in before.items() if name in after and after[name].shape == old.shape

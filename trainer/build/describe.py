@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.build.carry import base_sizes
 from trainer.build.memory import describe_memory, describe_time
-from trainer.config.layers import flatten
+from trainer.config.layers import combine, flatten
 from trainer.engine.context import MAIN
 from trainer.engine.phase import Phase, config_key, group_names
 from trainer.engine.ramps import Ramp
@@ -146,7 +146,8 @@ def _compute(state: TrainState) -> Iterator[tuple[str, str]]:
 
 
 def _base(state: TrainState) -> Iterator[tuple[str, str]]:
-    if (base := base_sizes(state.config)) and any(phase.carried for phase in state.phases):
+    base, model = base_sizes(state.config), state.config.model
+    if base and (any(phase.carried for phase in state.phases) or combine([model, base.model]) != model):
         keys = " ".join(f"{key}={value}" for key, value in flatten(base.model_dump(exclude_defaults=True)))
         what = "settings are" if state.config.lr_scaling.base else "the default learning rate is"
         yield "base", f"{what} carried from {keys}"

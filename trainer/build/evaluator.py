@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from trainer.build.preflight import Preflight
+from trainer.build.preflight import Preflight, always_uses_the_batch
 from trainer.config.instantiate import instantiate, required
 from trainer.config.schema import Config
 from trainer.engine.context import MAIN
@@ -32,7 +33,7 @@ def build_evaluator(
     metrics = {} if collected is None else _metrics(settings.metrics, collected, strategy.device.torch)
     micro = None if config.train.batch_size == "auto" else config.train.batch_size
     couples = strategy.ranks.broadcast(preflight.couples_samples)
-    if couples and not learner.is_whole_batch:
+    if (couples or any(map(always_uses_the_batch, learner.modules()))) and not learner.is_whole_batch:
         size = group_size = settings.batch_size or plan.batch.effective
     else:
         size, group_size = (
@@ -120,6 +121,7 @@ def _known_names(evaluator: Evaluator, preflight: Preflight) -> list[str]:
     """The names of an evaluation's results, as far as they can be known beforehand."""
     task, sums = evaluator.learner.task, {"loss": 0, **preflight.metrics}
     shapes = {name: torch.as_tensor(value).squeeze().shape for name, value in sums.items()}
-    means = {name: torch.full(shape, 0.5) if shape else 0.5 for name, shape in shapes.items()}
+    values = {name: 0.5 / math.sqrt(number) for number, name in enumerate(shapes, 1)}  # no difference is 0
+    means = {name: torch.full(shape, values[name]) if shape else values[name] for name, shape in shapes.items()}
     derived = task.finalize(dict(means)) if hasattr(task, "finalize") and not finalizes_rows(task) else None
     return [*flat_numbers(means | (derived or {})), *evaluator.metrics]

@@ -1,7 +1,7 @@
 """Builds the model and the task, and hands them to the strategy."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -35,16 +35,25 @@ class BuiltLearner(NamedTuple):
 
 
 def build_learner(
-    config: Config, given: Mapping[str, Any], data: Data, strategy: Strategy, notes: list[str]
+    config: Config,
+    given: Mapping[str, Any],
+    data: Data,
+    strategy: Strategy,
+    load_first_weights: Callable[[nn.Module], None] | None,
+    notes: list[str],
 ) -> BuiltLearner:
+    """`load_first_weights` is that of `train.init_from`, for a task that copies the model."""
     hardware, ranks = config.hardware, strategy.ranks
     task_node = {} if "task" in given else data.with_sizes(config.task, "task")
+    copies_first_weights = takes_model(task_node) and config.train.init_from is not None
     with ranks.rank_zero_first():
         seed_all(config.seed)
         model = given["model"] if "model" in given else build_model(config, data, strategy, takes_model(task_node))
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
+        if copies_first_weights and load_first_weights and not is_on_meta(model):
+            load_first_weights(model)
         task = given["task"] if "task" in given else build_task(task_node, model)
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
     sync_batchnorm = synchronises_batchnorm(config) and strategy.world_size > 1
     learner = Learner(model, task, strategy.device, sync_batchnorm, getattr(data.splits.train, "block_size", None))
     for name, module in learner.named_parts():
@@ -68,12 +77,13 @@ def build_learner(
     if any(map(is_lazy, learner.modules())):  # its parameters have no shape to distribute before a first pass
         learner.to(strategy.device.torch).rebind_task_buffers()
         preflight = run_preflight(config, learner, data, contextlib.nullcontext())
-    fingerprints = ranks.broadcast(frozen_task_parts(config, learner) if ranks.rank == 0 else None)
+    # A resume does not read train.init_from, so it could not build such a copy again.
+    fingerprints = ranks.broadcast({} if ranks.rank or copies_first_weights else frozen_task_parts(config, learner))
     needs_ema_model = config.hooks and config.train.ema_decay is not None
     strategy.distribute(learner, blocks, learner.unregistered_parameters(), model if needs_ema_model else None)
     learner.rebind_task_buffers()
     if pairs := pair_with_base(config, learner, data):
-        rescale(pairs, pretrained_parameters(config, learner, task_is_loaded=False), strategy)
+        rescale(pairs, pretrained_parameters(config, learner, task_is_loaded=copies_first_weights), strategy)
     frozen_parts = FrozenParts(learner.task_module, fingerprints, strategy)
     return BuiltLearner(
         learner, preflight or run_preflight(config, learner, data, strategy.inference()), frozen_parts, pairs

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.build.carry import carry_groups
+from trainer.build.carry import absolute_rate, carry_groups
 from trainer.build.learner import BuiltLearner
 from trainer.build.model import is_on_meta
 from trainer.build.optimizer import build_groups, build_optimizer, first_matches
@@ -32,7 +32,7 @@ from trainer.plan.run import Plan, given_lr, plan_phase
 from trainer.storage import migrate
 from trainer.storage.reopen import Resumption
 
-_CONSTANT = {"_target_": "trainer.schedules.noop", "interval": "step"}
+CONSTANT = {"_target_": "trainer.schedules.noop", "interval": "step"}
 
 
 def build_phases(
@@ -65,7 +65,7 @@ def build_phases(
         rules = [rule for rule in config.param_groups.rules if _concerns(rule, name, parameters, rule_of)]
         base_lr = given_lr(config, settings.optimizer, plan.batch.effective)[0]
         fresh, own_decay = build_groups(settings.optimizer, key, config.param_groups.no_decay, rules, learner, base_lr)
-        fresh, carried = carry_groups(fresh, built.pairs, settings.optimizer, key, own_plan)
+        fresh, carried = carry_groups(fresh, built.pairs, rule_of, settings.optimizer, key, own_plan)
         groups = fresh
         if resumed and name == MAIN:
             groups = migrate.param_groups(groups, resumed.state["optimizer"]["param_groups"])
@@ -76,7 +76,12 @@ def build_phases(
         if isinstance(optimizer, MuonBase) and hardware.compile and device.torch.type == "cuda":
             optimizer.compile()
 
-        scheduler, label = settings.scheduler or Scheduler.model_validate(_CONSTANT), _label(config, name, "scheduler")
+        scheduler, label = settings.scheduler or Scheduler.model_validate(CONSTANT), _label(config, name, "scheduler")
+        if any(one.factors["lr"] != 1 for one in carried.values()) and (rate := absolute_rate(scheduler.node)):
+            raise UsageError(
+                f"{label}: its {rate} would override the learning rates that are carried to each group. Leave it "
+                "out, or use one of our schedules, as in scheduler=cosine scheduler.final_lr=1e-5."
+            )
         schedule = build_schedule(
             scheduler, config_key(name, "scheduler"), label, own_plan, optimizer, config.eval.mode
         )

@@ -29,7 +29,7 @@ from trainer.loading.data import Data
 from trainer.loading.seeding import derive, generator_states, seed_all
 from trainer.parallel.device import using_tf32
 from trainer.parallel.running_statistics import has_statistics
-from trainer.torch_internals import persistent_buffer_names
+from trainer.torch_internals import BatchNorm, persistent_buffer_names
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,14 @@ def run_preflight(
                     check_model(learner.model, device.put(copy.deepcopy(batch)), classes)
             was_lazy = any(map(is_lazy, learner.modules()))
             cleanup.enter_context(leaving_no_trace(learner, constant))
-            for layer in filter(has_statistics, learner.modules()):
+            for layer in learner.given_in_eval:
                 note = layer.register_forward_pre_hook(lambda m, _: grad_modes.add((m, torch.is_grad_enabled())))
                 cleanup.enter_context(note)
             before = generator_states(device.torch)
             if learner.is_whole_batch:
                 checked_rows(learner.score(copy.deepcopy(batch), new_context(), "encode")[1], len(ids))
             _, count, metrics = learner.score(copy.deepcopy(batch), context)
+            _check_numbers(metrics)
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
             if passed_through_users_code(error) or is_out_of_memory(error):
                 raise
@@ -84,9 +85,30 @@ def run_preflight(
         couples = _couples_samples(config, learner, data)
         changing = _changing_state(learner, batch, new_context(), unsaved)
     per_sample = float(count) / len(ids) if 0 < float(count) < math.inf else 1.0
-    learner.norms_without_gradients = {layer for layer, _ in grad_modes if (layer, True) not in grad_modes}
+    learner.run_without_gradients = {layer for layer, _ in grad_modes if (layer, True) not in grad_modes}
     learner.changing_parameters = [p for p, names in learner.parameter_names().items() if {*names} & {*changing}]
     return Preflight(per_sample, metrics, context.collected, draws, changing, couples, flops / len(ids), activations)
+
+
+def _check_numbers(metrics: Mapping[str, Any]) -> None:
+    for name, value in metrics.items():
+        try:
+            torch.as_tensor(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(
+                f"The task's metric {name} is {value!r:.40}. Return a number or a tensor, or leave the metric out."
+            ) from None
+
+
+def always_uses_the_batch(module: nn.Module) -> bool:
+    """BatchNorm without running statistics does so in evaluation too."""
+    return isinstance(module, BatchNorm) and module.running_mean is None
+
+
+def _digest(tensor: Tensor) -> bytes:
+    # Of a copy: NumPy's view would keep FSDP from freeing a gathered weight.
+    flat = tensor.detach().flatten().to("cpu", copy=True)
+    return hashlib.blake2b(flat.view(torch.uint8).numpy().data).digest()
 
 
 def _changing_state(learner: Learner, batch: Any, context: Context, constant: Collection[nn.Module]) -> list[str]:
@@ -103,9 +125,7 @@ def _changing_state(learner: Learner, batch: Any, context: Context, constant: Co
         return {name: tensor for name, tensor in found.items() if type(tensor) in (Tensor, nn.Parameter)}
 
     def checksums() -> dict[str, bytes]:
-        # Of copies: NumPy's view would keep FSDP from freeing a gathered weight.
-        flat = {name: tensor.detach().flatten().to("cpu", copy=True) for name, tensor in state().items()}
-        return {name: hashlib.blake2b(t.view(torch.uint8).numpy().data).digest() for name, t in flat.items()}
+        return {name: _digest(tensor) for name, tensor in state().items()}
 
     if not (before := checksums()):
         return []
@@ -127,13 +147,17 @@ def _couples_samples(config: Config, learner: Learner, data: Data) -> bool:
     def measure(phase: str, precision: str, rows: Sequence[int], data_key: int, noise_key: int) -> sums.Totals:
         seed_all(derive("sums", noise_key))  # for a stream's collate function
         batch, ids = data.trial_batch(rows, sums.SAMPLES, data_key)
-        shapes = _sample_shapes(batch, len(rows))
+        tensors = _tensors_of_samples(batch, len(rows))
+        shapes = None if tensors is None else [tensor.shape[1:] for tensor in tensors]
+        samples = [b"".join(_digest(tensor[row]) for tensor in tensors or ()) for row in range(len(rows))]
         seed_all(derive("sums", noise_key), device.torch)
         context = Context(0, config.train.max_steps or 1, False, phase, config.seed, ids, device)
         with dataclasses.replace(device, precision=precision).autocast():
             loss, count, metrics = learner(device.put(batch), context)
         totals = {name: torch.as_tensor(value).sum().item() for name, value in metrics.items()}
-        return sums.Totals(float(loss) if count else 0.0, float(count), totals if count else {}, shapes)
+        per_sample = [name for name, value in metrics.items() if torch.as_tensor(value).shape[:1] == (len(rows),)]
+        loss, totals = (float(loss), totals) if count else (0.0, {})
+        return sums.Totals(loss, float(count), totals, shapes, samples, per_sample)
 
     def check(phase: str) -> bool:
         for precision in dict.fromkeys(["fp32", device.precision]):  # some models only run under autocast
@@ -143,18 +167,20 @@ def _couples_samples(config: Config, learner: Learner, data: Data) -> bool:
                 return sums.SumCheck(trial, tolerance).couples_samples(is_declared)
         return False
 
-    with torch.no_grad(), using_tf32(False):
+    with torch.no_grad(), using_tf32(False), contextlib.ExitStack() as hooks:
+        for layer in filter(always_uses_the_batch, learner.modules()):  # that is BatchNorm's coupling, not the task's
+            hooks.enter_context(layer.register_forward_hook(lambda _, inputs, output: inputs[0].to(output.dtype)))
         return any([check(phase) for phase in ("main", *config.phases)]) or is_declared  # noqa: C419
 
 
-def _sample_shapes(batch: Any, samples: int) -> Any:
-    """None if a part is no tensor with a row a sample, and so may yet be padded."""
+def _tensors_of_samples(batch: Any, samples: int) -> list[Tensor] | None:
+    """None if a part is no dense tensor with a row a sample, and so may yet be padded."""
     if isinstance(batch, Tensor):
-        return [batch.shape[1:]] if batch.shape[:1] == (samples,) else None
+        return [batch] if batch.shape[:1] == (samples,) and batch.layout == torch.strided else None
     if not isinstance(batch, Mapping | list | tuple):
         return None
-    parts = [_sample_shapes(part, samples) for part in (batch.values() if isinstance(batch, Mapping) else batch)]
-    return None if None in parts else parts
+    parts = [_tensors_of_samples(part, samples) for part in (batch.values() if isinstance(batch, Mapping) else batch)]
+    return None if None in parts else [tensor for part in parts for tensor in part or ()]
 
 
 def _or_no_verdict(measure: sums.Measure, *arguments: Any) -> sums.Totals:

@@ -16,7 +16,7 @@ from trainer.engine.ramps import Ramp
 from trainer.errors import UsageError, suggest
 
 Target = tuple[Any, Callable[[float], object]]  # its value now, and how to write another
-_FRACTIONS = ("betas", "momentum", "ema_decay")
+_FRACTIONS = ("betas", "momentum", "normuon_beta", "shampoo_beta", "ema_decay")
 
 
 def build_ramps(
@@ -42,10 +42,10 @@ def _check(settings: RampSettings, end: int, earlier: Sequence[Ramp]) -> None:
     key, parts = settings.key, settings.key.split(".")
     if end <= settings.start_step:
         raise UsageError(f"it starts at step {settings.start_step} and ends at {end}. Lower its start_step.")
-    for other in (ramp for ramp in earlier if ramp.key == key):
+    if other := next((ramp for ramp in earlier if ramp.key == key), None):
         raise UsageError(f"ramps.{other.name} moves {key} too. Keep one of them.")
     if parts[0] != "task":
-        if parts[-1] in ("lr", "blr", "adamw_lr"):
+        if parts[-1] in ("lr", "blr", "adamw_lr", "initial_lr"):
             raise UsageError("the learning rate follows the scheduler. Choose one of those instead.")
         limit = 1 if any(part in _FRACTIONS for part in parts) else torch.inf
         if not (0 <= settings.to < limit or (key, settings.to) == ("train.ema_decay", 1)):
@@ -85,9 +85,10 @@ def _of_optimizer(key: str, setting: str, phase: Phase) -> Target:
 
     first, factor = next((optimizer.param_groups[index][name], factor) for index, factor in factors.items())
     if part:
-        return dict(enumerate(first)).get(int(part)) if isinstance(
-            first, list | tuple
-        ) and part.isdigit() else None, write
+        parts = {str(index): x for index, x in enumerate(first)} if isinstance(first, list | tuple) else {}
+        return parts.get(part), write
+    if type(first) is int and first > 1:
+        raise UsageError(f"{key} is a count, and a ramp would make it a fraction. Leave it as it is.")
     return first if factor == 1 else first / factor, write
 
 

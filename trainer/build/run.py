@@ -1,9 +1,12 @@
 """From a config to the objects of a run, at the point where it starts: new, from saved weights, or resumed."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from trainer.build import checks, pretrained, same_run
 from trainer.build.branch import resumed_origin
@@ -51,7 +54,10 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
     plan, has_other_data = _plan(config, data, strategy.world_size, resumed)
     config = _settled(config, plan, data, device, notes)
     config = config if start.stated is None else with_default_base(_pinned(config, data, strategy))
-    learner, preflight, frozen_parts, _ = built = build_learner(config, given, data, strategy, notes)
+    load_first_weights = None if initial is None else functools.partial(_load_model, *initial)
+    learner, preflight, frozen_parts, _ = built = build_learner(
+        config, given, data, strategy, load_first_weights, notes
+    )
     if resumed and not is_on_meta(learner):
         saved, source = resumed.state, str(resumed.path)
         load_weights(learner.model, saved["model"], source)
@@ -62,6 +68,7 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
     phases = build_phases(config, plan, built, strategy, data, resumed, notes)
     trained_before = pretrained.pretrained_parameters(config, learner, has_all_weights)
     if start.stated is not None and not config.eval.only:
+        checks.check_task_state(learner)
         pretrained.check_learning_rates(config, start.stated, learner, phases, trained_before)
     ranks.broadcast_tensors(learner.buffers())  # DDP and FSDP have done so for the parameters
 
@@ -145,6 +152,8 @@ def _hooks(config: Config, learner: Learner, strategy: Strategy) -> Hooks:
                 f"hooks.{name} is a {type(hook).__name__}, which has neither after_update(run) nor "
                 "after_evaluation(run). Give it one of the two."
             )
+        if hasattr(hook, "load_state_dict") and not hasattr(hook, "state_dict"):
+            raise UsageError(f"hooks.{name} has load_state_dict(), but no state_dict() to save. Give it both.")
     names = learner.parameter_names()
     flags = RequiresGrad(names, [p for p in names if p.requires_grad], [p for p in names if not p.requires_grad])
     return Hooks(hooks, config.seed, strategy, flags)
@@ -184,16 +193,20 @@ def _read_initial(path: Path) -> tuple[Path, dict[str, Any]]:
         raise UsageError(f"train.init_from: {error}") from None
 
 
+def _load_model(path: Path, saved: Mapping[str, Any], model: nn.Module) -> None:
+    load_weights(model, saved["model"], f"train.init_from={path}", same_model=False)
+
+
 def _start_from(
     learner: Learner, frozen_parts: FrozenParts, path: Path, saved: Mapping[str, Any], notes: list[str]
 ) -> bool:
     """Loads the weights of `train.init_from`. Returns whether those of the task were among them."""
-    load_weights(learner.model, saved["model"], f"train.init_from={path}", same_model=False)
+    _load_model(path, saved, learner.model)
     notes.append(f"weights from {path}")
     own, task = learner.task_module.state_dict(), saved.get("task") or {}
     absent = frozen_parts.keys_of(frozen_parts.unchanged()) - task.keys()  # a new run may have another teacher
     if own and task.keys() != own.keys() - absent:
-        notes.append("the task's own weights are not in that file, and start anew")
+        notes.append("the task's own weights are not in that file, and stay as the task has built them")
         return False
     load_weights(learner.task_module, task if own else {}, f"train.init_from={path}", False, absent)
     return True

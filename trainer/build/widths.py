@@ -2,6 +2,7 @@
 
 import collections
 import math
+import operator
 import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from trainer.plan.scaling import Growth
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "d_head", "dim_head", "d_k")
 _HEAD_COUNTS = ("num_heads", "n_head", "n_heads", "nhead", "heads", "num_attention_heads")
 
+Blocks = Mapping[str, list[set[str]]]
+
 
 class Pair(NamedTuple):
     name: str
@@ -27,11 +30,11 @@ def pair_up(root: nn.Module, base: nn.Module, prefix: str = "") -> dict[Tensor, 
     layouts, tables, base_names = _roles.layouts(root), _roles.embeddings(root), dict(base.named_parameters(prefix))
     heads, both = _roles.head(root) | _roles.head(base), layouts | _roles.layouts(base)
     kinds: dict[Tensor, object] = {p: (p.ndim, p in heads, both.get(p)) for m in (root, base) for p in m.parameters()}
-    partners, ratios = {}, {}
+    partners, ratios, blocks = {}, {}, (_blocks(dict(root.named_parameters(prefix))), _blocks(base_names))
     for name, p in root.named_parameters(prefix):
         if nn.parameter.is_lazy(p):
             raise UsageError(f"lr_scaling.base cannot tell how {name} grows, as its layer is lazy. Give it a size.")
-        partner = _partner(name, p, base_names, kinds)
+        partner = _partner(name, p, base_names, kinds, *blocks)
         partners[p], ratios[p] = (name, partner), _ratios(name, p, partner, None if p in tables else layouts.get(p))
     widths = [fan_in for fan_in, fan_out in ratios.values() if fan_in != 1 != fan_out]
     widths = widths or [ratio for pair in ratios.values() for ratio in pair if ratio != 1]
@@ -45,7 +48,19 @@ def pair_up(root: nn.Module, base: nn.Module, prefix: str = "") -> dict[Tensor, 
     return {p: Pair(*partners[p], growth(*ratios[p])) for p in partners}
 
 
-def _partner(name: str, p: Tensor, base: Mapping[str, Tensor], kinds: Mapping[Tensor, object]) -> Tensor:
+def _blocks(names: Collection[str]) -> Blocks:
+    """For each name, what each numbered module around it holds."""
+    ends = {name: [number.end() for number in re.finditer(r"\d+", name)] for name in names}
+    held = collections.defaultdict(set)
+    for name in names:
+        for end in ends[name]:
+            held[name[:end]].add(name[end:])
+    return {name: [held[name[:end]] for end in ends[name]] for name in names}
+
+
+def _partner(
+    name: str, p: Tensor, base: Mapping[str, Tensor], kinds: Mapping[Tensor, object], ours: Blocks, theirs: Blocks
+) -> Tensor:
     """The one of the same name and kind, or for a further block the last one's. In a `Sequential`, numbers move."""
 
     def fits(other: Tensor) -> bool:
@@ -57,8 +72,12 @@ def _partner(name: str, p: Tensor, base: Mapping[str, Tensor], kinds: Mapping[Te
     alike = [other for other in base if re.sub(r"\d+", "", other) == re.sub(r"\d+", "", name) and fits(base[other])]
     if not alike:
         raise UsageError(f"The model of lr_scaling.base has nothing like {name}. Let it differ in sizes alone.")
-    # Of stages of blocks, the same stage; and in a block that lists its layers, the same layer.
-    return base[max(reversed(alike), key=lambda other: list(map(str.__eq__, numbers, re.findall(r"\d+", other))))]
+
+    def likeness(other: str) -> list[bool]:
+        """The same stage, and the same layer in a block that lists them. Then a block that has the same layers."""
+        return [*map(operator.eq, numbers, re.findall(r"\d+", other)), *map(operator.eq, ours[name], theirs[other])]
+
+    return base[max(reversed(alike), key=likeness)]
 
 
 def _ratios(name: str, p: Tensor, partner: Tensor, layout: str | None) -> tuple[float, float]:

@@ -115,7 +115,7 @@ def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: l
         for candidate in chosen:
             _check_lengths(candidate, lengths, compose)
     _check_comparable(chosen, compose)
-    forecasts = {c: run for c in chosen if (run := _add_ladder(c, settings, compose))}
+    forecasts = {c: run for c in chosen if (run := _add_ladder(c, settings, compose, loader))}
     seed = first.config.seed
     fresh = range(seed + 1, seed + 1 + settings.seeds)
     tuning_runs, ladder = settings.max_runs // count - confirming, [shlex.split(text) for text in settings.ladder]
@@ -124,7 +124,9 @@ def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: l
     )
 
 
-def _add_ladder(candidate: Candidate, settings: _Settings, compose: Compose) -> ForecastRun | None:
+def _add_ladder(
+    candidate: Candidate, settings: _Settings, compose: Compose, loader: ConfigLoader
+) -> ForecastRun | None:
     """Gives the candidate its rungs, each planned once to find mistakes now. Returns the run to forecast, if any."""
     if settings.forecast is not None and (len(settings.ladder) < 2 or candidate.config.eval.mode != "min"):
         raise UsageError("hydra.sweeper.forecast needs two or more rungs in hydra.sweeper.ladder, and a loss to fit.")
@@ -135,18 +137,25 @@ def _add_ladder(candidate: Candidate, settings: _Settings, compose: Compose) -> 
         rate = _starts(candidate.config, ["optimizer.lr"], candidate.name)
         candidate.lines = candidate.lines_with(rate)
         candidate.config = compose(tuple(candidate.lines))[0]
-    for key, text in [*(("ladder", text) for text in settings.ladder), ("forecast", settings.forecast)]:
-        if text is None:
-            return None
+
+    def larger_run(key: str, text: str, smaller_flops: float) -> ForecastRun:
         try:
-            words = carried_to(text, candidate, compose)
+            words = carried_to(text, candidate, compose, loader)
             summary = planned(candidate.lines_with(candidate.starts, words), compose)
             if words in candidate.rungs or not summary.get("flops"):
                 raise UsageError("it is given twice." if words in candidate.rungs else "its FLOPs cannot be counted.")
+            if summary["flops"] < 0.9 * smaller_flops:  # a length is rounded to whole updates
+                raise UsageError("it takes fewer FLOPs than the size before it. Go from the smallest to the largest.")
         except UsageError as error:
             raise UsageError(f"hydra.sweeper.{key} has '{redact(text)}': {error}") from None
-        candidate.rungs += [words] if key == "ladder" else []
-    return ForecastRun(words, summary["parameters"], summary["flops"])
+        return ForecastRun(words, summary["parameters"], summary["flops"])
+
+    flops = planned(candidate.lines_with(candidate.starts), compose).get("flops", 0)
+    for text in settings.ladder:
+        rung = larger_run("ladder", text, flops)
+        candidate.rungs.append(rung.overrides)
+        flops = rung.flops
+    return None if settings.forecast is None else larger_run("forecast", settings.forecast, 0)
 
 
 def _check_comparable(candidates: list[Candidate], compose: Compose) -> None:

@@ -1,5 +1,6 @@
 """The model and the task as one module: everything that is trained and saved."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from inspect import Parameter
 from typing import Any
@@ -45,9 +46,9 @@ class Learner(nn.Module):
         self._has_targets, self._on_host = own_method(task, "has_targets"), own_method(task, "on_host")
         # If the whole model is in eval mode, as a pretrained one is, that does not make its submodules frozen.
         roots = [root for root in (model, self.task_module) if root.training]
-        self._given_in_eval = {module for root in roots for module in root.modules() if not module.training}
         self._kept_in_eval: list[nn.Module] = []
-        self.norms_without_gradients: set[nn.Module] = set()  # as the check before the run has seen them
+        self.given_in_eval = {module for root in roots for module in root.modules() if not module.training}
+        self.run_without_gradients: set[nn.Module] = set()  # those of them that the check before the run has seen so
         self.changing_parameters: list[Tensor] = []  # frozen ones that a pass changes, seen likewise
 
     def unregistered_parameters(self) -> list[Tensor]:
@@ -58,7 +59,7 @@ class Learner(nn.Module):
         """`.to()` replaces buffers, so point a task that is not an `nn.Module` at the new ones."""
         if self.task is not self.task_module:
             for name, buffer in self.task_module.named_buffers(recurse=False):
-                setattr(self.task, name, buffer)
+                _attributes(self.task)[name] = buffer
 
     def forward(self, batch: Any, context: Context, stage: str = "") -> Any:
         """Returns `Scores`. A task over the whole batch also has the stages `encode` and, with its rows, `loss`."""
@@ -77,6 +78,8 @@ class Learner(nn.Module):
         loss, count, metrics = result
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UsageError("A task's loss_sum must be a tensor of one element: the sum over the batch.")
+        if count is None or getattr(count, "numel", lambda: 1)() != 1:
+            raise UsageError("A task's count must be one number: that of the terms in its loss_sum.")
         loss = loss.float() if loss.dtype in (torch.float16, torch.bfloat16) else loss  # 16 bits would round its weight
         # Detached, or DDP would wait for the gradients of whatever a metric depends on.
         return _scalar(loss), _scalar(_detached(count)), {name: _detached(value) for name, value in metrics.items()}
@@ -106,22 +109,21 @@ class Learner(nn.Module):
 
     def train_as_given(self) -> None:
         self.train()
-        for module in self._given_in_eval:
+        for module in self.given_in_eval:
             module.eval()
 
     def keep_frozen_parts(self, trained: Collection[Tensor]) -> list[str]:
         """From now on, frozen parts keep their statistics. Returns the names of the layers whose statistics stay.
 
         A part is frozen if none of its parameters is `trained`. It stays in eval mode if it was passed in eval mode.
-        A norm layer that was passed in eval mode is also frozen if its parent was not, or ran without gradients.
+        So does one that runs without gradients, and a norm layer whose parent was not passed in eval mode.
         """
-        kept: set[nn.Module] = set()
+        kept = set(self.run_without_gradients)
         for module in self.modules():
             if {p in trained for p in module.parameters()} == {False}:
-                kept |= {module} if module in self._given_in_eval else set(filter(has_statistics, module.modules()))
-            for child in set(filter(has_statistics, module.children())) & self._given_in_eval:
-                if module not in self._given_in_eval or child in self.norms_without_gradients:
-                    kept.add(child)
+                kept |= {module} if module in self.given_in_eval else set(filter(has_statistics, module.modules()))
+            if module not in self.given_in_eval:
+                kept |= set(filter(has_statistics, module.children())) & self.given_in_eval
         self._kept_in_eval = list(kept)
         self.train()
         return [name for name, module in self.named_parts() if has_statistics(module) and not module.training]
@@ -166,9 +168,14 @@ def as_module(task: Any) -> nn.Module:
     if isinstance(task, nn.Module):
         return task
     owned = nn.Module()
-    for name, value in getattr(task, "__dict__", {}).items():
+    for name, value in _attributes(task).items():
         if isinstance(value, nn.Module | nn.Parameter):
             setattr(owned, name, value)
         elif isinstance(value, Tensor) and not value.requires_grad:
             owned.register_buffer(name, value, persistent=False)
     return owned
+
+
+def _attributes(task: Any) -> dict[str, Any]:
+    """Those of a function are the arguments that its config gives it."""
+    return task.keywords if isinstance(task, functools.partial) else getattr(task, "__dict__", {})

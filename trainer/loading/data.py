@@ -69,6 +69,7 @@ class Data:
                 sets["test"] = given["test"]
             sets |= {key: further_set(node, f"data.{key}", self.splits) for key, node in further.items()}
         check_classes(self.splits.val, "data.val", self.splits)
+        check_classes(given.get("test"), "data.test", self.splits)
         readers = {key: _open(set_, collate, ranks, f"data.{key}") for key, set_ in sets.items() if set_ is not None}
         # A test set is scored once, at the end, so it may change. An option's own fingerprint covers what it gives.
         unchecked = readers.keys() & further.keys() if self.splits.fingerprint else readers.keys()

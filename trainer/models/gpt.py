@@ -196,6 +196,8 @@ class GPT(nn.Module):
         if tie_embeddings:
             self.head.weight = self.embedding.weight
         base = {"n_embd": n_embd, "n_head": n_head, **(tuned_at or {})}
+        if not all(type(base[key]) is int and base[key] > 0 for key in ("n_embd", "n_head")):
+            raise UsageError("lr_scaling.base.model.n_embd and n_head must be whole numbers above 0.")
         on_scores = (base["n_embd"] // base["n_head"] / self.head_size) ** 0.5
         self.multipliers = on_scores, base["n_embd"] / n_embd if tie_embeddings else 1.0
         self.register_state_dict_post_hook(_save_multipliers)
@@ -207,6 +209,8 @@ class GPT(nn.Module):
         sizes = {"n_embd": 128, "n_head": 4}
         if type(kv_heads := node.get("n_kv_head")) is int and kv_heads > 0:
             sizes["n_kv_head"] = {1: 4, 2: 2}.get(node.get("n_head", 4) // kv_heads, 1)
+        if type(shift := node.get("token_shift")) is int and shift > 64:
+            sizes["token_shift"] = 64  # the most at that width
         return sizes
 
     def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:

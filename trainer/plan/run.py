@@ -17,6 +17,7 @@ class BaseLength(NamedTuple):
 
     batch_size: int
     updates: float  # over this run's
+    samples: float  # likewise
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def plan_run(
     if (of_base := config.lr_scaling.base) is not None:
         size = of_base.train.effective_batch_size or batch.effective
         updates = lengths(of_base.train if of_base.train.names_a_length else config.train, size, Origin())[1]
-        base = BaseLength(size, updates / max_steps)
+        samples = origin.samples + (max_steps - origin.step) * batch.effective
+        base = BaseLength(size, updates / max_steps, updates * size / samples)
     return replace(_with_rates(config, config.optimizer, batch, per_epoch, max_steps, base), origin=origin)
 
 
@@ -98,7 +100,7 @@ def _with_rates(
         )
     factor, formula = scale_lr(1.0, "linear" if family == "sgd" else "sqrt", batch.effective, base.batch_size)
     derivation += f"{formula} for the batch" * (factor != 1)
-    samples, exponent = batch.effective / (base.batch_size * base.updates), config.lr_scaling.length_exponent
+    samples, exponent = 1 / base.samples, config.lr_scaling.length_exponent
     if config.lr_scaling.base.train.names_a_length and samples != 1:
         factor *= samples**-exponent
         derivation += f" × {samples:.4g}^−{exponent:g} for the length"

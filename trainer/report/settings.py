@@ -207,7 +207,7 @@ def _adopt(orphans: list[Run], settings: list[Setting]) -> list[Setting]:
 
 def label_settings(settings: list[Setting], keys: list[str]) -> None:
     """Gives each setting a label of its own, from its shown values."""
-    endings = Counter(key.rpartition(".")[2] for key in keys)
+    endings = Counter(map(_ending, keys))
     shares = Counter(item for setting in settings for item in setting.shown.items())
 
     def label(setting: Setting, exact: bool) -> str:
@@ -215,7 +215,7 @@ def label_settings(settings: list[Setting], keys: list[str]) -> None:
         for key, value in setting.shown.items():
             if not exact and key not in _ALWAYS_NAMED and shares[key, value] > 0.8 * len(settings):
                 continue  # Only the few that depart from the usual value say so.
-            ending = key.rpartition(".")[2]
+            ending = _ending(key)
             text = config_value(value, 15) if exact else shorten(config_value(value), 40)
             name = display_key(ending if endings[ending] == 1 else key)
             words.append(text if key in _NAMED_BY_OPTION else f"{name}={text}")
@@ -231,3 +231,8 @@ def label_settings(settings: list[Setting], keys: list[str]) -> None:
         setting.label = label(setting, exact=True)
     for setting in clashing():
         setting.label += f" ({setting.runs[0].name})"
+
+
+def _ending(key: str) -> str:
+    """A size of the base must not read as the run's own."""
+    return "base." * key.startswith("lr_scaling.base.") + key.rpartition(".")[2]

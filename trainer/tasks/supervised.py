@@ -184,10 +184,12 @@ class LanguageModel(Classification):
         super().check_model(model, batch, classes)
         self._router_weight = router_weight(model, batch)
         self.term_per_micro_batch = "the router's balancing loss" if self._router_weight else ""
-        if isinstance(batch, Mapping) and "input_ids" in batch and not self.shift_labels:
-            inputs, labels = batch["input_ids"], batch["labels"]
+        inputs, labels = batch.get("input_ids") if isinstance(batch, Mapping) else batch[0], targets_of(batch)
+        if isinstance(inputs, Tensor) and inputs.shape == labels.shape and not self.shift_labels:
             counted = labels != IGNORE
-            if inputs.shape == labels.shape and counted.sum() > 4 and (inputs == labels)[counted].all():
+            # Where a token repeats, the next one equals it too.
+            telling = counted & (inputs != inputs.roll(-1, -1))
+            if telling.sum() >= 4 and (inputs == labels)[counted].all():
                 raise UsageError(
                     "The data's labels equal its input_ids, so the model would learn to copy. "
                     "Set task.shift_labels=true to predict the next token."

@@ -1,6 +1,7 @@
 """Finds the splits, classes and images in a folder."""
 
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
@@ -18,6 +19,7 @@ _SUFFIXES = (
 _TRAIN = ("train", "training")
 _VAL = ("val", "valid", "validation")
 _TEST = ("test", "testing")
+_HELD_OUT = re.compile(r"(test|testing|val|validation|eval|h[eo]ld.?out)(.?(set|data|split|images))?", re.IGNORECASE)
 
 
 class ImageFile(NamedTuple):
@@ -101,6 +103,7 @@ def list_splits(
             listing = Listing(root, others)
         if listing.folder == root:
             _refuse_splits_as_classes(listing)
+        _refuse_split_among_classes(listing, root)
     trained = listing.folder.resolve()
     for other in others:
         if trained.is_relative_to(other) or (other.is_relative_to(trained) and other.parent != trained):
@@ -110,14 +113,20 @@ def list_splits(
     return [listing, Listing(val)] if val else [listing]
 
 
-def _refuse_splits_as_classes(listing: Listing) -> None:
-    """Splits repeat the same class folders. So may classes, as in cat/2020 and dog/2020: only the user can tell."""
-    for name in listing.classes:
-        if name.lower() in _TEST and not any(other.lower() in _TRAIN for other in listing.classes):
+def _refuse_split_among_classes(listing: Listing, root: Path) -> None:
+    """One that is named as held out, or that holds folders with the names of other classes."""
+    names_may_be_splits = listing.folder == root and not any(name.lower() in _TRAIN for name in listing.classes)
+    for name, files in listing.classes.items():
+        inner = {file.name.split("/")[0] for file in files if "/" in file.name} - {name}
+        if (names_may_be_splits and _HELD_OUT.fullmatch(name)) or len(inner & listing.classes.keys()) > 1:
             raise UsageError(
                 f"{listing.folder / name} would be trained on as a class. Give it as data.test_path, or move it. "
-                "If it is a class, set data.train_folder=. instead."
+                f"If it is a class, set data.train_folder={listing.folder.relative_to(root)} instead."
             )
+
+
+def _refuse_splits_as_classes(listing: Listing) -> None:
+    """Splits repeat the same class folders. So may classes, as in cat/2020 and dog/2020: only the user can tell."""
     inner = {
         name: {file.name.split("/")[-2] for file in files if "/" in file.name}
         for name, files in listing.classes.items()

@@ -28,6 +28,7 @@ from trainer.loading.order import permute
 from trainer.loading.seeding import derive
 
 _ENDS_FILE = "ends.bin"  # int64: 0, and where each row ends in the int32 tokens
+_NUMBERS_FILE = "numbers.bin"  # int64: each row's number among all that were read
 _CHARACTERS_SHOWN = 160  # of each part of the plan's row
 
 
@@ -126,12 +127,17 @@ def prepare_rows(
     def prepare(folder: Path, advance: Advance) -> dict[str, Any]:
         digest, count, length, targets = hashlib.sha256(encoder.tokenizer.identity.encode()), 0, 0, 0
         left_out = LeftOut()
-        with (folder / TOKENS_FILE).open("wb") as file, (folder / _ENDS_FILE).open("wb") as ends:
+        with (
+            (folder / TOKENS_FILE).open("wb") as file,
+            (folder / _ENDS_FILE).open("wb") as ends,
+            (folder / _NUMBERS_FILE).open("wb") as numbers,
+        ):
             ends.write(np.int64(0).tobytes())
             for tokens in encoder.encode(rows(advance), left_out):
                 count, length, targets = count + 1, length + len(tokens), targets + int((tokens[1:] >= 0).sum())
                 file.write(tokens.data)
                 ends.write(np.int64(length).tobytes())
+                numbers.write(np.int64(left_out.rows - 1).tobytes())
                 digest.update(b"%d %b" % (len(tokens), tokens.tobytes()))
         counts = {"rows": count, "tokens": length, "targets": targets, "left_out": dataclasses.asdict(left_out)}
         return counts | {"digest": digest.hexdigest(), "used_template": encoder.used_template}
@@ -150,12 +156,12 @@ def chat_splits(
     """Without `val`, `val_fraction` of the rows are held out: a draw by `split_seed`, or without one the last."""
     count, parts = train.facts["rows"], [train, val] if val else [train]
     is_drawn = split_seed is not None and not val and val_fraction > 0
-    order = np.arange(count)
     if split_seed is not None and is_drawn:
-        order = permute(order, count, derive("validation", check.whole("split_seed", split_seed, low=0)))
-    cut = len(hold_out(range(count), 0 if val else val_fraction)[0])
-    kept, held = np.sort(order[:cut]), np.arange(val.facts["rows"]) if val else np.sort(order[cut:])
-    if not cut:
+        is_held = _drawn(train, val_fraction, check.whole("split_seed", split_seed, low=0))
+    else:
+        is_held = np.arange(count) >= len(hold_out(range(count), 0 if val else val_fraction)[0])
+    kept, held = np.flatnonzero(~is_held), np.arange(val.facts["rows"]) if val else np.flatnonzero(is_held)
+    if not len(kept):
         raise UsageError(f"{name} has too few rows to hold some out. Set data.val_fraction=0, or add rows.")
     left_out = [LeftOut(**part.facts["left_out"]) for part in parts]
     rows = ChatRows(train.folder, kept, encoder.block_size)
@@ -180,6 +186,14 @@ def chat_splits(
         libraries=[*encoder.tokenizer.libraries, *(["trl"] if train.facts["used_template"] else [])],
         summary={"rows_left_out": sum(part.total for part in left_out)},
     )
+
+
+def _drawn(rows: Prepared, fraction: float, split_seed: int) -> np.ndarray:
+    """Whether each row is held out. Those that are left out take part, so that `block_size` does not move the draw."""
+    count = rows.facts["left_out"]["rows"]
+    order = permute(np.arange(count), count, derive("validation", split_seed))
+    numbers = np.fromfile(rows.file(_NUMBERS_FILE, 8 * rows.facts["rows"]), np.int64)
+    return np.isin(numbers, order[len(hold_out(range(count), fraction)[0]) :])
 
 
 def whole_chat(prepared_rows: Prepared, encoder: ChatEncoder) -> Splits:

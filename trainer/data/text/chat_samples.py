@@ -26,7 +26,7 @@ from trainer.optim.checks import is_number
 from trainer.secrets import keyed_texts
 from trainer.torch_internals import COLLATE_FUNCTIONS
 
-FIELDS = ("prompt", "completion", "messages", "tools")
+FIELDS = ("prompt", "completion", "messages", "system", "tools")
 _IGNORED_TARGET = -100
 _ROWS_AT_ONCE = 256  # the tokenizer spreads them over the cores
 _LONGEST_ROW = 4_000_000  # characters, of which a tokenizer needs hundreds of bytes for each
@@ -90,8 +90,8 @@ class ChatEncoder:
         """What a checkpoint keeps, so that its model can be asked as it was trained."""
         sizes = {"vocab_size": self.tokenizer.vocab_size, "block_size": self.block_size}
         ends: list[Any] = [self.tokenizer.end]
-        if self.template and (closing := self.template.closing_token()) not in (None, *ends[0]):
-            ends.append([closing])
+        if self.template and (closing := self.template.closing_tokens()) not in ([], *ends):
+            ends.append(closing)
         template = {"chat_template": self.given_template or True} if used_template else {}
         return {**sizes, **self.tokenizer.stored, "answer_ends": ends, **template}
 
@@ -105,13 +105,22 @@ class ChatEncoder:
                         yield np.where(trained, ids, np.invert(ids)).astype(np.int32)
 
     def _completions(self, rows: list[Row]) -> Iterator[tuple[list[int], np.ndarray]]:
+        for row in filter(lambda row: row.fields.get("system"), rows):
+            raise UsageError(
+                f"{row.location} has a 'system' field, for which a plain prompt has no place. "
+                "Put it into the prompt, or write the row as 'messages'."
+            )
         prompts, answers = ([row.text(field) for row in rows] for field in ("prompt", "completion"))
         start, end = self.tokenizer.start, self.tokenizer.end
         for (prompt, answer), text in zip(self.tokenizer.pair_ids(prompts, answers), answers, strict=True):
             # A text that has been through a template has these already.
             prompt = prompt if prompt[: len(start)] == start else start + prompt
-            answer = answer if len(end) == 1 and answer[-1:] == end else answer + end
+            has_end = len(end) == 1 and end[0] in answer and not self._text_after(end[0], answer).strip()
+            answer = answer if has_end else answer + end
             yield prompt + answer, np.repeat([False, bool(text.strip())], [len(prompt), len(answer)])
+
+    def _text_after(self, token: int, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids[len(ids) - ids[::-1].index(token) :])
 
     def _conversations(self, rows: list[Row]) -> Iterator[tuple[list[int], np.ndarray]]:
         conversations = list(map(read_conversation, rows))

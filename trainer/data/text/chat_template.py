@@ -62,14 +62,14 @@ class ChatTemplate:
         text = self._apply(self._own(asked), asked, 1, add_generation_prompt=True)
         return self._tokenizer(text, add_special_tokens=False)["input_ids"]
 
-    def closing_token(self) -> int | None:
-        """The special token with which the template ends an answer. It need not be the tokenizer's end token."""
+    def closing_tokens(self) -> list[int]:
+        """What ends an answer: a special token, which need not be the tokenizer's end token, or else a plain text."""
         try:
-            text = self._apply(self._own(_EXCHANGE), _EXCHANGE, None)
+            text = self._apply(self._own(_EXCHANGE), _EXCHANGE, None).rpartition("Therefore.")[2]
         except UsageError:
-            return None
-        after = self._tokenizer(text.rpartition("Therefore.")[2], add_special_tokens=False)["input_ids"]
-        return next((token for token in after if token in self._special), None)
+            return []
+        after = self._tokenizer(text.strip(), add_special_tokens=False)["input_ids"]
+        return [token for token in after if token in self._special][:1] or after
 
     def encode(self, conversations: Sequence[Conversation]) -> list[tuple[list[int], np.ndarray]]:
         """Each conversation's tokens, and for each token whether it is part of an answer."""

@@ -19,7 +19,7 @@ from trainer.errors import UsageError
 from trainer.files import cache_root
 
 TOKENS_FILE = "tokens.bin"
-_FORMAT = 3  # raise it when the same input would give other tokens
+_FORMAT = 4  # raise it when the same input would give other tokens
 
 
 class Prepared(NamedTuple):
