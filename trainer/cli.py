@@ -129,7 +129,7 @@ def export(words: list[str]) -> int:
     arguments = parser.parse_args(words)
     from trainer import hf_export
     from trainer.storage import weights
-    from trainer.storage.recover import local_copy
+    from trainer.storage.download import local_copy
 
     source, out = local_copy(arguments.source), local_path(arguments.out, "OUT")
     if arguments.hf or arguments.adapter:

@@ -23,6 +23,10 @@ _WRITE_FIXES = {
 }
 
 
+def is_url(text: object) -> bool:
+    return isinstance(text, str) and bool(re.match(r"[A-Za-z][\w+.:-]*://", text))
+
+
 def local_path(text: object, key: str) -> Path:
     """A place to write to. `Path` would turn s3://bucket/run into a local folder named `s3:`."""
     if url := re.match(r"([A-Za-z][\w+.-]+):/", str(text)):

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-from pathlib import Path
 
 from trainer.cli import command
 from trainer.errors import UsageError
@@ -14,7 +13,7 @@ _RANGES = {"length": (0, math.inf), "temperature": (0, math.inf), "top_k": (1, m
 @command
 def main(words: list[str]) -> int:
     parser = argparse.ArgumentParser("trainer-generate", description="Continue a prompt with a trained language model.")
-    parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT")
+    parser.add_argument("source", metavar="RUN_OR_CHECKPOINT")
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument("--length", type=int, default=200, help="tokens to add (default: %(default)s)")
     parser.add_argument("--temperature", type=float, default=0.7, help="0 takes the likeliest (default: %(default)s)")
@@ -36,7 +35,7 @@ def _continued(arguments: argparse.Namespace) -> str:
     from trainer.tasks.generate import generate
     from trainer.trained import Info, read_run, trained_model
 
-    path, state = read_run(arguments.source.expanduser(), arguments.base)
+    path, state = read_run(arguments.source, arguments.base)
     info = Info(path, state)
     if "tokenizer" not in info:
         raise UsageError(

@@ -19,7 +19,7 @@ from trainer.config.own_tokenizer import with_base
 from trainer.errors import UsageError
 from trainer.hugging_face import from_pretrained
 from trainer.secrets import map_texts, what_is_withheld
-from trainer.storage.recover import local_copy
+from trainer.storage.download import local_copy
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.stored_config import restored, unsafe_targets
 from trainer.storage.weights import load_weights, model_weights, module_path, no_such_module, read_checkpoint

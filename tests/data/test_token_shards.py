@@ -136,3 +136,11 @@ def test_z_loss_is_the_squared_log_partition_in_training_only(vocabulary):
     torch.testing.assert_close(task(model, batch)[0], plain)
     losses = task(model.train(), batch)[0], plain + 0.1 * logits.exp().sum(1).log().square().sum()
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses])
+
+
+def test_a_file_that_is_named_for_validation_is_not_replaced_by_its_sibling():
+    Path("other").mkdir()
+    for name, count in (("ids.bin", 900), ("other/train.bin", 500), ("other/val.bin", 70)):
+        np.random.default_rng(0).integers(50, size=count, dtype=np.uint16).tofile(name)
+    assert "900 + 500 held-out" in tokens("ids.bin", val_path="other/train.bin").description
+    assert "900 + 70 held-out" in tokens("ids.bin", val_path="other").description

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from helpers import command, fit
 
+from trainer.models.gpt import GPT
+
 LARGE = ["model=gpt", "model.n_layer=32", "model.n_embd=4096", "model.n_head=32", "model.vocab_size=50304"]
 LARGE += ["data=python_source", "data.block_size=2048", "train.effective_batch_size=512", "train.batch_size=2"]
 LARGE += ["train.max_tokens=1e11", "hardware.precision=bf16", "hardware=fsdp", "hardware.processes=64"]
@@ -56,3 +58,17 @@ def test_the_checkpoints_size_is_that_of_the_file(plan):
     planned = size("checkpoint +SIZE each", plan(*words))
     fit("run", *words)
     assert planned == pytest.approx(Path("run/checkpoints/step_00000001.pt").stat().st_size, rel=0.02)
+
+
+def test_long_windows_are_planned_without_passes_over_them(plan, monkeypatch):
+    lengths, forward = [], GPT.hidden_states
+
+    def noting(self, tokens, *rest):
+        lengths.extend([] if tokens.is_meta else tokens.shape[1:])
+        return forward(self, tokens, *rest)
+
+    monkeypatch.setattr(GPT, "hidden_states", noting)
+    sizes = ["model.n_layer=2", "model.n_embd=512", "model.n_head=32", "data.block_size=4096"]
+    base = ["lr_scaling.base.model.n_embd=16", "lr_scaling.base.model.n_head=1"]
+    assert "Coordinate check, 3 updates" in plan("model=gpt", "data=python_source", *sizes, *base)
+    assert max(lengths) == 64

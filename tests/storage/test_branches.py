@@ -1,5 +1,6 @@
 """A branch with another effective batch or other data, and a run that is started anew."""
 
+import contextlib
 import json
 import math
 from pathlib import Path
@@ -61,6 +62,33 @@ def test_a_run_is_annealed_on_other_data_of_the_same_tokenizer():
         trainer.fit(["resume=base", "data.path=better.txt", "train.max_steps=30"])
     with pytest.raises(UsageError, match="tokenizer"):
         trainer.fit([*anneal, "data.tokenizer=chars", "hydra.run.dir=other"])
+
+
+def write_texts():
+    for seed, name in enumerate(("train", "one", "other")):
+        Path(f"{name}.txt").write_text("".join(np.random.default_rng(seed).choice(list("abcdefg "), 2000)))
+
+
+def test_other_validation_data_leaves_the_order_of_the_training_data_alone():
+    write_texts()
+    fit("base", *GPT, "data=text", "data.path=train.txt", "data.val_path=one.txt")
+    trainer.fit([AT_4, "data.val_path=other.txt", "hydra.run.dir=branch"])
+    assert column("branch", "train/loss") == column("base", "train/loss")[4:]
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "fix"),
+    [
+        ("data.val_fraction=0", "data.val_fraction=0.1", "data.val_fraction=0"),
+        ("data.val_path=one.txt", "data.val_path=null", "data.val_path=/"),
+        ("data.val_fraction=0.2", "data.val_fraction=0.1", None),
+    ],
+)
+def test_a_branch_holds_out_nothing_that_was_trained_on(before, now, fix):
+    write_texts()
+    fit("base", *GPT, "data=text", "data.path=train.txt", before)
+    with pytest.raises(UsageError, match=f"now held out. Set {fix}") if fix else contextlib.nullcontext():
+        assert trainer.fit([AT_4, now, "hydra.run.dir=branch"])["status"] == "finished"
 
 
 def test_checkpoints_at_multiples_of_keep_every_stay():

@@ -13,6 +13,9 @@ from helpers import TOY, assert_same_run, checkpoint, command, fit, hook, summar
 
 import trainer
 from trainer.errors import UsageError
+from trainer.storage.mirror import Mirror
+from trainer.storage.run_folder import RunFolder
+from trainer.storage.uploader import Uploader
 
 RUN = ["task=scripted", "train.ema_decay=0.9", "checkpoint.keep=2"]
 
@@ -101,3 +104,60 @@ def test_a_branch_and_the_jobs_of_a_sweep_do_not_write_into_one_mirror(store):
     trainer.fit([f"resume=s3://{jobs[1]}/checkpoints/step_00000008.pt", "hydra.run.dir=branch"])
     torch.testing.assert_close(checkpoint("branch")["model"], checkpoint(f"sweep/{Path(jobs[1]).name}")["model"])
     assert len(jobs) == 2 and store.files.cat(store.files.find(store.url)) == before
+
+
+def damage(path):
+    content = bytearray(Path(path).read_bytes())
+    content[len(content) // 2 :] = bytes(len(content) - len(content) // 2)
+    Path(path).write_bytes(content)
+
+
+@pytest.mark.parametrize(("damaged", "step"), [("copy", 4), ("run", 6)])
+def test_a_damaged_checkpoint_gives_way_to_the_mirrors_newest_whole_one(damaged, step, capsys):
+    fit("unbroken", *RUN)
+    command(*RUN, hook("stop", "At", step=5, action="SIGTERM"), "checkpoint.mirror=copy", "hydra.run.dir=run")
+    damage(f"{damaged}/checkpoints/step_00000006.pt")
+    if damaged == "copy":
+        shutil.rmtree("run")
+    trainer.fit([f"resume=file://{Path('copy').absolute()}", "hydra.run.dir=run"])
+    assert f"step_0000000{step}.pt at step {step}" in capsys.readouterr().out
+    torch.testing.assert_close(checkpoint("run")["model"], checkpoint("unbroken")["model"], rtol=0, atol=0)
+
+
+def test_a_mirror_inside_the_run_folder_is_refused():
+    with pytest.raises(UsageError, match="lies in the run folder"):
+        fit("run", "checkpoint.mirror=run/copy")
+
+
+def test_weights_come_from_a_url():
+    trained = fit("run", "checkpoint.mirror=copy")
+    scored = fit("again", f"train.init_from=file://{Path('copy').absolute()}", "eval.only=true")
+    assert scored["val/loss"] == trained["val/loss"]
+
+
+def test_a_branch_from_a_url_starts_again_on_a_machine_without_its_download(monkeypatch):
+    monkeypatch.setenv("TRAINER_CACHE", str(Path("cache").absolute()))
+    fit("run", "checkpoint.mirror=copy", "checkpoint.keep_every=4")
+    words = [f"resume=file://{Path('copy').absolute()}/checkpoints/step_00000004.pt", "scheduler=linear"]
+    trainer.fit([*words, "hydra.run.dir=unbroken"])
+    process = launch(*words, "hydra.run.dir=branch", hook("stop", "At", step=5, action="SIGKILL"))
+    process.wait()
+    assert not list(Path("branch").glob("checkpoints/step_*"))
+    shutil.rmtree("cache")
+    trainer.fit(["resume=branch", "hooks.stop=null"])
+    torch.testing.assert_close(checkpoint("branch")["model"], checkpoint("unbroken")["model"], rtol=0, atol=0)
+
+
+def test_a_run_that_was_thought_dead_leaves_the_mirror_to_its_successor():
+    fit("old", "train.max_steps=4", "checkpoint.mirror=copy")
+    said, url = [], f"file://{Path('copy').absolute()}"
+    uploader = Uploader(Mirror(url), RunFolder(Path("old")), said.append)
+    before = Path("copy/mirror.json").read_text()
+    uploader.offer()
+    wait_for(lambda: not list(Path("old/checkpoints").glob(".mirror.*")))
+    assert Path("copy/mirror.json").read_text() != before
+    trainer.fit([f"resume={url}", "hydra.run.dir=new", "train.max_steps=8", "optimizer.lr=0.1"])
+    trainer.fit(["resume=old", "train.max_steps=8", "checkpoint.mirror=null"])
+    uploader.finish(hurry=False)
+    assert "taken" in said[-1]
+    torch.testing.assert_close(trainer.load(url).state_dict(), checkpoint("new")["model"], rtol=0, atol=0)

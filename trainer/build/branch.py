@@ -13,7 +13,7 @@ def resumed_origin(config: Config, data: Data, batch_size: int, resumed: Resumpt
     """Returns the origin from here on, and whether the training data is other than it was."""
     saved, changes = resumed.state, resumed.changes
     old, before = Origin(**saved["progress"].get("origin", {})), saved["config"]["train"]["effective_batch_size"]
-    keys = [key for key in changes.of(Role.BRANCH, Role.FREE) if key.startswith("data.")] * (not resumed.in_place)
+    keys = [] if resumed.in_place else [key for key in changes.of(Role.BRANCH, Role.FREE) if key.startswith("data.")]
     # With generators of its own, a data set's fingerprint depends on how they are seeded. The hashes cover it.
     changed_sets = data.changed_sets(saved["fingerprints"])
     is_other = not resumed.has_fingerprint(data.fingerprint, data.has_own_generators) or "data.train" in changed_sets
@@ -23,7 +23,9 @@ def resumed_origin(config: Config, data: Data, batch_size: int, resumed: Resumpt
         meaning = saved["inference"] | ({"class_names": saved["class_names"]} if saved["class_names"] else {})
         own = data.splits.inference | ({"class_names": data.splits.class_names} if data.splits.class_names else {})
         check_same_meaning(meaning, own, "the checkpoint", ("alphabet", "class_names", "tokenizer"))
-        check_same_split(saved["config"]["data"], config.data, "the checkpoint")
+        is_other = not data.has_training_set_of(saved["fingerprints"])
+        if is_other:
+            check_same_split(saved["config"]["data"], config.data, "the checkpoint")
     is_mixed_anew = any(key.startswith("data.sources.") for key in keys)
     if before == batch_size and not (is_other or is_mixed_anew):
         return old, False

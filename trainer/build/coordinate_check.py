@@ -33,6 +33,8 @@ from trainer.plan.batch import BatchSplit
 
 _UPDATES, _SAMPLES = 3, 8
 _MAX_PARAMETERS = 30e6  # of the widest model that is tried
+_WINDOW = 64  # tokens
+_MAX_FLOPS = 5e10  # of one sample in that model
 _SLOPE = 0.35  # of a size against the width, both in logarithms; a missing rule gives 0.5 or 1
 _NAMES_SHOWN = 4
 _LIGHT: dict[str, Any] = dict.fromkeys(["hardware.compile", "hardware.recompute", "dry_run"], False)
@@ -48,7 +50,9 @@ def coordinate_check(state: TrainState) -> str:
         widths = _widths(config, base.model)
         if not widths:
             return "Coordinate check: not made, since no whole number among the base's keys sets a width."
-        measured = {multiple: _measure(state, sizes) for multiple, sizes in widths.items()}
+        if (data := _short_samples(state)) is None:
+            return "Coordinate check: not made, since a sample takes too long. Plan a run on smaller ones to have it."
+        measured = {multiple: _measure(state, data, sizes) for multiple, sizes in widths.items()}
     except (UsageError, RunError) as error:
         return f"Coordinate check: not made. At one of its widths: {error}"
     slopes = _slopes(measured)
@@ -91,7 +95,17 @@ def _times(value: Any, multiple: float) -> Any:
     return [_times(item, multiple) for item in value] if isinstance(value, list) else max(1, round(value * multiple))
 
 
-def _measure(state: TrainState, sizes: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
+def _short_samples(state: TrainState) -> Data | None:
+    """The run's data, with long windows of tokens cut short. None if its samples are too costly all the same."""
+    config, data = state.config, state.data
+    if "block_size" in config.data and data.splits.sizes.get("block_size", 0) > _WINDOW:
+        short = config.with_values({"data.block_size": _WINDOW, "hardware.workers": 0})
+        return Data(short, {}, Ranks(RankInfo()), state.strategy.device)
+    parameters = sum(p.numel() for p in state.learner.parameters())
+    return data if state.flops_per_sample * min(1, _MAX_PARAMETERS / parameters) <= _MAX_FLOPS else None
+
+
+def _measure(state: TrainState, data: Data, sizes: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
     """Each module's mean absolute output after a few updates at the peak learning rate, and its change."""
     rules = [rule.model_dump() | {"start_step": 0, "optional": True} for rule in state.config.param_groups.rules]
     values: dict[str, Any] = {
@@ -100,7 +114,7 @@ def _measure(state: TrainState, sizes: Mapping[str, Any]) -> dict[str, tuple[flo
         "param_groups.rules": rules,
     }
     values |= {f"phases.{name}.scheduler": None for name in state.config.phases}
-    config, data = state.config.with_values(_LIGHT | values), state.data
+    config = state.config.with_values(_LIGHT | values)
     device = replace(state.strategy.device, precision="fp32")
     strategy = Strategy(Ranks(RankInfo()), device, config.hardware)
     built = build_learner(config, {}, data, strategy, None, [])

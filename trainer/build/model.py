@@ -20,6 +20,7 @@ from trainer.optim.dtypes import DTYPES
 from trainer.parallel.strategy import Strategy
 
 _DRY_RUN_BYTES = 2**30  # of weights; a dry run allocates no more
+_DRY_RUN_WINDOW = 64  # tokens. For longer ones it allocates less, as its passes would take minutes
 
 
 def is_on_meta(module: nn.Module) -> bool:
@@ -41,11 +42,12 @@ def build_model(config: Config, data: Data, strategy: Strategy, is_needed_whole:
         whole["tuned_at"] = base.model
     if config.dry_run:
         node = without_pretrained(whole, for_checkpoint=False)
+        share = min(1.0, _DRY_RUN_WINDOW / data.splits.sizes.get("block_size", 1))
         with contextlib.suppress(Exception), torch.device("meta"):  # the quickest way, for a model whose code allows it
             model = instantiate_model(config, node)
-            if sum(p.nbytes for p in model.parameters()) > _DRY_RUN_BYTES:
+            if sum(p.nbytes for p in model.parameters()) > share * _DRY_RUN_BYTES:
                 return model
-        with on_meta_if_large():
+        with on_meta_if_large(share):
             model = instantiate_model(config, node)
         if not isinstance(model, nn.Module) or is_on_meta(model) or node == whole:
             return model
@@ -55,8 +57,8 @@ def build_model(config: Config, data: Data, strategy: Strategy, is_needed_whole:
 
 
 @contextlib.contextmanager
-def on_meta_if_large() -> Iterator[None]:
-    """Past the limit, all parameters move to the meta device, and so does each new one."""
+def on_meta_if_large(share: float = 1.0) -> Iterator[None]:
+    """Past that share of the limit, all parameters move to the meta device, and so does each new one."""
     real: dict[int, nn.Parameter] = {}
     total = 0
 
@@ -64,7 +66,7 @@ def on_meta_if_large() -> Iterator[None]:
         nonlocal total
         if not (p.is_meta or nn.parameter.is_lazy(p) or id(p) in real):
             real[id(p)], total = p, total + p.nbytes
-        while real and total > _DRY_RUN_BYTES:
+        while real and total > share * _DRY_RUN_BYTES:
             p = real.popitem()[1]
             torch.utils.swap_tensors(p, nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad))
 

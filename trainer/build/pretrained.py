@@ -130,18 +130,24 @@ def with_models_normalisation(config: Config, stated: Collection[str]) -> Config
 
 def check_same_split(saved: Mapping[str, Any], now: Mapping[str, Any], source: str) -> None:
     """Refuses to validate on what the weights of `source` were trained on. Both are nodes of `data`."""
-    if (
-        "_target_" in now
-        and all(saved.get(key) == now.get(key) for key in ("_target_", "path"))
-        and not now.get("val_path")
-    ):
-        keys = [key for key in ("val_fraction", "split_seed") if key in saved and key in now and saved[key] != now[key]]
-        if keys and 0 not in (now.get("val_fraction"), saved.get("val_fraction")):
-            same = " ".join(f"data.{key}={'null' if saved[key] is None else saved[key]}" for key in keys)
-            raise UsageError(
-                f"The weights of {source} were trained on this data with another split, and so on samples "
-                f"that are now held out. Set {same}."
-            )
+    is_same_source = "_target_" in now and all(saved.get(key) == now.get(key) for key in ("_target_", "path"))
+    if not is_same_source or now.get("val_path") or not _share_held_out(now) or "val_fraction" not in saved:
+        return
+    # A smaller share of the same draw lies within the larger.
+    keys = ["val_path" if saved.get("val_path") else "val_fraction"] * (_share_held_out(now) > _share_held_out(saved))
+    keys += ["split_seed"] * (saved.get("split_seed") != now.get("split_seed") and _share_held_out(saved) > 0)
+    if keys:
+        same = " ".join(f"data.{key}={'null' if saved.get(key) is None else saved[key]}" for key in keys)
+        raise UsageError(
+            f"The weights of {source} were trained on this data with another split, and so on samples "
+            f"that are now held out. Set {same}."
+        )
+
+
+def _share_held_out(node: Mapping[str, Any]) -> float:
+    """Of the data at `path`. Where `val_fraction` is null, it is a tenth."""
+    fraction = node.get("val_fraction")
+    return 0 if node.get("val_path") else 0.1 if fraction is None else fraction
 
 
 def check_same_meaning(saved: Mapping[str, Any], now: Mapping[str, Any], source: str, names: Sequence[str]) -> None:

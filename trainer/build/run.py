@@ -34,6 +34,7 @@ from trainer.parallel.device import Device
 from trainer.parallel.strategy import Strategy
 from trainer.plan.origin import Origin
 from trainer.plan.run import Plan, plan_batch, plan_run
+from trainer.storage.download import local_copy
 from trainer.storage.reopen import Resumption, best_is_reset
 from trainer.storage.resume import Start
 from trainer.storage.weights import load_weights, read_weights
@@ -43,14 +44,13 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
     """`given` has the objects that were passed to `trainer.fit`. All ranks call this, and it writes nothing."""
     ranks, device, notes = strategy.ranks, strategy.device, list[str]()
     config = start.config if start.stated is None else pretrained.with_models_normalisation(start.config, start.stated)
-    initial = None if resumed or config.train.init_from is None else _read_initial(Path(config.train.init_from))
+    initial = None if resumed or config.train.init_from is None else _read_initial(config.train.init_from)
     data = Data(config, given, ranks, device)
     if initial is not None:
         saved, names = initial[1], ("alphabet", *(("class_names", "mean", "std") if config.eval.only else ()))
         pretrained.check_same_meaning(saved.get("inference") or {}, data.splits.inference, "train.init_from", names)
-        pretrained.check_same_split(
-            saved["config"]["data"] if "format_version" in saved else {}, config.data, "train.init_from"
-        )
+        if "format_version" in saved and not data.has_training_set_of(saved["fingerprints"]):
+            pretrained.check_same_split(saved["config"]["data"], config.data, "train.init_from")
     plan, has_other_data = _plan(config, data, strategy.world_size, resumed)
     config = _settled(config, plan, data, device, notes)
     config = config if start.stated is None else with_default_base(_pinned(config, data, strategy))
@@ -186,9 +186,9 @@ def _pinned(config: Config, data: Data, strategy: Strategy) -> Config:
     return config.with_values({"model": config.model | keys})
 
 
-def _read_initial(path: Path) -> tuple[Path, dict[str, Any]]:
+def _read_initial(source: str) -> tuple[Path, dict[str, Any]]:
     try:
-        return read_weights(path)
+        return read_weights(local_copy(source))
     except UsageError as error:
         raise UsageError(f"train.init_from: {error}") from None
 

@@ -19,6 +19,7 @@ from trainer.config.layers import Merged, Request, Typed, flatten, merge
 from trainer.config.own_tokenizer import use_own_tokenizer
 from trainer.config.schema import Config, switched_on, validate
 from trainer.errors import UsageError
+from trainer.files import is_url
 
 _MAX_PROCESSES = 256
 
@@ -103,6 +104,10 @@ def _portable(value: Any, key: str) -> Any:
         paths = ("path", "val_path", "test_path") if is_shipped_data else ("init_from",) if key == "train" else ()
         may_be_a_name = str(node.get("_target_")).endswith(".hf_dataset")  # of a data set on the Hub
         given = {name: _absolute(node[name]) for name in paths if node.get(name) is not None}
+        if key == "checkpoint" and isinstance(mirror := node.get("mirror"), str) and mirror and not is_url(mirror):
+            given["mirror"] = f"file://{_absolute(mirror)}"
+        if key == "train" and is_url(node.get("init_from")):
+            del given["init_from"]
         if is_shipped_data and Path(str(node.get("chat_template"))).expanduser().exists():  # else it is a name
             given["chat_template"] = _absolute(node["chat_template"])
         return node | {name: path for name, path in given.items() if not may_be_a_name or glob.glob(str(path))}  # noqa: PTH207

@@ -119,17 +119,24 @@ def _whole(path: Any, dtype: str, tokenizer: str | None, block_size: int, like: 
     return Splits(None, test=test, inference=decoder.stored if decoder else {})
 
 
-def _by_split(path: Any) -> dict[str | None, list[Path]]:
-    """The files at `path`, under None, `val` or `test` as their names say. Numbers in a name count as numbers."""
+def _by_split(path: Any, with_sibling: bool = True) -> dict[str | None, list[Path]]:
+    """The files at `path`, under None, `val` or `test` as their names say. Numbers in a name count as numbers.
+
+    `with_sibling` says that a train.bin which is named by itself brings the val.bin beside it.
+    """
     if path is None or path == "":
         raise UsageError(
             "data=tokens needs data.path: a folder with train.bin and val.bin, or a folder or glob of shards."
         )
     source = Path(str(path)).expanduser().absolute()
-    source = source / "train.bin" if (source / "train.bin").is_file() else source
+    if (source / "train.bin").is_file():
+        source, with_sibling = source / "train.bin", True
     if source.is_file():
         val = source.with_name("val.bin")
-        return {None: [source], **({"val": [val]} if source.name == "train.bin" and val.exists() else {})}
+        return {
+            None: [source],
+            **({"val": [val]} if with_sibling and source.name == "train.bin" and val.exists() else {}),
+        }
     files = [file for file in find_files(source) if not source.is_dir() or file.suffix in (".bin", ".npy")]
     if not files:
         raise UsageError(f"{source} has no train.bin, and no shards named *.bin. Set data.path to files of token ids.")
@@ -141,7 +148,7 @@ def _by_split(path: Any) -> dict[str | None, list[Path]]:
 
 
 def _held_out_files(path: Any) -> list[Path]:
-    splits = _by_split(path)
+    splits = _by_split(path, with_sibling=False)
     return splits.get("test") or splits.get("val") or splits[None]
 
 
@@ -150,7 +157,7 @@ def _training_files(
 ) -> tuple[list[Path], list[Path]]:
     """The training files, and the validation files if any are used."""
     splits = _by_split(path)
-    of_val = _by_split(val_path) if val_path else {}
+    of_val = _by_split(val_path, with_sibling=False) if val_path else {}
     val = of_val.get("val") or of_val.get(None) or splits.get("val", [])
     taken = {file.resolve() for file in val}
     for other in filter(None, others):

@@ -18,11 +18,12 @@ from trainer.config.layers import BESIDE_GIVEN_DATA, Request, Typed, merge
 from trainer.config.resolve import resolve
 from trainer.config.schema import Config
 from trainer.errors import UsageError
-from trainer.files import make_unique
+from trainer.files import is_url, make_unique
 from trainer.parallel.launcher import RankInfo, launcher_rank
 from trainer.stop import QUIET, Stop
-from trainer.storage.mirror import Mirror, is_url
-from trainer.storage.recover import local_copy, recovered
+from trainer.storage.download import local_copy
+from trainer.storage.mirror import Mirror
+from trainer.storage.recover import recovered
 from trainer.storage.resume import Start, asked_resume, decide, resolve_saved, saved_run
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.uploader import Uploader

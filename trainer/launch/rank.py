@@ -24,6 +24,7 @@ from trainer.parallel.launcher import RankInfo, submitit_job
 from trainer.parallel.ranks import Ranks
 from trainer.secrets import keyed_texts, redact
 from trainer.stop import Stop, catch_signals
+from trainer.storage.download import local_copy
 from trainer.storage.mirror import Mirror, Unreachable
 from trainer.storage.reopen import reopen
 from trainer.storage.run_folder import Retention, RunFolder, is_run_folder, strict_json, tested_step
@@ -84,6 +85,7 @@ class _Rank:
         self._chosen_trackers = chosen_trackers(config) if ranks.rank == 0 else []
         if ranks.rank == 0 and (url := self._start.config.checkpoint.mirror) and not config.eval.only:
             self._mirror = Mirror(url)
+            self._mirror.refuse_if_inside(self._start.folder)
             with contextlib.suppress(Unreachable):  # the uploader will say so, and look again
                 check_owner(self._mirror, self._mirror.marker_soon(), RunFolder(self._start.folder))
         strategy, given = choose_strategy(ranks, device, config.hardware), dict(self._job.given)
@@ -155,7 +157,7 @@ class _Rank:
         loop = Loop(state, trackers, writer, redact(self._start.overrides), stop)
         with state.strategy.forbid_partial_reads():
             if config.eval.only:
-                source = self._start.source or Path(str(config.train.init_from))
+                source = self._start.source or local_copy(str(config.train.init_from))
                 stop_code = loop.evaluate_only(RunFolder(source) if is_run_folder(source) else None)
             else:
                 stop_code = loop.train()

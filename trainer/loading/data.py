@@ -27,6 +27,7 @@ from trainer.plan.run import Plan
 
 DATA_SIZES = ("vocab_size", "block_size", "num_classes", "in_channels", "image_size", "in_features", "out_features")
 _EXAMPLE_SAMPLES = 2
+_TRAINING_SET = "the training set"
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,9 @@ class Data:
         self.sample_hashes: dict[str, list[str]] = ranks.broadcast(
             {key: sample_hashes(source) for key, source in self._hashed.items()} if ranks.rank == 0 else None
         )
+        if isinstance(self.train, loader.Reader):  # never a reason to refuse a resume, unlike those above
+            own = self.sample_hashes.get("data.train") or (sample_hashes(self.train) if ranks.rank == 0 else None)
+            self.sample_hashes[_TRAINING_SET] = ranks.broadcast(own)
         self._weights = None if weighting is None else self._sample_weights(weighting)
         self.has_own_generators = ranks.broadcast(any(source.own_generators for source in self._hashed.values()))
         if len(sizes := set(ranks.all_gather(self.samples))) > 1:
@@ -147,6 +151,10 @@ class Data:
         if hashes_before.get(key := "data.sample_weights") != self.sample_hashes.get(key):
             changed.append(key)
         return self._ranks.broadcast(changed)
+
+    def has_training_set_of(self, hashes_before: Mapping[str, list[str]]) -> bool:
+        """Whether it is that of a checkpoint. An option's fingerprint cannot tell, as it covers the validation set."""
+        return _TRAINING_SET in hashes_before and hashes_before[_TRAINING_SET] == self.sample_hashes.get(_TRAINING_SET)
 
     def trial_batch(self, rows: Sequence[int], of: int, key: int) -> MicroBatch:
         """The batch of these `rows`: the first `of` are evenly spaced training samples, and the rest follow those.

@@ -37,6 +37,7 @@ class Marker(msgspec.Struct):
     run: str  # its id
     checkpoints: dict[str, Copied] = {}
     files: list[str] = []  # all else of the run folder
+    writer: str = ""  # the process that has last begun to upload
 
     @property
     def steps(self) -> list[Path]:
@@ -46,12 +47,14 @@ class Marker(msgspec.Struct):
         )
 
     @property
+    def needed(self) -> list[str]:
+        """The best checkpoint and the newest, which comes last: a folder that has it has all."""
+        best = [name for name in self.checkpoints if Path(name).stem == "best"]
+        return [*best, *(path.name for path in self.steps[-1:])]
+
+    @property
     def newest_step(self) -> int:
         return max((step_of(path) or 0 for path in self.steps), default=0)
-
-
-def is_url(text: object) -> bool:
-    return isinstance(text, str) and bool(re.match(r"[A-Za-z][\w+.:-]*://", text))
 
 
 def split_url(url: str) -> tuple[str, str | None]:
@@ -79,6 +82,10 @@ class Mirror:
             ) from None
         self._root = root.rstrip("/")
         self._is_local = "file" in self._store.protocol
+
+    def refuse_if_inside(self, folder: Path) -> None:
+        if self._is_local and Path(self._root).resolve().is_relative_to(folder.resolve()):
+            raise UsageError(f"checkpoint.mirror={self.url} lies in the run folder. Choose a place outside it.")
 
     def marker(self) -> Marker | None:
         """None if nothing is mirrored here."""
@@ -134,21 +141,21 @@ class Mirror:
     def fetch(self, marker: Marker, folder: Path, checkpoints: list[str], records: bool = True) -> None:
         """Downloads those checkpoints that `folder` lacks, and the other files. The summary comes last."""
         (folder / RunFolder.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-        self._check_names(
-            [*marker.files, *(name for own in marker.checkpoints.values() for name in own.sizes), *checkpoints]
-        )
+        self._check_names([*marker.files, *checkpoints])
         (folder / RunFolder.ID).write_text(marker.run)
         for name in [name for name in marker.files if name != RunFolder.SUMMARY] if records else ():
             self._download(name, folder / name)
         for name in checkpoints:
-            self._fetch_checkpoint(marker.checkpoints[name], folder / RunFolder.CHECKPOINTS / name)
+            copied, path = marker.checkpoints[name], folder / RunFolder.CHECKPOINTS / name
+            if not (path.exists() and written_at(path) == copied.written):
+                self.fetch_checkpoint(copied, path)
         if records:
             with contextlib.suppress(FileNotFoundError):  # the run was killed before its first
                 self._download(RunFolder.SUMMARY, folder / RunFolder.SUMMARY)
 
-    def _fetch_checkpoint(self, copied: Copied, path: Path) -> None:
-        if path.exists() and written_at(path) == copied.written:
-            return
+    def fetch_checkpoint(self, copied: Copied, path: Path) -> None:
+        """Downloads it, in place of what is at `path`."""
+        self._check_names(list(copied.sizes))
         partial = path.with_name(f".{path.name}.fetched.partial")
         for name, size in copied.sizes.items():
             with contextlib.suppress(FileNotFoundError):

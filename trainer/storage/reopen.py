@@ -1,5 +1,6 @@
 """Reads the checkpoint that a run goes on from, on all ranks, and judges what has changed since."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from trainer.errors import UsageError
 from trainer.parallel.ranks import Ranks
 from trainer.storage import checkpoint, migrate
 from trainer.storage.changes import START_ANEW, Changes
+from trainer.storage.download import replace_damaged
 from trainer.storage.resume import Start
 from trainer.storage.run_folder import RunFolder, is_run_folder
 
@@ -90,7 +92,7 @@ def reopen(start: Start, ranks: Ranks, world_size: int) -> tuple[Start, Resumpti
         return start, None
     path, saved, damaged = None, None, list[Path]()
     if ranks.rank == 0 and is_run_folder(source):
-        path, saved, damaged = checkpoint.newest_whole(RunFolder(source), verify=not config.dry_run)
+        path, saved, damaged = _newest_whole(RunFolder(source), config, start.in_place)
     elif ranks.rank == 0:
         path, saved = source, checkpoint.load_run_state(source, verify=not config.dry_run)
     if (path := ranks.broadcast(path)) is None:
@@ -134,6 +136,19 @@ def reopen(start: Start, ranks: Ranks, world_size: int) -> tuple[Start, Resumpti
         stretches=saved["progress"].get("stretches") or migrate.stretches(summary),
     )
     return replace(start, config=config.with_values(derived), notes=notes), resumption
+
+
+def _newest_whole(
+    folder: RunFolder, config: Config, in_place: bool
+) -> tuple[Path | None, dict[str, Any] | None, list[Path]]:
+    """As `checkpoint.newest_whole`, but what is damaged is first looked for in the run's mirror."""
+    if (url := config.checkpoint.mirror) and in_place and not config.dry_run:
+        with contextlib.suppress(UsageError):  # all are damaged
+            if not (found := checkpoint.newest_whole(folder))[2]:
+                return found
+        with contextlib.suppress(UsageError):  # the folder's own may still do
+            replace_damaged(folder, url)
+    return checkpoint.newest_whole(folder, verify=not config.dry_run)
 
 
 def _judge_schedules(changes: Changes, saved: Mapping[str, Any], config: Config, in_place: bool) -> dict[str, Any]:

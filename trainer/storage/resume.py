@@ -11,10 +11,12 @@ from trainer.config.resolve import resolve
 from trainer.config.roles import role_of
 from trainer.config.schema import Config, Role
 from trainer.errors import UsageError
+from trainer.files import is_url
 from trainer.parallel.launcher import submitit_job
 from trainer.secrets import redact
 from trainer.storage import checkpoint
 from trainer.storage.changes import START_ANEW, Changes
+from trainer.storage.download import local_copy
 from trainer.storage.mirror import split_url
 from trainer.storage.overlay import Recompose, overlay
 from trainer.storage.run_folder import RunFolder, is_checkpoint, is_run_folder
@@ -146,7 +148,12 @@ def _is_own_folder(
 def _branched_from(folder: RunFolder) -> Path | None:
     """Where a branch that has saved nothing yet starts again."""
     origin = Path(str(folder.config().get("resume")))
-    return origin if is_checkpoint(origin) and not folder.has_checkpoint() else None
+    if folder.has_checkpoint():
+        return None
+    for line in [] if origin.exists() else folder.overrides() or []:  # its copy was in the cache of another machine
+        if is_url(url := line.removeprefix("resume=").strip("'\"")) and split_url(url)[1]:
+            return local_copy(url)
+    return origin if is_checkpoint(origin) else None
 
 
 def _refuse_lost_checkpoints(folder: RunFolder) -> None:

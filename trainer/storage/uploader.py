@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,7 @@ class Uploader:
         self._failures, self._error = 0, ""
         self._retention = Retention(None)
         self._mirrored_step = 0
+        self._writer = ""  # its name in the marker, once it has put it there
         self._sent: dict[str, tuple[int, int]] = {}  # the other files, with their size and time
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -140,7 +142,7 @@ class Uploader:
             error = str(failure)
         if bool(error) != bool(self._error) and not self._is_closed:
             self._say(
-                f"Warning: {error} Training goes on, and the mirror will be caught up."
+                f"Warning: {error} Training goes on, and the upload will be tried again."
                 if error
                 else "The mirror has caught up."
             )
@@ -153,8 +155,16 @@ class Uploader:
         if marker is None:
             mirror.commit(marker := Marker(self._folder.own_id()))
         self._mirrored_step = marker.newest_step
+        if self._writer and marker.writer not in (self._writer, ""):
+            raise UsageError(
+                f"Another process has resumed this run and taken {mirror.url} over, so it is left to that."
+            )
         if offer.newest_step < marker.newest_step:
             raise Unreachable(f"{mirror.url} is ahead of this run, at step {marker.newest_step}, and is left as it is.")
+        if not (self._writer and marker.writer):
+            marker.writer = uuid.uuid4().hex
+            mirror.commit(marker)
+            self._writer = marker.writer
         there = {name: copied.written for name, copied in marker.checkpoints.items()}
         new = [name for name, path in offer.checkpoints.items() if there.get(name) != written_at(path)]
         needed = [name for name in new if step_of(Path(name)) in (None, offer.newest_step)]
