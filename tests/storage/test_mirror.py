@@ -119,7 +119,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_mirrors_newest_whole_one(damaged,
     damage(f"{damaged}/checkpoints/step_00000006.pt")
     if damaged == "copy":
         shutil.rmtree("run")
-    trainer.fit([f"resume=file://{Path('copy').absolute()}", "hydra.run.dir=run"])
+    trainer.fit([f"resume=file://{Path('copy').absolute()}", "hydra.run.dir=run", "hooks.stop=null"])
     assert f"step_0000000{step}.pt at step {step}" in capsys.readouterr().out
     torch.testing.assert_close(checkpoint("run")["model"], checkpoint("unbroken")["model"], rtol=0, atol=0)
 

@@ -31,11 +31,12 @@ from trainer.parallel.ranks import Ranks
 from trainer.parallel.strategy import Strategy
 from trainer.plan.batch import BatchSplit
 
-_UPDATES, _SAMPLES = 3, 8
+_UPDATES, _SAMPLES, _DEPTH = 3, 8, 4
 _MAX_PARAMETERS = 30e6  # of the widest model that is tried
 _WINDOW = 64  # tokens
 _MAX_FLOPS = 5e10  # of one sample in that model
 _SLOPE = 0.35  # of a size against the width, both in logarithms; a missing rule gives 0.5 or 1
+_FALL = -0.6  # at small widths, a right update still has a part that falls as width^-0.5
 _NAMES_SHOWN = 4
 _LIGHT: dict[str, Any] = dict.fromkeys(["hardware.compile", "hardware.recompute", "dry_run"], False)
 _LIGHT |= dict.fromkeys(["train.batch_size", "train.grad_accum", "train.init_from"]) | {"hardware.precision": "fp32"}
@@ -52,14 +53,16 @@ def coordinate_check(state: TrainState) -> str:
             return "Coordinate check: not made, since no whole number among the base's keys sets a width."
         if (data := _short_samples(state)) is None:
             return "Coordinate check: not made, since a sample takes too long. Plan a run on smaller ones to have it."
-        measured = {multiple: _measure(state, data, sizes) for multiple, sizes in widths.items()}
+        # Far below the base's width its rates and first weights are too large, so the narrowest takes its place.
+        narrowest = widths[min(widths)]
+        measured = {multiple: _measure(state, data, sizes, narrowest) for multiple, sizes in widths.items()}
     except (UsageError, RunError) as error:
         return f"Coordinate check: not made. At one of its widths: {error}"
     slopes = _slopes(measured)
     findings = {
         "activations grow with width in": [(name, size) for name, (size, _) in slopes.items() if size > _SLOPE],
         "updates grow with width in": [(name, s) for name, (size, s) in slopes.items() if s > _SLOPE >= size],
-        "updates vanish with width in": [(name, change) for name, (_, change) in slopes.items() if change < -_SLOPE],
+        "updates vanish with width in": [(name, change) for name, (_, change) in slopes.items() if change < _FALL],
     }
     title = f"Coordinate check, {_UPDATES} updates at {', '.join(f'{m:g}' for m in widths)} times the base's width"
     lines = [f"  {what} {_listed(found)}" for what, found in findings.items() if found]
@@ -69,7 +72,7 @@ def coordinate_check(state: TrainState) -> str:
 
 
 def _widths(config: Config, base: Mapping[str, Any]) -> dict[float, dict[str, Any]]:
-    """The model's keys at a few multiples of the base's width. Those that set the depth stay the base's."""
+    """The model's keys at a few multiples of the base's width, with at most a few blocks."""
 
     def shapes(sizes: Mapping[str, Any]) -> dict[str, int]:
         node = combine([config.model, base, *(nested(key, value) for key, value in sizes.items())])
@@ -77,18 +80,27 @@ def _widths(config: Config, base: Mapping[str, Any]) -> dict[float, dict[str, An
             model = instantiate_model(config, without_pretrained(node, for_checkpoint=False))
         return {name: p.numel() for name, p in model.named_parameters()}
 
-    own, at_base, keys = dict(flatten(config.model)), shapes({}), {}
-    for key, value in flatten(base):
-        if all(type(item) is int for item in (value if isinstance(value, list) else [value])) and value != own.get(key):
-            keys[key] = value
-            with contextlib.suppress(UsageError, AssertionError):  # a number of heads may not grow by itself
-                if shapes({key: _times(value, 2)}).keys() != at_base.keys():
-                    del keys[key]
+    def sets_depth(key: str, other: Any) -> bool:
+        with contextlib.suppress(Exception):  # many a number, as that of heads, may not change by itself
+            return shapes({key: other}).keys() != names
+        return False
+
+    own, names = dict(flatten(config.model)), shapes({}).keys()
+    whole = {key: value for key, value in flatten(combine([config.model, base])) if _is_whole(value)}
+    deep = [key for key, value in whole.items() if type(value) is int and value > _DEPTH and sets_depth(key, _DEPTH)]
+    grown = {key: value for key, value in whole.items() if value != own.get(key) and key not in deep}
+    keys = {key: value for key, value in grown.items() if not sets_depth(key, _times(value, 2))}
+    base = combine([base, *(nested(key, _DEPTH) for key in deep)])
+    at_base = shapes({})
     if not keys or shapes({key: _times(value, 2) for key, value in keys.items()}) == at_base:
         return {}
     top = min(8, 2 ** math.floor(math.log2(_MAX_PARAMETERS / sum(at_base.values())) / 2))
     multiples = [top / divisor for divisor in (8, 4, 2, 1) if divisor < 8 or top == 8]
     return {m: combine([base, *(nested(key, _times(value, m)) for key, value in keys.items())]) for m in multiples}
+
+
+def _is_whole(value: Any) -> bool:
+    return all(type(item) is int for item in (value if isinstance(value, list) else [value]))
 
 
 def _times(value: Any, multiple: float) -> Any:
@@ -105,7 +117,9 @@ def _short_samples(state: TrainState) -> Data | None:
     return data if state.flops_per_sample * min(1, _MAX_PARAMETERS / parameters) <= _MAX_FLOPS else None
 
 
-def _measure(state: TrainState, data: Data, sizes: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
+def _measure(
+    state: TrainState, data: Data, sizes: Mapping[str, Any], base: Mapping[str, Any]
+) -> dict[str, tuple[float, float]]:
     """Each module's mean absolute output after a few updates at the peak learning rate, and its change."""
     rules = [rule.model_dump() | {"start_step": 0, "optional": True} for rule in state.config.param_groups.rules]
     values: dict[str, Any] = {
@@ -113,6 +127,7 @@ def _measure(state: TrainState, data: Data, sizes: Mapping[str, Any]) -> dict[st
         "scheduler": CONSTANT,
         "param_groups.rules": rules,
     }
+    values |= {"lr_scaling.base.model": base}
     values |= {f"phases.{name}.scheduler": None for name in state.config.phases}
     config = state.config.with_values(_LIGHT | values)
     device = replace(state.strategy.device, precision="fp32")
