@@ -51,11 +51,9 @@ _remembered: set[str] = set()
 
 def redact(value: Any) -> Any:
     """A copy of a string or of nested plain data, with every credential replaced."""
-    variables = {text: name for name, text in sorted(os.environ.items(), reverse=True) if _is_distinctive(text)}
-    exported = {text: name for name, text in sorted(os.environ.items(), reverse=True) if _holds_credential(name, text)}
-    variables |= exported
+    distinctive, exported = _variables_by_value(tuple(os.environ.items()))
     referred = _referred_keys(value)
-    variables |= {os.environ[name]: name for names in referred.values() for name in names}
+    variables = distinctive | exported | {os.environ[name]: name for names in referred.values() for name in names}
     known = sorted(filter(_is_distinctive, {*exported, *_remembered, *_credentials(value)}), key=len, reverse=True)
     wandb_keys = _wandb_keys()
 
@@ -227,6 +225,14 @@ def _referred_keys(config: Any) -> dict[str, list[str]]:
 
 def _credentials(value: Any) -> Iterator[str]:
     return (re.sub("^(Bearer|Basic|Token) ", "", text) for key, text in keyed_texts(value) if is_credential(key, text))
+
+
+@functools.lru_cache(maxsize=1)
+def _variables_by_value(environment: tuple[tuple[str, str], ...]) -> tuple[dict[str, str], dict[str, str]]:
+    """The names of the variables with a distinctive value, and of those that hold a credential."""
+    items = sorted(environment, reverse=True)
+    distinctive = {text: name for name, text in items if _is_distinctive(text)}
+    return distinctive, {text: name for name, text in items if _holds_credential(name, text)}
 
 
 def _holds_credential(variable: str, text: str) -> bool:

@@ -20,6 +20,7 @@ TEST = toys.Points(13, seed=2)
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "ddp_cpu"])
+@pytest.mark.slow
 def test_a_given_task_is_trained_in_place_and_a_given_test_set_is_scored(hardware):
     model, task, data = toys.Net(), toys.Tempered(), toys.Tokens(13, seed=2)
     result = fit("run", f"hardware={hardware}", model=model, task=task, test_data=data)

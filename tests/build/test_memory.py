@@ -17,6 +17,7 @@ CRAMPED = [*NOISY, "task=cramped", "train.effective_batch_size=20"]
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "ddp_cpu", "fsdp_cpu"])
+@pytest.mark.slow
 def test_recomputing_changes_nothing_under_dropout_and_batchnorm(hardware):
     fit("kept", *NOISY, f"hardware={hardware}")
     fit("recomputed", *NOISY, f"hardware={hardware}", "hardware.recompute=true")
@@ -74,6 +75,7 @@ def test_recomputing_refuses_what_it_cannot_do():
         (["hardware=fsdp_cpu", "task.backward=true", "task.room=4"], 4),
     ],
 )
+@pytest.mark.slow
 def test_auto_gives_the_run_of_the_largest_size_that_fits(overrides, size):
     if "hardware=fsdp_cpu" in overrides and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
         pytest.skip("this torch cannot take up a sharded update again")

@@ -143,6 +143,7 @@ def test_an_optimizer_from_timm_trains_and_resumes():
 
 
 @pytest.mark.parametrize("model", sorted(set(options("model")) - {"gpt", "hf_causal_lm"}))
+@pytest.mark.slow
 def test_every_image_model_trains_on_a_folder_and_resumes_exactly(model):
     if model == "timm":
         pytest.importorskip("timm")

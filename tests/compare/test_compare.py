@@ -156,6 +156,7 @@ def test_a_stopped_comparison_continues_by_the_command_that_it_prints(capsys):
     assert verdict()["winner"] is None and verdict()["candidates"]["task.at=2"]["gap_ci95"] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_killed_comparison_continues_and_repeats_no_run(capsys):
     words = [*UNTUNED, "task=scripted", "train.effective_batch_size=4,8", "checkpoint.every=1"]
     process = launch(*words, env={"TOY_PAUSE": "0.1"})

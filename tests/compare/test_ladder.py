@@ -33,6 +33,7 @@ def compare(*words):
     return status, json.loads(path.read_text()) if (path := Path("out/verdict.json")).exists() else None
 
 
+@pytest.mark.slow
 def test_a_ladder_carries_each_candidate_forecasts_and_gives_the_command(capsys):
     words = [*GPT, "optimizer=adamw,gmuon", "hydra.sweeper.seeds=2", "hydra.sweeper.max_runs=18", LADDER]
     words.append("hydra.sweeper.forecast='model.n_embd=48 train.max_tokens=1536'")
@@ -125,6 +126,7 @@ def test_a_momentum_moves_by_factors_of_its_distance_from_one():
     assert tried == {0.9, 0.95, 0.975}
 
 
+@pytest.mark.slow
 def test_more_data_wins_only_on_request():
     words = ["train.effective_batch_size=2,16", "hydra.sweeper.tune=[]", "optimizer.lr=0.02"]
     verdict = compare(*words)[1]
@@ -133,6 +135,7 @@ def test_more_data_wins_only_on_request():
     assert compare(*words, "hydra.sweeper.allow_unequal_data=true")[1]["winner"] == "train.effective_batch_size=16"
 
 
+@pytest.mark.slow
 def test_folds_are_repeats_that_are_paired_between_candidates(capsys):
     words = ["optimizer.lr=0.001,0.03", "data.train.seed=3,4,5"]
     verdict = compare(*words, "hydra.sweeper.tune=[]", "hydra.sweeper.seeds=1", "hydra.sweeper.over=data.train.seed")[1]

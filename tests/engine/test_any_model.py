@@ -99,6 +99,7 @@ def skipping_blanks(model, batch):
     "hardware", [THREE, [*SHARDS, "hardware.shard_modules='[0-9]'", "hardware.recompute=true"]], ids=["ddp", "fsdp"]
 )
 @pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.slow
 def test_synchronised_batchnorm_is_one_process_also_where_a_rank_has_no_samples_or_no_targets(hardware, size):
     model, expected = normed(), normed()
     steps = ["train.max_steps=6", f"train.effective_batch_size={size}", "optimizer.lr=0.05"]
@@ -236,6 +237,7 @@ def test_16_bits_keep_the_gradient_and_its_scale(precision):
 
 
 @pytest.mark.parametrize("hardware", [[], ["hardware=ddp_cpu"], ["hardware=fsdp_cpu"]], ids=["one", "ddp", "fsdp"])
+@pytest.mark.slow
 def test_a_batch_that_finds_its_size_keeps_the_loss(hardware):
     fit("whole", *MATCHING)
     fit("auto", *MATCHING, "task.room=3", "train.batch_size=auto", *hardware)

@@ -54,6 +54,7 @@ def test_nothing_is_left_of_a_job():
     assert all(now <= then for now, then in zip(census(), before, strict=True))
 
 
+@pytest.mark.slow
 def test_failed_jobs_keep_their_errors_and_the_rest_go_on(capsys):
     assert command(*SWEEP, *DIVERGING, "train.effective_batch_size=99,8", "optimizer.lr=1e30,0.1") == 1
     assert statuses() == ["failed", "failed", "failed", "finished"]

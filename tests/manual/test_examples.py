@@ -126,6 +126,7 @@ def test_segmentation_stops_early_and_scores_every_pixel_of_each_set(run):
 
 
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.slow
 def test_two_ranks_give_the_same_numbers(run, name):
     one, two = run(name), run(name, "hardware=ddp_cpu")
     for ours, theirs in zip(lines(one), lines(two), strict=True):

@@ -81,6 +81,7 @@ def test_lora_learns_and_resumes_under_every_optimizer(bases, optimizer):
     torch.testing.assert_close(checkpoint("branch")["model"], checkpoint("run")["model"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_lora_on_shards_is_the_same_run_and_moves_to_other_hardware(bases):
     run = [*LORA, "optimizer=gmuon", "hardware.recompute=true", "checkpoint.every=1"]
     tune("one", bases["gpt2"], *run)

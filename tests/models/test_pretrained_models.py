@@ -105,6 +105,7 @@ def test_a_tokenizer_with_an_added_token_fits_the_spare_rows_of_the_embedding():
 
 
 @pytest.mark.parametrize(("kind", "hardware"), [("llama", "cpu"), ("mixtral", "cpu"), ("llama", "fsdp_cpu")])
+@pytest.mark.slow
 def test_a_frozen_base_takes_two_bytes_a_parameter_under_16_bits(kind, hardware, capfd):
     base = save_model("base", kind)
     hook = f"hooks.a._target_={__name__}.Sizes"
@@ -188,6 +189,7 @@ class Drifting:
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "fsdp_cpu"])
+@pytest.mark.slow
 def test_a_frozen_teacher_is_in_no_checkpoint_until_code_changes_it(hardware):
     task = ["task=denoising", f"task._target_={__name__}.Distilling", f"+task.name={save_model('teacher')}"]
     task += ["train.ema_decay=0.5", f"hardware={hardware}", f"hooks.a._target_={__name__}.Drifting"]

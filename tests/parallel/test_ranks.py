@@ -181,6 +181,7 @@ def test_weights_start_from_rank_0s():
     ],
     ids=lambda overrides: overrides[0],
 )
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(overrides):
     common = [
         TWO,

@@ -35,6 +35,7 @@ from trainer.storage import checkpoint as store
 from trainer.storage import shards
 from trainer.storage.weights import export
 
+pytestmark = pytest.mark.slow
 THREE = ["hardware=fsdp_cpu", "hardware.processes=3"]
 DEEP = ["model=deep", "optimizer=gmuon", "train.ema_decay=0.8", "train.max_steps=8", "train.clip_grad_norm=0.3"]
 DEEP += ["train.effective_batch_size=8", "train.batch_size=2", "log.diagnostics=true"]
@@ -175,7 +176,6 @@ def test_a_hook_takes_the_norm_of_a_whole_weight():
     assert result["val/norm"] == pytest.approx(checkpoint("run")["model"]["blocks.1.up.weight"].norm().item())
 
 
-@pytest.mark.slow
 def test_a_given_model_is_whole_and_trained_after_a_launchers_ranks_have_sharded_it():
     launcher = [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     process = Forked([*launcher, "--no-python", sys.executable, "-c", "import deep; deep.fit_given_model()"], LOOPBACK)
