@@ -10,6 +10,7 @@ import json
 import math
 import multiprocessing
 import os
+import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -57,11 +58,16 @@ def final_loss(words: str) -> float:
 class Runs:
     """Makes each run once, on one core."""
 
-    def __init__(self, file: Path, pool: ProcessPoolExecutor, models: dict[str, str]) -> None:
-        self._file, self._pool, self.models = file, pool, models
+    def __init__(self, file: Path, pool: ProcessPoolExecutor, models: dict[str, str], seeds: int) -> None:
+        self._file, self._pool, self.models, self._seeds = file, pool, models, seeds
         self._losses = dict(map(json.loads, file.read_text().splitlines())) if file.exists() else {}
 
     def loss(self, words: str) -> float:
+        """The mean over the seeds."""
+        with ThreadPoolExecutor(self._seeds) as threads:
+            return statistics.mean(threads.map(self._loss, (f"{words} seed={seed}" for seed in range(self._seeds))))
+
+    def _loss(self, words: str) -> float:
         if words not in self._losses:
             self._losses[words] = self._pool.submit(final_loss, f"{SHORT} {words}").result()
             with self._file.open("a") as file:
@@ -131,6 +137,9 @@ def draw(runs: Runs, path: Path, run_all: Callable[..., list[Sweep]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=["carried", "defaults"], default=["carried", "defaults"])
+    parser.add_argument("--models", nargs="+", choices=["gpt", "llama", "mlp"], default=["gpt", "llama", "mlp"])
+    parser.add_argument("--optimizers", nargs="+", choices=list(STARTS), default=list(STARTS))
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--images", metavar="FOLDER", help="Fashion-MNIST's files, instead of a download")
     parser.add_argument("--results", type=Path, default=Path("outputs/transfer.jsonl"))
     parser.add_argument("--picture", type=Path)
@@ -146,7 +155,7 @@ def main() -> None:
         ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool,
         ThreadPoolExecutor(16) as threads,
     ):
-        runs = Runs(options.results, pool, models)
+        runs = Runs(options.results, pool, models, options.seeds)
 
         def run_all(function: Callable[..., Any], cases: list[Any]) -> list[Any]:
             return list(threads.map(lambda case: function(runs, *case), cases))
@@ -156,7 +165,7 @@ def main() -> None:
             print("model, optimizer, the base's rate; at 8 times the width: carried, retuned with the rules, the same")
             print("rate without them, retuned without them; at 4 times the batch: carried, retuned")
             print(
-                *run_all(carried, [(model, optimizer) for model in models for optimizer in STARTS]),
+                *run_all(carried, [(model, optimizer) for model in options.models for optimizer in options.optimizers]),
                 sep="\n",
                 flush=True,
             )
@@ -164,7 +173,7 @@ def main() -> None:
             points = [(4, 128), (32, 128), (256, 128), (32, 64), (32, 256), (32, 512)]
             print("optimizer, batch, width, at the default, tuned, difference")
             print(
-                *run_all(default, [(optimizer, *point) for optimizer in STARTS for point in points]),
+                *run_all(default, [(optimizer, *point) for optimizer in options.optimizers for point in points]),
                 sep="\n",
                 flush=True,
             )
