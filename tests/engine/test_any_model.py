@@ -15,6 +15,7 @@ from helpers import POINTS, assert_close_runs, checkpoint, column, fit, summary
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 import trainer
 from trainer import UsageError
@@ -239,6 +240,8 @@ def test_16_bits_keep_the_gradient_and_its_scale(precision):
 @pytest.mark.parametrize("hardware", [[], ["hardware=ddp_cpu"], ["hardware=fsdp_cpu"]], ids=["one", "ddp", "fsdp"])
 @pytest.mark.slow
 def test_a_batch_that_finds_its_size_keeps_the_loss(hardware):
+    if "hardware=fsdp_cpu" in hardware and not hasattr(FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch cannot take up a sharded update again")
     fit("whole", *MATCHING)
     fit("auto", *MATCHING, "task.room=3", "train.batch_size=auto", *hardware)
     assert summary("auto")["micro_batch_size"] in (2, 3)

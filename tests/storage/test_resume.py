@@ -508,8 +508,10 @@ def test_an_old_pth_file_keeps_its_views_and_dtypes_and_runs_no_code():
     torch.save(state, "old.pth", _use_new_zipfile_serialization=False)
     torch.testing.assert_close(load(Path("old.pth")), state, rtol=0, atol=0)
     Path("short.pth").write_bytes(Path("old.pth").read_bytes()[:-3])
+    torch.save({"none": torch.zeros(0)}, "empty.pth", _use_new_zipfile_serialization=False)
+    Path("empty.pth").write_bytes(Path("empty.pth").read_bytes()[:-3])  # within the count, which is 0
     torch.save(state | {"x": Planted()}, "code.pth", _use_new_zipfile_serialization=False)
-    for name, message in (("short", "cut short"), ("code", "could run code")):
+    for name, message in (("short", "cut short"), ("empty", "cut short"), ("code", "could run code")):
         with pytest.raises(trainer.UsageError, match=message):
             load(Path(f"{name}.pth"))
     assert not Path("planted").exists()

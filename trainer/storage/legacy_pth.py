@@ -57,8 +57,9 @@ def load(path: Path) -> Any:
     with path.open("rb") as file:
         *_, content, keys = (_OnlyTensors(file, storages).load() for _ in range(5))
         for key in keys:
-            values, count = storages.pop(key), int.from_bytes(file.read(8), "little")
-            if count != len(values) or file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
+            values = storages.pop(key)
+            has_count = file.read(8) == len(values).to_bytes(8, "little")
+            if not has_count or file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
                 raise ValueError("it is cut short")
     if storages:
         raise ValueError("it lacks the values of a tensor")
