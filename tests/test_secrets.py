@@ -114,6 +114,8 @@ def test_an_error_that_repeats_a_credential_is_stored_and_shown_without_it(capsy
         ({"sets": [{"aws_secret_access_key": "x"}]}, {"sets": [{"aws_secret_access_key": "REDACTED"}]}),
         ("postgres://me:pw@localhost/db", "postgres://me:REDACTED@localhost/db"),
         ("postgres://me:p/w@x@localhost/db", "postgres://me:REDACTED@localhost/db"),
+        ("postgres://me:p'w@localhost/db", "postgres://me:REDACTED@localhost/db"),
+        ("postgres://me:12?w@localhost/db", "postgres://me:REDACTED@localhost/db"),
         ("http://localhost:80/a@b", "http://localhost:80/a@b"),
         ({"sas": "sv=2022&sig=aBc%3D"}, {"sas": "sv=2022&sig=REDACTED"}),
         ({"smtp_pass": "ab12cd34", "two_pass": "yes"}, {"smtp_pass": "REDACTED", "two_pass": "yes"}),

@@ -33,7 +33,8 @@ _ASSIGNMENTS = (
     re.compile(rf"{_NAME}(=){_VALUE}", re.IGNORECASE),
     re.compile(rf"""(?:(?<=[{{,'"])|(?<=, )){_NAME}(['"]?: ?){_VALUE}""", re.IGNORECASE),  # in a dictionary
 )
-_URL_PASSWORD = re.compile(r"(://[^/\s:@$]*:)(?!\d+[/?]|[/:])[^\s{}'\"]+(?=@)")  # it may hold / or @; a port is none
+# The first form takes a password with / or @ in it, but no port. The second takes any other, as one with a quote.
+_URL_PASSWORD = re.compile(r"""(://[^/\s:@$]*:)(?:(?!\d+[/?]|[/:])[^\s{}'"]+|[^/\s@{}]+)(?=@)""")
 _URL = re.compile(r"""(\b[A-Za-z][\w+.-]{0,30}://)([^/\s?#'"]*@)?([^/\s?#'"]*)([^\s'"]*)""")  # scheme, user, host, rest
 _SIGNATURE = re.compile(
     r"([?&;](?:[\w-]*signature|sig|key|code|x-[\w-]+-credential)=)[^&;$\s'\"][^&;\s'\"]*", re.IGNORECASE
