@@ -32,19 +32,19 @@ def with_default_base(config: Config) -> Config:
     if optimizer.default_lr is None:
         return config
     can_carry = has_width_rule(family_of(optimizer.node)) and "_target_" in config.model and not config.phases
-    is_default = optimizer.uses_default_lr and not absolute_rate(config.scheduler.node)
+    is_default = optimizer.uses_default_lr and not absolute_lr_key(config.scheduler.node)
     is_wanted = can_carry and is_default and config.lr_scaling.base is None
     sizes = getattr(locate(config.model, "model"), "default_base", None) if is_wanted else None
     return config.with_values({"optimizer.default_lr.model": sizes and sizes(config.model)})
 
 
-def absolute_rate(scheduler: Any) -> str | None:
-    """The name of a learning rate that this node of torch's schedulers gives all groups, whatever their own."""
+def absolute_lr_key(scheduler: Any) -> str | None:
+    """The key by which a torch scheduler's config, or one nested in it, gives all groups the same learning rate."""
     if isinstance(scheduler, Mapping):
         if name := next(filter(scheduler.get, ("eta_min", "min_lr", "base_lr", "max_lr")), None):
             return name
         scheduler = list(scheduler.values())
-    return next(filter(None, map(absolute_rate, scheduler)), None) if isinstance(scheduler, list) else None
+    return next(filter(None, map(absolute_lr_key, scheduler)), None) if isinstance(scheduler, list) else None
 
 
 @torch.no_grad()
@@ -99,11 +99,11 @@ def carry_groups(
     for group in groups:
         rule, is_muon = rule_of.get(group["params"][0]), group.get("algorithm") == "muon"
         has_own_lr = (rule and rule.lr is not None) or (not is_muon and settings.node.get("adamw_lr") is not None)
+        follows_width = plan.base is not None or not has_own_lr
         parts: dict[Growth | None, list[int]] = {}
         for index, p in enumerate(group["params"]):
             parts.setdefault(pairs[p].growth if p in pairs else None, []).append(index)
         for growth, indices in parts.items():
-            follows_width = growth is not None and (plan.base or not has_own_lr)
             of_width = width_factors(growth, family if is_muon else "adam") if growth and follows_width else Factors()
             name = group["name"] + (f"_{growth.role}" if len(parts) > 1 and growth and growth.role != "input" else "")
             name += f"_{len(result)}" * (name in carried)

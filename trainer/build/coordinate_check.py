@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trainer.build.learner import build_learner
 from trainer.build.model import instantiate_model
-from trainer.build.phases import CONSTANT, build_phases
+from trainer.build.phases import CONSTANT_SCHEDULER, build_phases
 from trainer.config.instantiate import without_pretrained
 from trainer.config.layers import combine, flatten, nested
 from trainer.config.schema import Config
@@ -36,7 +36,7 @@ _MAX_PARAMETERS = 30e6  # of the widest model that is tried
 _WINDOW = 64  # tokens
 _MAX_FLOPS = 5e10  # of one sample in that model
 _SLOPE = 0.35  # of a size against the width, both in logarithms; a missing rule gives 0.5 or 1
-_FALL = -0.6  # at small widths, a right update still has a part that falls as width^-0.5
+_VANISHING_SLOPE = -0.6  # at small widths, a right update still has a part that falls as width^-0.5
 _NAMES_SHOWN = 4
 _LIGHT: dict[str, Any] = dict.fromkeys(["hardware.compile", "hardware.recompute", "dry_run"], False)
 _LIGHT |= dict.fromkeys(["train.batch_size", "train.grad_accum", "train.init_from"]) | {"hardware.precision": "fp32"}
@@ -62,7 +62,9 @@ def coordinate_check(state: TrainState) -> str:
     findings = {
         "activations grow with width in": [(name, size) for name, (size, _) in slopes.items() if size > _SLOPE],
         "updates grow with width in": [(name, s) for name, (size, s) in slopes.items() if s > _SLOPE >= size],
-        "updates vanish with width in": [(name, change) for name, (_, change) in slopes.items() if change < _FALL],
+        "updates vanish with width in": [
+            (name, change) for name, (_, change) in slopes.items() if change < _VANISHING_SLOPE
+        ],
     }
     title = f"Coordinate check, {_UPDATES} updates at {', '.join(f'{m:g}' for m in widths)} times the base's width"
     lines = [f"  {what} {_listed(found)}" for what, found in findings.items() if found]
@@ -86,7 +88,7 @@ def _widths(config: Config, base: Mapping[str, Any]) -> dict[float, dict[str, An
         return False
 
     own, names = dict(flatten(config.model)), shapes({}).keys()
-    whole = {key: value for key, value in flatten(combine([config.model, base])) if _is_whole(value)}
+    whole = {key: value for key, value in flatten(combine([config.model, base])) if _holds_integers(value)}
     deep = [key for key, value in whole.items() if type(value) is int and value > _DEPTH and sets_depth(key, _DEPTH)]
     grown = {key: value for key, value in whole.items() if value != own.get(key) and key not in deep}
     keys = {key: value for key, value in grown.items() if not sets_depth(key, _times(value, 2))}
@@ -99,7 +101,7 @@ def _widths(config: Config, base: Mapping[str, Any]) -> dict[float, dict[str, An
     return {m: combine([base, *(nested(key, _times(value, m)) for key, value in keys.items())]) for m in multiples}
 
 
-def _is_whole(value: Any) -> bool:
+def _holds_integers(value: Any) -> bool:
     return all(type(item) is int for item in (value if isinstance(value, list) else [value]))
 
 
@@ -124,10 +126,10 @@ def _measure(
     rules = [rule.model_dump() | {"start_step": 0, "optional": True} for rule in state.config.param_groups.rules]
     values: dict[str, Any] = {
         "model": combine([state.config.model, sizes]),
-        "scheduler": CONSTANT,
+        "scheduler": CONSTANT_SCHEDULER,
         "param_groups.rules": rules,
+        "lr_scaling.base.model": base,
     }
-    values |= {"lr_scaling.base.model": base}
     values |= {f"phases.{name}.scheduler": None for name in state.config.phases}
     config = state.config.with_values(_LIGHT | values)
     device = replace(state.strategy.device, precision="fp32")

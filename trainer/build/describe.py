@@ -10,6 +10,7 @@ from trainer.build.carry import base_sizes
 from trainer.build.memory import describe_memory, describe_time
 from trainer.config.layers import combine, flatten
 from trainer.engine.context import MAIN
+from trainer.engine.learner import task_attributes
 from trainer.engine.phase import Phase, config_key, group_names
 from trainer.engine.ramps import Ramp
 from trainer.engine.schedule import Schedule
@@ -111,7 +112,7 @@ def identify_given(given: Mapping[str, Any], state: TrainState) -> dict[str, str
         task = given["task"]
         settings = {
             key: value
-            for key, value in getattr(task, "keywords", getattr(task, "__dict__", {})).items()
+            for key, value in task_attributes(task).items()
             if isinstance(value, int | float | str) and key != "training"
         }
         identity["task"] = f"{state.config.task['given']}, {digest(repr(settings))}"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainer.build.preflight import Preflight, always_uses_the_batch
+from trainer.build.preflight import Preflight, is_batchnorm_without_statistics
 from trainer.config.instantiate import instantiate, required
 from trainer.config.schema import Config
 from trainer.engine.context import MAIN
@@ -33,7 +33,7 @@ def build_evaluator(
     metrics = {} if collected is None else _metrics(settings.metrics, collected, strategy.device.torch)
     micro = None if config.train.batch_size == "auto" else config.train.batch_size
     couples = strategy.ranks.broadcast(preflight.couples_samples)
-    if (couples or any(map(always_uses_the_batch, learner.modules()))) and not learner.is_whole_batch:
+    if (couples or any(map(is_batchnorm_without_statistics, learner.modules()))) and not learner.is_whole_batch:
         size = group_size = settings.batch_size or plan.batch.effective
     else:
         size, group_size = (

@@ -42,13 +42,14 @@ def build_learner(
     load_first_weights: Callable[[nn.Module], None] | None,
     notes: list[str],
 ) -> BuiltLearner:
-    """`load_first_weights` is that of `train.init_from`, for a task that copies the model."""
+    """`load_first_weights` loads `train.init_from` into the model, before a task copies that as its teacher."""
     hardware, ranks = config.hardware, strategy.ranks
     task_node = {} if "task" in given else data.with_sizes(config.task, "task")
-    copies_first_weights = takes_model(task_node) and config.train.init_from is not None
+    copies_model = takes_model(task_node)
+    copies_first_weights = copies_model and config.train.init_from is not None
     with ranks.rank_zero_first():
         seed_all(config.seed)
-        model = given["model"] if "model" in given else build_model(config, data, strategy, takes_model(task_node))
+        model = given["model"] if "model" in given else build_model(config, data, strategy, copies_model)
         if not isinstance(model, nn.Module):
             raise UsageError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
         if copies_first_weights and load_first_weights and not is_on_meta(model):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.build.carry import absolute_rate, carry_groups
+from trainer.build.carry import absolute_lr_key, carry_groups
 from trainer.build.learner import BuiltLearner
 from trainer.build.model import is_on_meta
 from trainer.build.optimizer import build_groups, build_optimizer, first_matches
@@ -32,7 +32,7 @@ from trainer.plan.run import Plan, given_lr, plan_phase
 from trainer.storage import migrate
 from trainer.storage.reopen import Resumption
 
-CONSTANT = {"_target_": "trainer.schedules.noop", "interval": "step"}
+CONSTANT_SCHEDULER = {"_target_": "trainer.schedules.noop", "interval": "step"}
 
 
 def build_phases(
@@ -76,8 +76,11 @@ def build_phases(
         if isinstance(optimizer, MuonBase) and hardware.compile and device.torch.type == "cuda":
             optimizer.compile()
 
-        scheduler, label = settings.scheduler or Scheduler.model_validate(CONSTANT), _label(config, name, "scheduler")
-        if any(one.factors["lr"] != 1 for one in carried.values()) and (rate := absolute_rate(scheduler.node)):
+        scheduler, label = (
+            settings.scheduler or Scheduler.model_validate(CONSTANT_SCHEDULER),
+            _label(config, name, "scheduler"),
+        )
+        if any(one.factors["lr"] != 1 for one in carried.values()) and (rate := absolute_lr_key(scheduler.node)):
             raise UsageError(
                 f"{label}: its {rate} would override the learning rates that are carried to each group. Leave it "
                 "out, or use one of our schedules, as in scheduler=cosine scheduler.final_lr=1e-5."

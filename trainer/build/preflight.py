@@ -100,8 +100,8 @@ def _check_numbers(metrics: Mapping[str, Any]) -> None:
             ) from None
 
 
-def always_uses_the_batch(module: nn.Module) -> bool:
-    """BatchNorm without running statistics does so in evaluation too."""
+def is_batchnorm_without_statistics(module: nn.Module) -> bool:
+    """Such a layer normalises by the batch in evaluation too."""
     return isinstance(module, BatchNorm) and module.running_mean is None
 
 
@@ -168,7 +168,9 @@ def _couples_samples(config: Config, learner: Learner, data: Data) -> bool:
         return False
 
     with torch.no_grad(), using_tf32(False), contextlib.ExitStack() as hooks:
-        for layer in filter(always_uses_the_batch, learner.modules()):  # that is BatchNorm's coupling, not the task's
+        for layer in filter(
+            is_batchnorm_without_statistics, learner.modules()
+        ):  # that is BatchNorm's coupling, not the task's
             hooks.enter_context(layer.register_forward_hook(lambda _, inputs, output: inputs[0].to(output.dtype)))
         return any([check(phase) for phase in ("main", *config.phases)]) or is_declared  # noqa: C419
 

@@ -133,9 +133,11 @@ def check_same_split(saved: Mapping[str, Any], now: Mapping[str, Any], source: s
     is_same_source = "_target_" in now and all(saved.get(key) == now.get(key) for key in ("_target_", "path"))
     if not is_same_source or now.get("val_path") or not _share_held_out(now) or "val_fraction" not in saved:
         return
-    # A smaller share of the same draw lies within the larger.
-    keys = ["val_path" if saved.get("val_path") else "val_fraction"] * (_share_held_out(now) > _share_held_out(saved))
-    keys += ["split_seed"] * (saved.get("split_seed") != now.get("split_seed") and _share_held_out(saved) > 0)
+    keys = []
+    if _share_held_out(now) > _share_held_out(saved):  # a smaller share of the same draw lies within the larger
+        keys.append("val_path" if saved.get("val_path") else "val_fraction")
+    if _share_held_out(saved) and saved.get("split_seed") != now.get("split_seed"):
+        keys.append("split_seed")
     if keys:
         same = " ".join(f"data.{key}={'null' if saved.get(key) is None else saved[key]}" for key in keys)
         raise UsageError(

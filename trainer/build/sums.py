@@ -50,8 +50,8 @@ class SumCheck:
         whole, *halves = (self.measure(rows, 0, 0) for rows in (_WHOLE, *_HALVES))
         if not whole.terms:
             return False
-        for name in set(whole.per_sample).intersection(*(half.per_sample for half in halves)):
-            raise UsageError(f"The task's metric {name} has one value a sample. Return their sum.")
+        if names := set(whole.per_sample).intersection(*(half.per_sample for half in halves)):
+            raise UsageError(f"The task's metric {min(names)} has one value a sample. Return their sum.")
         if {half.terms for half in halves} == {whole.terms} == {self.measure(_WHOLE * 2, 0, 0).terms}:
             return self._couples_with_constant_count(whole, halves, is_declared)
         findings = {"sum"}
@@ -199,7 +199,7 @@ class SumCheck:
             for name in sorted(filter(totals.metrics.get, counts)):
                 value = totals.metrics[name]
                 counts[name].add(totals.terms)
-                if not (0 < value < 1 and _is_whole(value * totals.terms)) or _is_round(value):
+                if not (0 < value < 1 and _is_near_integer(value * totals.terms)) or _is_round(value):
                     del counts[name]
                 elif len(counts[name]) > 1:
                     raise _mean_for_sum(f"metric {name}")
@@ -217,12 +217,13 @@ class SumCheck:
         return not abs(sum(parts) - total) > self.tolerance * sum(map(abs, parts)) + 1e-6
 
 
-def _is_whole(value: float) -> bool:
+def _is_near_integer(value: float) -> bool:
     return abs((value + 0.5) % 1 - 0.5) < 1e-3
 
 
 def _is_round(value: float) -> bool:
-    return _is_whole(12 * value)
+    """Whether it is a number of halves, thirds or quarters, as a count of hits or a mean of a few such is."""
+    return _is_near_integer(12 * value)
 
 
 def _are_alike(whole: Totals, halves: Sequence[Totals]) -> bool:

@@ -49,7 +49,7 @@ def pair_up(root: nn.Module, base: nn.Module, prefix: str = "") -> dict[Tensor, 
 
 
 def _blocks(names: Collection[str]) -> Blocks:
-    """For each name, what each numbered module around it holds."""
+    """For each parameter's name, the names within each numbered module that contains it, such as `blocks.3`."""
     ends = {name: [number.end() for number in re.finditer(r"\d+", name)] for name in names}
     held = collections.defaultdict(set)
     for name in names:

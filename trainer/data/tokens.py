@@ -133,10 +133,8 @@ def _by_split(path: Any, with_sibling: bool = True) -> dict[str | None, list[Pat
         source, with_sibling = source / "train.bin", True
     if source.is_file():
         val = source.with_name("val.bin")
-        return {
-            None: [source],
-            **({"val": [val]} if with_sibling and source.name == "train.bin" and val.exists() else {}),
-        }
+        has_val = with_sibling and source.name == "train.bin" and val.exists()
+        return {None: [source], "val": [val]} if has_val else {None: [source]}
     files = [file for file in find_files(source) if not source.is_dir() or file.suffix in (".bin", ".npy")]
     if not files:
         raise UsageError(f"{source} has no train.bin, and no shards named *.bin. Set data.path to files of token ids.")

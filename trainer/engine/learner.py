@@ -48,7 +48,7 @@ class Learner(nn.Module):
         roots = [root for root in (model, self.task_module) if root.training]
         self._kept_in_eval: list[nn.Module] = []
         self.given_in_eval = {module for root in roots for module in root.modules() if not module.training}
-        self.run_without_gradients: set[nn.Module] = set()  # those of them that the check before the run has seen so
+        self.run_without_gradients: set[nn.Module] = set()  # of those, the ones seen to run only under no_grad
         self.changing_parameters: list[Tensor] = []  # frozen ones that a pass changes, seen likewise
 
     def unregistered_parameters(self) -> list[Tensor]:
@@ -59,7 +59,7 @@ class Learner(nn.Module):
         """`.to()` replaces buffers, so point a task that is not an `nn.Module` at the new ones."""
         if self.task is not self.task_module:
             for name, buffer in self.task_module.named_buffers(recurse=False):
-                _attributes(self.task)[name] = buffer
+                task_attributes(self.task)[name] = buffer
 
     def forward(self, batch: Any, context: Context, stage: str = "") -> Any:
         """Returns `Scores`. A task over the whole batch also has the stages `encode` and, with its rows, `loss`."""
@@ -168,7 +168,7 @@ def as_module(task: Any) -> nn.Module:
     if isinstance(task, nn.Module):
         return task
     owned = nn.Module()
-    for name, value in _attributes(task).items():
+    for name, value in task_attributes(task).items():
         if isinstance(value, nn.Module | nn.Parameter):
             setattr(owned, name, value)
         elif isinstance(value, Tensor) and not value.requires_grad:
@@ -176,6 +176,6 @@ def as_module(task: Any) -> nn.Module:
     return owned
 
 
-def _attributes(task: Any) -> dict[str, Any]:
-    """Those of a function are the arguments that its config gives it."""
+def task_attributes(task: Any) -> dict[str, Any]:
+    """An object's attributes, or the keyword arguments that the config has bound to a function."""
     return task.keywords if isinstance(task, functools.partial) else getattr(task, "__dict__", {})

@@ -281,7 +281,7 @@ class Loop:
             with state.optimizer_averages.swapped_in(keep_edits=True):
                 before = state.weights_checksum()
                 of_hooks = state.hooks.call("after_evaluation", view)
-                for name in of_hooks.keys() & metrics.keys():
+                if name := min(of_hooks.keys() & metrics.keys(), default=None):
                     raise ErrorOnAllRanks(f"A hook has returned {name}, which the evaluation gives too. Rename it.")
                 if self._ranks.all_reduce_max([not torch.equal(before, state.weights_checksum())])[0]:
                     metrics = self._score(state.data.validations)  # of the weights that will be saved

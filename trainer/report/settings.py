@@ -234,5 +234,6 @@ def label_settings(settings: list[Setting], keys: list[str]) -> None:
 
 
 def _ending(key: str) -> str:
-    """A size of the base must not read as the run's own."""
-    return "base." * key.startswith("lr_scaling.base.") + key.rpartition(".")[2]
+    """The last part of a key. A size of the base must not read as the run's own."""
+    name = key.rpartition(".")[2]
+    return f"base.{name}" if key.startswith("lr_scaling.base.") else name

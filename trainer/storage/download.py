@@ -33,9 +33,10 @@ def replace_damaged(folder: RunFolder, url: str) -> None:
     marker = existing_marker(mirror := Mirror(url))
     check_owner(mirror, marker, folder)
     for name in (path.name for path in reversed(marker.steps)):
-        if not _is_whole(path := folder.path / RunFolder.CHECKPOINTS / name):
-            with contextlib.suppress(UsageError):  # an earlier one may do
-                mirror.fetch_checkpoint(marker.checkpoints[name], path)
+        if _is_whole(path := folder.path / RunFolder.CHECKPOINTS / name):
+            return
+        with contextlib.suppress(UsageError):  # an earlier one may do
+            mirror.fetch_checkpoint(marker.checkpoints[name], path)
         if _is_whole(path):
             return
 

@@ -147,12 +147,13 @@ def _is_own_folder(
 
 def _branched_from(folder: RunFolder) -> Path | None:
     """Where a branch that has saved nothing yet starts again."""
-    origin = Path(str(folder.config().get("resume")))
     if folder.has_checkpoint():
         return None
-    for line in [] if origin.exists() else folder.overrides() or []:  # its copy was in the cache of another machine
-        if is_url(url := line.removeprefix("resume=").strip("'\"")) and split_url(url)[1]:
-            return local_copy(url)
+    origin = Path(str(folder.config().get("resume")))
+    if not origin.exists():  # it may have been a download, in the cache of another machine
+        for line in folder.overrides() or []:
+            if is_url(url := line.removeprefix("resume=").strip("'\"")) and split_url(url)[1]:
+                return local_copy(url)
     return origin if is_checkpoint(origin) else None
 
 

@@ -103,7 +103,7 @@ def list_splits(
             listing = Listing(root, others)
         if listing.folder == root:
             _refuse_splits_as_classes(listing)
-        _refuse_split_among_classes(listing, root)
+        _refuse_held_out_class(listing, root)
     trained = listing.folder.resolve()
     for other in others:
         if trained.is_relative_to(other) or (other.is_relative_to(trained) and other.parent != trained):
@@ -113,7 +113,7 @@ def list_splits(
     return [listing, Listing(val)] if val else [listing]
 
 
-def _refuse_split_among_classes(listing: Listing, root: Path) -> None:
+def _refuse_held_out_class(listing: Listing, root: Path) -> None:
     """One that is named as held out, or that holds folders with the names of other classes."""
     names_may_be_splits = listing.folder == root and not any(name.lower() in _TRAIN for name in listing.classes)
     for name, files in listing.classes.items():

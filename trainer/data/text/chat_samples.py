@@ -105,9 +105,9 @@ class ChatEncoder:
                         yield np.where(trained, ids, np.invert(ids)).astype(np.int32)
 
     def _completions(self, rows: list[Row]) -> Iterator[tuple[list[int], np.ndarray]]:
-        for row in filter(lambda row: row.fields.get("system"), rows):
+        if location := next((row.location for row in rows if row.fields.get("system")), None):
             raise UsageError(
-                f"{row.location} has a 'system' field, for which a plain prompt has no place. "
+                f"{location} has a 'system' field, for which a plain prompt has no place. "
                 "Put it into the prompt, or write the row as 'messages'."
             )
         prompts, answers = ([row.text(field) for row in rows] for field in ("prompt", "completion"))

@@ -33,10 +33,10 @@ def read_conversation(row: Row) -> Conversation:
         before, after = [], _messages(row, "messages")
     else:
         before, after = _messages(row, "prompt"), _messages(row, "completion")
-    if row.fields.get("system") and (before + after)[:1] != [
-        system := {"role": "system", "content": row.text("system")}
-    ]:
-        before = [system, *before]
+    if row.fields.get("system"):
+        system = {"role": "system", "content": row.text("system")}
+        if (before + after)[:1] != [system]:
+            before = [system, *before]
     answers = [index for index, message in enumerate(after, len(before)) if _is_answer(message)]
     tools = _structure(row, "tools") if row.fields.get("tools") else None
     return Conversation(before + after, answers, tools or None, row.location)
