@@ -51,17 +51,18 @@ hardware:
   processes: 1  # ranks on this machine; auto is one for each GPU
   needs_launcher: false  # refuse to start without torchrun or srun
   precision: auto  # fp32, or autocast in bf16 or fp16; auto is bf16 where it is native
-  compile: false  # torch.compile the model and the task for training
+  compile: auto  # torch.compile the model's blocks for training; auto does so on CUDA, for a run of three minutes or more
+  cuda_graph: auto  # replay each update as one CUDA graph; auto needs a capturable model and task
   deterministic: false  # use only torch's deterministic kernels
   threads: null  # CPU threads per rank; null shares the cores out
-  workers: 0  # loader processes per rank
+  workers: auto  # loader processes per rank; auto is a GPU's spare cores for data that prefers workers, else 0
   loss_scale: dynamic  # for fp16; or a fixed number
   sync_batchnorm: auto  # BatchNorm over all ranks' samples; auto is on without a train.batch_size
   find_unused_parameters: true  # false makes a parameter without a gradient an error
   grad_dtype: null  # bf16 or fp16 halves the bytes of gradients that the ranks exchange
   timeout: 7200  # seconds that a rank waits for the others
   shard_size: null  # the ranks over which one copy of the model is sharded, or all
-  shard_modules: null  # globs for the blocks to shard and recompute; null takes the repeated ones
+  shard_modules: null  # globs for the blocks to shard, recompute and compile; null takes the repeated ones
   recompute: false  # compute each block's activations again in the backward pass
   trust_optimizer: false  # let an optimizer that is not known here work on shards
   planned_gpu: H100  # the GPU for which a dry run estimates the time

@@ -107,3 +107,19 @@ def training_lines(folder: Path) -> list[dict[str, Any]]:
 def seconds_per_update(lines: list[dict[str, Any]], after: int) -> float:
     first, last = next(line for line in lines if line["step"] >= after), lines[-1]
     return (last["train_seconds"] - first["train_seconds"]) / (last["step"] - first["step"])
+
+
+def write_jpegs(folder: Path, count: int, size: tuple[int, int] = (500, 375), classes: int = 10) -> None:
+    """Smooth shapes with grain, which take as many bytes as photographs do. There are 64 different ones."""
+    import numpy as np
+    from PIL import Image
+
+    draws, files = np.random.default_rng(0), []
+    for _ in range(min(count, 64)):
+        shapes = Image.fromarray(draws.integers(0, 256, (12, 16, 3), np.uint8)).resize(size, Image.Resampling.BICUBIC)
+        pixels = np.asarray(shapes) + draws.normal(0, 17, (*size[::-1], 1))
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file := io.BytesIO(), "JPEG", quality=92)
+        files.append(file.getvalue())
+    for number in range(count):
+        (path := folder / f"class_{number % classes}" / f"{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(files[number % len(files)] + str(number).encode())  # so that no two files are equal

@@ -62,8 +62,8 @@ def train_with_trl(folder: Path, options: argparse.Namespace) -> None:
     strategies = [setting for setting in settings if setting not in ("padding_free", "fused_gelu")]
     config = trl.SFTConfig(
         output_dir=str(folder / "trl"),
-        use_cpu=options.device == "cpu",
-        bf16=options.device == "cuda",
+        use_cpu=True,
+        bf16=False,
         gradient_checkpointing=False,
         per_device_train_batch_size=int(micro),
         gradient_accumulation_steps=options.batch // int(micro),
@@ -130,8 +130,8 @@ def measure(name: str, seed: int, folder: Path, options: argparse.Namespace) -> 
     words += [f"data.path={folder}/train.jsonl", f"data.val_path={folder}/val.jsonl", f"data.block_size={LONGEST}"]
     words += [f"optimizer.lr={RATE}", "optimizer.weight_decay=0", "optimizer.betas=[0.9,0.999]", "scheduler=noop"]
     words += [f"train.effective_batch_size={options.batch}", f"train.batch_size={name.split(':')[1]}"]
-    words += ["train.max_epochs=1", "log.sample_tokens=0", "wandb.mode=disabled", f"hardware.device={options.device}"]
-    words += [f"hardware.precision={'bf16' if options.device == 'cuda' else 'fp32'}"]
+    words += ["train.max_epochs=1", "log.sample_tokens=0", "wandb.mode=disabled", "hardware=cpu"]
+    words += ["hardware.precision=fp32"]
     _, peak = run([*TRAIN, *words, f"seed={seed}", f"hydra.run.dir={out}"])
     return training_lines(out)[-1]["train_seconds"], json.loads((out / "summary.json").read_text())["val/loss"], peak
 
@@ -143,7 +143,6 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8, help="rows in an update")
     parser.add_argument("--updates", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="cuda trains in bf16")
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
     for stage in ("--write", "--trl"):
         parser.add_argument(stage, type=Path, help=argparse.SUPPRESS)

@@ -39,7 +39,7 @@ def ours(options: argparse.Namespace) -> float:
         "train.effective_batch_size": BATCH,
         "train.max_steps": last,
         "train.clip_grad_norm": "null",
-        "hardware.device": options.device,
+        "hardware.device": "cpu",
         "hardware.precision": "fp32",
         "hardware.threads": options.threads,
         "log.every": options.warmup,
@@ -63,7 +63,6 @@ def lightning(options: argparse.Namespace, workers: int, threads: int) -> float:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(threads)
-    on_gpu = options.device == "cuda"
     splits = fashion_mnist(options.data)
     images, labels = splits.train.images[..., 0], splits.train.labels.tolist()
     transform = transforms.Compose(
@@ -95,8 +94,6 @@ def lightning(options: argparse.Namespace, workers: int, threads: int) -> float:
 
         def on_train_batch_end(self, *_: Any) -> None:
             if self.global_step in (options.warmup, options.warmup + options.steps):
-                if on_gpu:
-                    torch.cuda.synchronize()
                 clock[self.global_step] = time.perf_counter()
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -110,11 +107,10 @@ def lightning(options: argparse.Namespace, workers: int, threads: int) -> float:
         num_workers=workers,
         persistent_workers=workers > 0,
         multiprocessing_context="fork" if workers else None,
-        pin_memory=on_gpu,
     )
     last = options.warmup + options.steps
     # barebones: no logger, progress bar, checkpoints or summary.
-    L.Trainer(accelerator=options.device, devices=1, max_steps=last, barebones=True).fit(Classifier(), loader)
+    L.Trainer(accelerator="cpu", devices=1, max_steps=last, barebones=True).fit(Classifier(), loader)
     return options.steps * BATCH / (clock[last] - clock[options.warmup])
 
 
@@ -127,7 +123,6 @@ def in_fresh_process(measure: Callable[..., float], *arguments: Any) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", help="a folder of Fashion-MNIST's files (default: download them)")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=2, help="the most CPU threads for the model")
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 1, 2], help="Lightning's, each tried")
     parser.add_argument("--warmup", type=int, default=30, help="updates before the clock starts")
@@ -143,7 +138,7 @@ def main() -> None:
             contenders[name] = functools.partial(in_fresh_process, lightning, options, workers, threads)
     results = in_turn(contenders, options.rounds)
     best_peer = max(list(results)[1:], key=lambda name: statistics.median(results[name]))
-    report(f"Fashion-MNIST, CNN {CHANNELS}, batch {BATCH}, {options.device}", "images/s", results, best_peer)
+    report(f"Fashion-MNIST, CNN {CHANNELS}, batch {BATCH}", "images/s", results, best_peer)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Launches and waits of the host for each update between log points, beside a bare loop's. It needs a CUDA GPU.
 
-A launch is an operation on the GPU's tensors that torch dispatches, other than a view or an allocation. A wait is
-what torch's debug mode calls a synchronisation. Both loops run in bf16 with fused AdamW and clipping. Each figure is
-the difference between a longer and a shorter run, over the updates between them.
+A launch is an operation on the GPU's tensors that torch dispatches, other than a view or an allocation, or
+the replay of a CUDA graph. A wait is what torch's debug mode calls a synchronisation. Both loops run in bf16 with fused
+AdamW and clipping. Each figure is the difference between a longer and a shorter run, over the updates between them.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +19,11 @@ from _bench import fit_quietly, report
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from trainer.models import vision
 from trainer.models.gpt import GPT
 from trainer.torch_internals import DispatchMode
 
-BATCH, SHORTER, LONGER = 4, 2, 4
+BATCH, SHORTER, LONGER = 4, 5, 7  # a CUDA graph is captured in the fourth update
 Case = tuple[nn.Module, TensorDataset, str]  # with its task
 
 
@@ -36,10 +38,8 @@ def gpt(layers: int, vocabulary: int) -> Case:
 
 
 def resnet() -> Case:
-    from torchvision.models import resnet18
-
     images = TensorDataset(torch.randn(BATCH * LONGER, 3, 32, 32), torch.randint(10, (BATCH * LONGER,)))
-    return resnet18(num_classes=10), images, "classification"
+    return vision.resnet(18, 10, 3, 32), images, "classification"
 
 
 def llama_with_lora() -> Case:
@@ -87,15 +87,21 @@ def bare(model: nn.Module, data: TensorDataset, task: str, steps: int) -> None:
         optimizer.zero_grad()
 
 
-def ours(model: nn.Module, data: TensorDataset, task: str, steps: int) -> None:
+def ours(model: nn.Module, data: TensorDataset, task: str, steps: int, extra: tuple[str, ...] = ()) -> None:
     overrides = [f"task={task}", f"train.max_steps={steps}", f"train.effective_batch_size={BATCH}", "optimizer.lr=1e-3"]
     overrides += ["hardware=gpu", "hardware.precision=bf16", "log.every=null", "log.sample_tokens=0"]
-    fit_quietly(overrides, model=model, train_data=data)
+    fit_quietly([*overrides, *extra], model=model, train_data=data)
 
 
 def count(loop: Callable[..., None], case: Case, steps: int) -> Tensor:
-    model = copy.deepcopy(case[0])
-    with warnings.catch_warnings(record=True) as caught, Launches() as launches:
+    model, launches = copy.deepcopy(case[0]), Launches()
+
+    class CountedGraph(torch.cuda.CUDAGraph):
+        def replay(self) -> None:
+            launches.count += 1
+            super().replay()
+
+    with warnings.catch_warnings(record=True) as caught, launches, patch("torch.cuda.CUDAGraph", CountedGraph):
         warnings.simplefilter("always")
         loop(model, *case[1:], steps)
     return torch.tensor([launches.count, sum("synchroniz" in str(warning.message) for warning in caught)])
@@ -110,7 +116,9 @@ def main() -> None:
     torch.cuda.set_sync_debug_mode("warn")
     for name, make in CASES.items():
         case, counts = make(), {}
-        for label, loop in (("bare", bare), ("ours", ours)):
+        loops = {"bare": bare, "ours": ours, "ours, no graph": partial(ours, extra=("hardware.cuda_graph=false",))}
+        loops |= {"ours, gmuon": partial(ours, extra=("optimizer=gmuon",))} if name == "the default GPT" else {}
+        for label, loop in loops.items():
             count(loop, case, 1)  # which starts CUDA's libraries
             counts[label] = ((count(loop, case, LONGER) - count(loop, case, SHORTER)) / (LONGER - SHORTER)).tolist()
         for index, unit in enumerate(("launches", "waits")):

@@ -1,9 +1,9 @@
 """What the engine adds to an update: against a bare loop and Lightning, on the same model and batches.
 
-    python scripts/benchmark_overhead.py [--device cuda]    # needs the peers extra
+    python scripts/benchmark_overhead.py    # needs the peers extra
 
 All three use fused AdamW, a cosine schedule and clipping, and log every tenth update. The bare loop indexes its
-data directly. With --device cuda the GPT has GPT-2's size, and all three compile it and run in bf16.
+data directly.
 """
 
 import argparse
@@ -54,26 +54,12 @@ class Case:
     data: Any
     batch: int
     steps: int
-    device: str
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.device == "cuda"
-
-    def fresh(self) -> Any:
-        model = copy.deepcopy(self.model).to(self.device)
-        return torch.compile(model) if self.on_gpu else model
 
     def optimizer(self, model: torch.nn.Module) -> tuple[Any, Any]:
         optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
         return optimizer, torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda t: (1 + math.cos(math.pi * t / self.steps)) / 2
         )
-
-    def clock(self) -> float:
-        if self.on_gpu:
-            torch.cuda.synchronize()
-        return time.perf_counter()
 
 
 def loss_of(model: Any, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -86,23 +72,18 @@ def ours(case: Case) -> float:
         f"train.max_steps={case.steps}",
         f"train.effective_batch_size={case.batch}",
     ]
-    overrides += [f"hardware.device={case.device}", f"hardware.precision={'bf16' if case.on_gpu else 'fp32'}"]
-    overrides += [f"hardware.compile={case.on_gpu}", f"log.every={LOG_EVERY}", "checkpoint.every=null"]
+    overrides += ["hardware=cpu", "hardware.precision=fp32", f"log.every={LOG_EVERY}", "checkpoint.every=null"]
     _, lines = fit_quietly(overrides, model=copy.deepcopy(case.model), train_data=case.data)
     return 1e3 * seconds_per_update(lines, WARMUP)
 
 
 def bare(case: Case) -> float:
-    model, data = case.fresh(), case.data
+    model, data = copy.deepcopy(case.model), case.data
     optimizer, scheduler = case.optimizer(model)
     with tempfile.TemporaryFile("w") as log:
         for step, rows in enumerate(torch.randperm(len(data)).split(case.batch)[: case.steps], 1):
             batch = data[rows] if isinstance(data, TensorDataset) else default_collate([data[i] for i in rows.tolist()])
-            if case.on_gpu:
-                with torch.autocast("cuda", torch.bfloat16):
-                    loss = loss_of(model, *(part.pin_memory().cuda(non_blocking=True) for part in batch))
-            else:
-                loss = loss_of(model, *batch)
+            loss = loss_of(model, *batch)
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -111,8 +92,8 @@ def bare(case: Case) -> float:
             if step % LOG_EVERY == 0:
                 print(json.dumps({"step": step, "loss": loss.item()}), file=log, flush=True)
             if step == WARMUP:
-                started = case.clock()
-    return 1e3 * (case.clock() - started) / (case.steps - WARMUP)
+                started = time.perf_counter()
+    return 1e3 * (time.perf_counter() - started) / (case.steps - WARMUP)
 
 
 def lightning(case: Case) -> float:
@@ -125,7 +106,7 @@ def lightning(case: Case) -> float:
     class Module(L.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.model = case.fresh()
+            self.model = copy.deepcopy(case.model)
 
         def training_step(self, batch: Any) -> torch.Tensor:
             loss = loss_of(self.model, *batch)
@@ -137,7 +118,7 @@ def lightning(case: Case) -> float:
 
         def on_train_batch_end(self, *_: Any) -> None:
             if self.global_step in (WARMUP, case.steps):
-                times.append(case.clock())
+                times.append(time.perf_counter())
 
         def configure_optimizers(self) -> Any:
             optimizer, scheduler = case.optimizer(self)
@@ -149,16 +130,15 @@ def lightning(case: Case) -> float:
     sampling: Any = {"sampler": rows, "batch_size": None} if whole else {"batch_size": case.batch, "shuffle": True}
     with tempfile.TemporaryDirectory() as folder:
         L.Trainer(
-            accelerator=case.device,
+            accelerator="cpu",
             devices=1,
-            precision="bf16-mixed" if case.on_gpu else "32-true",
             max_steps=case.steps,
             log_every_n_steps=LOG_EVERY,
             logger=L.pytorch.loggers.CSVLogger(folder),
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-        ).fit(Module(), DataLoader(case.data, pin_memory=case.on_gpu, **sampling))
+        ).fit(Module(), DataLoader(case.data, **sampling))
     return 1e3 * (times[1] - times[0]) / (case.steps - WARMUP)
 
 
@@ -174,21 +154,19 @@ def ours_of(checkout: Path) -> Callable[[Case], float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--gpt-steps", type=int, choices=range(20, 61, 10), default=50)
     parser.add_argument("--brief", action="store_true", help="only the GPT, and without Lightning")
     add_beside(parser)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
 
-    on_gpu = options.device == "cuda"
-    gpt, batch, context = (GPT(50304, 12, 12, 768), 16, 1024) if on_gpu else (GPT(256), 32, 64)
+    gpt, batch, context = GPT(256), 32, 64
     tokens = torch.randint(gpt.head.out_features, (60 * batch, context + 1))
     points = torch.randn(64_000, 16), torch.randint(4, (64_000,))
     cases = {
-        "GPT": Case(gpt, TensorDataset(tokens[:, :-1], tokens[:, 1:]), batch, options.gpt_steps, options.device),
-        "Tiny MLP, a TensorDataset": Case(MLP(16, 4, 32), TensorDataset(*points), 32, 2000, options.device),
-        "Tiny MLP, sample by sample": Case(MLP(16, 4, 32), OneByOne(*points), 32, 2000, options.device),
+        "GPT": Case(gpt, TensorDataset(tokens[:, :-1], tokens[:, 1:]), batch, options.gpt_steps),
+        "Tiny MLP, a TensorDataset": Case(MLP(16, 4, 32), TensorDataset(*points), 32, 2000),
+        "Tiny MLP, sample by sample": Case(MLP(16, 4, 32), OneByOne(*points), 32, 2000),
     }
     loops = {"bare": bare, "ours": ours, "lightning": lightning}
     if options.brief:

@@ -1,8 +1,8 @@
 """Check this machine's GPUs: run the CUDA tests and the GPU benchmarks, and print a table for a bug report.
 
-    python scripts/check_gpu.py    # needs pytest and pytest-xdist, and no network
+    python scripts/check_gpu.py    # needs the dev extra, and no network
 
-It takes under ten minutes: a stage that overruns its share is stopped and counts as failed. The exit status is 1 if
+It takes under twenty minutes: a stage that overruns its share is stopped and counts as failed. The exit status is 1 if
 a stage failed; a slow benchmark is no failure. --device cpu tries the script itself, on small benchmarks and with a
 few CPU tests beside the skipped CUDA ones.
 """
@@ -31,16 +31,15 @@ ROOT = Path(__file__).resolve().parents[1]
 GRACE_SECONDS = 5  # in which an interrupted pytest writes its results
 
 # The files to collect, and pytest's -k.
-GPU_TESTS = ["test_cuda*.py", "test_optim_*.py"], "test_cuda or on_a_gpu"
+GPU_TESTS = ["test_cuda*.py", "test_optim_*.py", "test_packing.py"], "test_cuda or on_a_gpu or cuda"
 CPU_TESTS = [*GPU_TESTS[0], "test_context.py", "test_ranks.py"], f"{GPU_TESTS[1]} or noise or travel_in_16_bits"
-MUON = ["scripts/benchmark_muon.py", "--peers", "torch.optim.Muon", "--rounds", "3", "--sizes"]
-OVERHEAD = ["scripts/benchmark_overhead.py", "--brief"]
+JOBS = ["scripts/benchmark_gpu.py", "--no-peers"]
 LAUNCHES = ["scripts/benchmark_launches.py"]
 BENCHMARKS = {
-    "cuda": {"launches": LAUNCHES, "muon": [*MUON, "768x12"], "overhead": [*OVERHEAD, "--rounds", "2"]},
-    "cpu": {"muon": [*MUON, "64x1"], "overhead": [*OVERHEAD, "--rounds", "1", "--gpt-steps", "20"]},
+    "cuda": {"launches": LAUNCHES, "jobs": JOBS},
+    "cpu": {"jobs": [*JOBS, "gpt", "convnet"]},
 }
-TIME_SHARES = {"tests": 5, "launches": 1, "muon": 2, "overhead": 4}  # what a stage leaves goes to the later ones
+TIME_SHARES = {"tests": 8, "launches": 1, "jobs": 10}  # what a stage leaves goes to the later ones
 
 
 class Row(NamedTuple):
@@ -150,7 +149,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=list(BENCHMARKS), default="cuda")
     parser.add_argument("--only", nargs="+", choices=list(TIME_SHARES), default=list(TIME_SHARES), help="stages")
-    parser.add_argument("--minutes", type=float, default=9.5, help="for all stages together")
+    parser.add_argument("--minutes", type=float, default=19.5, help="for all stages together")
     parser.add_argument("--jobs", type=int, default=min(4, (os.cpu_count() or 1) // 4), help="test processes")
     parser.add_argument("--logs", type=Path, help="where to make the folder of logs (default: a temporary place)")
     options = parser.parse_args()

@@ -6,6 +6,7 @@ from helpers import GAN, POINTS, TESTS, hook
 COMMON = ["train.drop_last=false", "train.max_steps=10", "log.every=3", "train.ema_decay=0.7"]
 CHAT = TESTS / "fixtures" / "chat.jsonl"  # 17 rows to train on, and 2 held out
 GPT = ["model=gpt", "model.n_layer=1", "model.n_embd=8", "model.n_head=2", "log.sample_tokens=4"]
+IMAGES = TESTS / "fixtures" / "release_7943b0c" / "images"
 GENTLE = ["optimizer=sgd", "optimizer.lr=0.02"]
 MATCHING = ["data=points", "model=towers", "task=matching"]
 RESNET = ["data=masks", "model=tiny_resnet", "task=segmentation", *GENTLE]
@@ -53,6 +54,12 @@ FEATURES = {
         "data.val._target_=research.PointStream",
     ],
     "chat": [*GPT, "data=chat", f"data.path={CHAT}", "data.block_size=48"],
+    "packed chat rows": [*GPT, "data=chat", f"data.path={CHAT}", "data.block_size=48", "data.pack=true"],
+    "a CUDA graph, where there can be one": [*GPT, "optimizer=gmuon", "hardware.cuda_graph=true"],
+    "images as bytes, from workers": [
+        *("data=image_folder", f"data.path={IMAGES}", "data.image_size=8", "hardware.workers=1"),
+        *("model=mlp", "model.width=4", *GENTLE),
+    ],
     "a mixture of chat and text": [
         *GPT,
         "data=mixture",
@@ -134,4 +141,8 @@ FEATURES = {
         "model._target_=data_parts.picture_net",
         "data.mix_images={mixup_alpha:0.8,cutmix_alpha:1.0}",
     ],
+}
+# Each of its runs takes seconds more.
+COMPILED = {
+    "compiled blocks": [*GPT, "model.n_layer=2", "model.dropout=0.2", "train.batch_size=2", "hardware.compile=true"]
 }

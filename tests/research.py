@@ -181,10 +181,10 @@ class Towers(nn.Module):
 class Matching(WholeBatch):
     """CLIP's loss, with weights that only `loss` uses, noise in both stages, and a buffer that `encode` reads."""
 
-    def __init__(self, beta=1.0, room=None):
+    def __init__(self, beta=1.0, room=None, global_noise=0.1):
         super().__init__()
         self.register_buffer("centre", torch.zeros(4))
-        self.beta, self.room = beta, room
+        self.beta, self.room, self.global_noise = beta, room, global_noise
 
     def encode(self, model, batch, context):
         x, labels = batch
@@ -195,7 +195,7 @@ class Matching(WholeBatch):
         return {"a": model.towers[0](x) - self.centre, "b": model.towers[1](x[:, :3].sin()), "odd": labels % 2 == 1}
 
     def loss(self, model, rows, context):
-        a = rows["a"] + 0.1 * context.randn(4) + 0.1 * torch.randn_like(rows["a"])
+        a = rows["a"] + 0.1 * context.randn(4) + self.global_noise * torch.randn_like(rows["a"])
         logits = model.scale.exp() * model.mix(a) @ rows["b"].T + self.beta * rows["odd"]
         if context.training:
             self.centre.lerp_(rows["a"].detach().float().mean(0), 0.5)

@@ -1,8 +1,8 @@
-"""Changes the tensors in a value of any structure, which keeps its classes."""
+"""Finds and changes the tensors in a value of any structure, which keeps its classes."""
 
 import copy
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +24,33 @@ def map_tensors(value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any
     result = mapped(value)
     done.clear()  # `mapped` refers to itself, so the tensors would wait for the garbage collector
     return result
+
+
+def layout_of(value: Any) -> tuple[list[Tensor], Hashable]:
+    """The tensors in `value`, and a key that is equal for values that differ only in the elements on a GPU."""
+    tensors: list[Tensor] = []
+    places: dict[int, int] = {}
+
+    def key(part: Any) -> Hashable:
+        if part is None or type(part) in (int, float, bool, str, bytes):
+            return part
+        if id(part) in places:
+            return "as", places[id(part)]
+        places[id(part)] = len(places)
+        if isinstance(part, Tensor):
+            tensors.append(part)
+            return part.shape, part.dtype, part.device, tuple(part.flatten().tolist()) if part.is_cpu else None
+        if isinstance(part, Mapping | list | tuple | deque):
+            return type(part), *(
+                (name, key(item)) for name, item in (part.items() if isinstance(part, Mapping) else enumerate(part))
+            )
+        if callable(part) or isinstance(part, ModuleType):
+            return id(part)
+        # What shows nothing of its insides, as an array does, may be other each time.
+        attributes = _attributes(part)
+        return (type(part), *((name, key(item)) for name, item in attributes.items())) if attributes else object()
+
+    return tensors, key(value)
 
 
 def _rebuilt(value: Any, mapped: Callable[[Any], Any]) -> Any:

@@ -3,7 +3,10 @@
 The `torch._foreach_*` functions are not among them: torch's manual documents those, despite their names.
 """
 
-from collections.abc import Callable
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -42,6 +45,33 @@ def compile_per_shape(function: Callable[..., Any], shapes: int, **options: Any)
     return torch._dynamo.config.patch(recompile_limit=shapes)(compiled)
 
 
+@contextlib.contextmanager
+def compiling_with_limit(graphs: int, forgives_errors: bool, on_fallback: Callable[[str], None]) -> Iterator[None]:
+    """Allows so many graphs of one function. Where torch runs code uncompiled after all, only its log says so."""
+
+    def tell(record: logging.LogRecord) -> bool:
+        if "hit config." in str(record.msg):
+            on_fallback(f"the limit of {graphs} compiled variants is reached, as inputs or settings keep changing")
+        elif "WON'T CONVERT" in str(record.msg):
+            on_fallback("compiling failed for a new kind of input")
+        return True
+
+    limits: dict[str, Any] = {"recompile_limit": graphs, "accumulated_recompile_limit": max(graphs, 256)}
+    log = logging.getLogger("torch._dynamo.convert_frame")
+    log.addFilter(tell)
+    try:
+        # Under DDP, torch would cut a block's graph into buckets, which is of use only for a whole model.
+        with torch._dynamo.config.patch(**limits, suppress_errors=forgives_errors, optimize_ddp=False):
+            yield
+    finally:
+        log.removeFilter(tell)
+
+
+def mark_dynamic(tensor: Tensor, axis: int) -> None:
+    """torch's manual gives this as the way to compile for any size of one axis, under a private path."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """The compiler may still inline `function`, but leaves it alone when it is called from uncompiled code.
 
@@ -66,6 +96,19 @@ def persistent_buffer_names(module: nn.Module) -> list[str]:
 def has_forward_hooks(module: nn.Module) -> bool:
     """Hooks can be added and removed by public means, but not listed."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """On the module or on its own parameters. These cannot be listed by public means either."""
+    on_parameters = (p._backward_hooks or p._post_accumulate_grad_hooks for p in module.parameters(recurse=False))
+    return bool(module._backward_hooks or module._backward_pre_hooks or any(on_parameters))
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Its own, or those of all optimizers. Nor can these be listed."""
+    module = sys.modules[Optimizer.__module__]
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-import trainer
 from trainer import UsageError
 from trainer.errors import RunError
 from trainer.loading.order import Order
@@ -294,7 +293,7 @@ def test_rows_that_cannot_give_the_right_gradient_are_refused(encode, error, mes
 def test_an_undeclared_coupling_is_pointed_to_the_class():
     task = functools.partial(lambda inner, model, batch, context: inner(model, batch, context), Contrast())
     with pytest.raises(UsageError, match=r"trainer\.tasks\.WholeBatch"):
-        trainer.fit(["train.batch_size=4", "train.effective_batch_size=8"], research.mlp(5, 3), DATA, task=task)
+        fit("run", "train.batch_size=4", model=research.mlp(5, 3), train_data=DATA, task=task)
 
 
 def choosing(model, batch):

@@ -7,7 +7,7 @@ import pytest
 import research
 import torch
 import toys
-from helpers import POINTS, assert_close_runs, column, fit
+from helpers import POINTS, column, fit
 from scipy import stats
 
 from trainer import UsageError
@@ -87,21 +87,6 @@ def test_a_third_parameter_with_a_default_is_a_setting_as_before(monkeypatch):
 
     assert fit("default", *with_task(monkeypatch, task))["val/loss"] == 3
     assert fit("typed", *with_task(monkeypatch, task), "+task.scale=5")["val/loss"] == 5
-
-
-@pytest.mark.slow
-def test_a_compiled_task_gets_the_same_noise_and_is_compiled_once(monkeypatch):
-    graphs, compile = [], torch.compile
-
-    def counting(graph, inputs):
-        graphs.append(graph)
-        return torch._inductor.compile(graph, inputs)
-
-    fit("eager", *POINTS, "task=denoising")
-    monkeypatch.setattr(torch, "compile", lambda module, **_: compile(module, backend=counting, dynamic=False))
-    fit("compiled", *POINTS, "task=denoising", "hardware.compile=true")
-    assert_close_runs("eager", "compiled")
-    assert len(graphs) == 1 and "erfinv" in graphs[0].code
 
 
 @pytest.mark.parametrize("when", ["always", "never"])

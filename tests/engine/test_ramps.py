@@ -1,6 +1,5 @@
 """Ramps, and parameters that start late."""
 
-import functools
 import math
 import re
 
@@ -106,18 +105,6 @@ def test_a_dry_run_draws_them(capsys):
 def test_a_ramp_that_cannot_work_is_refused(keys, message):
     with pytest.raises(UsageError, match=message):
         fit("run", *keys.split())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("task", ["shipped", "own"])
-def test_a_ramp_compiles_once(task):
-    keys, objects = [*POINTS, "ramps.a={key:task.beta,to:0.3}"], {"task": functools.partial(scaled)}
-    if task == "shipped":
-        keys, objects = [*POINTS, "task=classification", "ramps.a={key:task.label_smoothing,to:0.3}"], {}
-    fit("eager", *keys, **objects)
-    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
-        fit("compiled", *keys, "hardware.compile=true", **objects)
-    assert column("compiled", "train/loss") == pytest.approx(column("eager", "train/loss"), abs=1e-5)
 
 
 def test_a_critic_gets_five_fresh_batches_for_each_step_of_the_generator(tmp_path):

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from features import COMMON, FEATURES
+from features import COMMON, COMPILED, FEATURES
 from helpers import assert_same_run, checkpoint, command, fit, hook, lines, outputs, summary
 
 import trainer
@@ -21,11 +21,12 @@ SPLITS = {
     "stopped and resumed": ([STOP], []),
     "resumed on other ranks": ([STOP], ["hardware=ddp_cpu"]),
 }
+FEATURES = FEATURES | COMPILED
 QUICK = {"accumulated", "three ranks", "stopped and resumed"}
 
 
 def run(folder, feature, first, then):
-    size = [] if "model=gpt" in FEATURES[feature] else ["data.train.size=17"]
+    size = [] if {"model=gpt", "data=image_folder"} & {*FEATURES[feature]} else ["data.train.size=17"]
     overrides = [*size, *COMMON, *FEATURES[feature], *first]
     if then is None:
         fit(folder, *overrides)
@@ -39,7 +40,9 @@ def run(folder, feature, first, then):
 @pytest.mark.parametrize(
     "splits", [QUICK, pytest.param(SPLITS.keys() - QUICK, marks=pytest.mark.slow)], ids=["ddp", "shards"]
 )
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(
+    "feature", [pytest.param(name, marks=[pytest.mark.slow] * (name in COMPILED)) for name in FEATURES]
+)
 def test_every_split_gives_the_run_of_one_process(feature, splits):
     run("one", feature, [], None)
     expected = checkpoint("one")

@@ -79,9 +79,11 @@ def test_every_feature_resumes_exactly(feature):
 # Dropout's masks come from the device's own generator.
 @pytest.mark.parametrize("feature", [name for name in FEATURES if not re.search("dropout|same from a stream", name)])
 def test_every_feature_gives_the_cpus_run(feature):
+    # That hook, and what is turned off here, draw from the device's own generator too.
+    overrides = [line for line in FEATURES[feature] if "sampler" not in line and "spread" not in line]
+    overrides += ["+task.global_noise=0"] * ("task=matching" in overrides)
+    overrides += ["model.dropout=0"] * ("model=two_towers" in overrides)
     for hardware in ("cpu", "gpu"):
-        # That hook draws from the device's own generator.
-        overrides = [line for line in FEATURES[feature] if "sampler" not in line and "spread" not in line]
         fit(hardware, *COMMON, *overrides, f"hardware={hardware}")
     for part in ("model", "task", "ema"):
         torch.testing.assert_close(checkpoint("gpu")[part], checkpoint("cpu")[part], rtol=0, atol=1e-5)
@@ -89,10 +91,29 @@ def test_every_feature_gives_the_cpus_run(feature):
 
 
 @pytest.mark.parametrize("task", [GAN, [*POINTS, "task=denoising"]], ids=["phases", "noise"])
-def test_a_compiled_task_with_a_context_gives_the_same_run(task):
+def test_compiled_blocks_under_a_task_with_a_context_give_the_same_run(task):
     fit("eager", *task, "hardware=gpu")
     fit("compiled", *task, "hardware=gpu", "hardware.compile=true")
     assert_close_runs("eager", "compiled")
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [*FEATURES["token shards, masked documents, grouped queries and z-loss"], "data.vocab_size=4096"],
+        FEATURES["chat"],
+        [*GPT, "model.dropout=0.2"],
+    ],
+    ids=["FlexAttention and the chunked loss", "packed rows", "dropout"],
+)
+def test_a_compiled_gpt_gives_the_same_run_with_and_without_a_graph(overrides):
+    common = [*overrides, "model.n_layer=2", "model.n_embd=32", "hardware=gpu", "hardware.precision=bf16"]
+    common += ["hardware.deterministic=true"]
+    fit("eager", *common)
+    fit("compiled", *common, "hardware.compile=true")
+    fit("unreplayed", *common, "hardware.compile=true", "hardware.cuda_graph=false")
+    torch.testing.assert_close(lines("compiled"), lines("eager"), rtol=0.05, atol=0.02)
+    assert_same_run("compiled", "unreplayed")
 
 
 @pytest.mark.parametrize("grad_dtype", ["null", "fp32"])
@@ -115,6 +136,7 @@ def test_ddp_over_nccl_gives_the_same_run_and_never_waits(grad_dtype, monkeypatc
 def test_a_gpu_that_runs_out_of_memory_gives_the_same_run(optimizer):
     """With torch's allocator held to 1 GiB. A pass of all samples needs about three."""
     common = ["hardware=gpu", "model=gpt", "model.n_embd=256", "data.train.size=8192", "train.max_steps=3"]
+    common += ["hardware.deterministic=true"]
     common += ["train.effective_batch_size=8192", f"optimizer={optimizer}", "eval.batch_size=8"]
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
@@ -123,7 +145,8 @@ def test_a_gpu_that_runs_out_of_memory_gives_the_same_run(optimizer):
         recomputed = fit("recomputed", *common, "train.batch_size=auto", "hardware.recompute=true")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    fit("roomy", *common)
     assert 1 < size < min(8192, recomputed["micro_batch_size"])
+    # In the micro-batches that were found, as Muon magnifies the rounding of another split of these low-rank gradients.
     for folder in ("auto", "recomputed"):
-        torch.testing.assert_close(lines(folder), lines("roomy"), rtol=1e-4, atol=1e-5)
+        fit(f"roomy_{folder}", *common, f"train.batch_size={summary(folder)['micro_batch_size']}")
+        torch.testing.assert_close(lines(folder), lines(f"roomy_{folder}"), rtol=1e-4, atol=1e-5)

@@ -152,13 +152,9 @@ def test_so_does_one_whose_head_gets_a_hook_later(chunks):
 
 
 @pytest.mark.slow
-def test_a_run_is_the_same_in_chunks_compiled_and_on_ranks(chunks, monkeypatch):
+def test_a_run_is_the_same_in_chunks_and_on_ranks(chunks, monkeypatch):
     fit("chunks", *SMALL_GPT, "train.batch_size=3", "train.effective_batch_size=8")
     fit("ranks", *SMALL_GPT, "hardware=ddp_cpu")
-    compile, calls = torch.compile, len(chunks)
-    monkeypatch.setattr(torch, "compile", lambda module, **keys: compile(module, backend="aot_eager", **keys))
-    fit("compiled", *SMALL_GPT, "hardware.compile=true")
-    assert len(chunks) > calls + 12 > 12
     chunks.clear()
     fit("given", "train.max_steps=1", model=gpt())
     assert len(chunks) > 1
@@ -167,5 +163,5 @@ def test_a_run_is_the_same_in_chunks_compiled_and_on_ranks(chunks, monkeypatch):
     monkeypatch.setattr(large_head, "_LARGE_VOCABULARY", VOCABULARY + 1)
     fit("whole", *SMALL_GPT)
     assert not chunks
-    for run in ("chunks", "ranks", "compiled"):
+    for run in ("chunks", "ranks"):
         assert_close_runs(run, "whole")

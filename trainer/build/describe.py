@@ -10,6 +10,7 @@ from trainer.build.carry import base_sizes
 from trainer.build.memory import describe_memory, describe_time
 from trainer.config.layers import combine, flatten
 from trainer.engine.context import MAIN
+from trainer.engine.cuda_graph import GraphUpdater
 from trainer.engine.learner import task_attributes
 from trainer.engine.phase import Phase, config_key, group_names
 from trainer.engine.ramps import Ramp
@@ -19,6 +20,7 @@ from trainer.loading.inspect import digest
 from trainer.loading.loader import Reader
 from trainer.loading.mixture_order import describe_shares
 from trainer.optim.muon import MuonBase
+from trainer.parallel.blocks import describe_blocks
 from trainer.plan.batch import BatchSplit
 from trainer.tracking.console import plot, table, wrapped
 
@@ -44,7 +46,8 @@ def describe(state: TrainState, notes: Sequence[str], brief: bool) -> str:
         ("data", f"{choices['data']}: {_data(state)}"),
         *(("source", line) for line in describe_shares(state.data.splits.shares, plan.max_steps * batch.effective)),
         *state.data.splits.details,
-        ("device", _device(state) + (", compiled" if config.hardware.compile else "")),
+        ("device", _device(state)),
+        *([("speed", speed)] if (speed := ", ".join(_speed(state))) else []),
         *describe_memory(state),
         ("batch", split + (", or smaller micro-batches if need be" if config.train.batch_size == "auto" else "")),
         *([("depends", state.depends_on)] if state.depends_on else []),
@@ -132,6 +135,17 @@ def _device(state: TrainState) -> str:
         if wanted in ("auto", device.torch.type)
         else f"{wanted}, {device.precision}; planned on the CPU"
     )
+
+
+def _speed(state: TrainState) -> Iterator[str]:
+    if state.config.hardware.compile:
+        yield f"compiled {describe_blocks(state.learner.compiler.blocks)}"
+    if isinstance(state.phases[0].updater, GraphUpdater):
+        yield "updates replayed as a CUDA graph"
+    if state.learner.packs_rows:
+        yield "packed rows"
+    if state.data.workers:
+        yield _some(state.data.workers, "loader worker")
 
 
 def _split(batch: BatchSplit) -> str:

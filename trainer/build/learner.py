@@ -12,7 +12,6 @@ from trainer.build.costs import costs_on_meta
 from trainer.build.model import build_model, is_on_meta
 from trainer.build.preflight import Preflight, is_lazy, run_preflight
 from trainer.build.pretrained import frozen_task_parts, pretrained_parameters
-from trainer.build.recompute import recompute
 from trainer.build.task import build_task, takes_model
 from trainer.build.widths import Pair
 from trainer.config.schema import Config
@@ -21,8 +20,7 @@ from trainer.engine.learner import Learner
 from trainer.errors import UsageError
 from trainer.loading.data import Data
 from trainer.loading.seeding import seed_all
-from trainer.parallel.allocator import save_memory
-from trainer.parallel.blocks import Blocks, describe_blocks, find_blocks
+from trainer.parallel.prepare import prepare
 from trainer.parallel.strategy import Strategy
 from trainer.plan.run import synchronises_batchnorm
 
@@ -43,7 +41,7 @@ def build_learner(
     notes: list[str],
 ) -> BuiltLearner:
     """`load_first_weights` loads `train.init_from` into the model, before a task copies that as its teacher."""
-    hardware, ranks = config.hardware, strategy.ranks
+    ranks = strategy.ranks
     task_node = {} if "task" in given else data.with_sizes(config.task, "task")
     copies_model = takes_model(task_node)
     copies_first_weights = copies_model and config.train.init_from is not None
@@ -60,15 +58,17 @@ def build_learner(
     for name, module in learner.named_parts():
         if getattr(module, "sparse", False) is True:
             raise UsageError(f"{name} has sparse gradients, which cannot be clipped or summed. Use sparse=False.")
-    blocks = _blocks(config, learner) if strategy.uses_blocks or hardware.recompute else {}
-    save_memory(hardware.recompute)
-    if hardware.recompute:
-        recompute(blocks.values())
-        notes.append(f"the activations of {describe_blocks(blocks)} are recomputed")
     if config.train.batch_size == "auto":
         strategy.check_can_retry()
 
+    def transform() -> None:
+        needs_ema_model = bool(config.hooks) and config.train.ema_decay is not None
+        parts, bare = dict(learner.named_parts()), learner.unregistered_parameters()
+        learner.compiler = prepare(learner, model, parts, strategy, bare, needs_ema_model)
+        learner.rebind_task_buffers()
+
     if config.dry_run and "model" not in given and is_on_meta(learner):
+        transform()
         notes.append("the model is too large for a dry run to allocate, so it has not been tried on a batch")
         flops, activations = costs_on_meta(learner, data)
         untried = Preflight(flops_per_sample=flops, activations_per_sample=activations)
@@ -80,21 +80,10 @@ def build_learner(
         preflight = run_preflight(config, learner, data, contextlib.nullcontext())
     # A resume does not read train.init_from, so it could not build such a copy again.
     fingerprints = ranks.broadcast({} if ranks.rank or copies_first_weights else frozen_task_parts(config, learner))
-    needs_ema_model = config.hooks and config.train.ema_decay is not None
-    strategy.distribute(learner, blocks, learner.unregistered_parameters(), model if needs_ema_model else None)
-    learner.rebind_task_buffers()
+    transform()
     if pairs := pair_with_base(config, learner, data):
         rescale(pairs, pretrained_parameters(config, learner, task_is_loaded=copies_first_weights), strategy)
     frozen_parts = FrozenParts(learner.task_module, fingerprints, strategy)
     return BuiltLearner(
         learner, preflight or run_preflight(config, learner, data, strategy.inference()), frozen_parts, pairs
     )
-
-
-def _blocks(config: Config, learner: Learner) -> Blocks:
-    blocks = find_blocks(dict(learner.named_parts()), learner.model, config.hardware.shard_modules)
-    if config.hardware.recompute and not blocks:
-        raise UsageError(
-            "hardware.recompute finds no repeated blocks in the model. Name some in hardware.shard_modules."
-        )
-    return blocks

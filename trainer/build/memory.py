@@ -9,10 +9,9 @@ import torch
 from torch.optim import Optimizer
 
 from trainer.engine.state import TrainState
-from trainer.errors import UsageError
 from trainer.optim.dtypes import DTYPES
 from trainer.optim.muon import MuonBase
-from trainer.parallel.device import PEAK_TFLOPS, peak_flops_of
+from trainer.parallel.device import planned_flops
 
 _WORTH_SHARDING = 2**30
 
@@ -52,11 +51,9 @@ def describe_memory(state: TrainState) -> Iterator[tuple[str, str]]:
 def describe_time(state: TrainState) -> Iterator[tuple[str, str]]:
     """A dry run's estimate for the updates that are left."""
     hardware, plan = state.config.hardware, state.plan
-    if (peak := peak_flops_of(hardware.planned_gpu)) is None:
-        raise UsageError(f"hardware.planned_gpu={hardware.planned_gpu} is not known. Choose {', '.join(PEAK_TFLOPS)}.")
     if state.config.dry_run and state.flops_per_sample:
         flops = (plan.max_steps - state.progress.step) * plan.batch.effective * state.flops_per_sample
-        seconds = flops / (peak * hardware.planned_mfu * plan.batch.ranks)
+        seconds = flops / (planned_flops(hardware) * plan.batch.ranks)
         length = f"{seconds / 86400:,.1f} days" if seconds >= 86400 else datetime.timedelta(seconds=math.ceil(seconds))
         gpus = f"{plan.batch.ranks:,} × {hardware.planned_gpu} at {hardware.planned_mfu:.0%} MFU"
         yield "time", f"{length} on {gpus}"

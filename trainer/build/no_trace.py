@@ -1,19 +1,13 @@
 """Lets modules be called without their remembering the call."""
 
 import contextlib
-import copy
-import sys
 from collections.abc import Collection, Iterator
-from types import SimpleNamespace
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
 
-from trainer.loading.generators import GENERATOR_TYPES, get_state, set_state
-
-_LIBRARIES = {"torch", "transformers", *sys.stdlib_module_names}
+from trainer.engine.attributes import Attributes
 
 
 def unsaved_modules(root: nn.Module) -> set[nn.Module]:
@@ -29,39 +23,12 @@ def leaving_no_trace(root: nn.Module, constant: Collection[nn.Module]) -> Iterat
     So a layer that initialises itself from its first input, as ActNorm does, does so from the first real batch.
     Lazy modules are left to take their shape.
     """
-    seen = {id(part) for part in root.modules()} | {id(p) for part in constant for p in part.parameters(False)}
-    with contextlib.ExitStack() as restore:
-        for part in root.modules():
-            if not any(map(is_lazy, (*part.parameters(False), *part.buffers(False)))):
-                _remember(vars(part), restore, seen)
+    lazy = [part for part in root.modules() if any(map(is_lazy, (*part.parameters(False), *part.buffers(False))))]
+    attributes = Attributes({"": root}, skipped=[*lazy, *(p for part in constant for p in part.parameters(False))])
+    kept = [(t, t.data, t.detach().to("cpu", copy=True)) for t in attributes.tensors if t.is_leaf]
+    try:
         yield
-
-
-def _remember(value: Any, restore: contextlib.ExitStack, seen: set[int]) -> None:
-    """Has `restore` put `value` back in place, since a forward hook may hold the very object."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    if type(value) in (Tensor, nn.Parameter):
-        if value.is_leaf and value.layout == torch.strided:
-            restore.callback(_restore_tensor, value, value.data, value.detach().to("cpu", copy=True))
-    elif isinstance(value, GENERATOR_TYPES):
-        restore.callback(set_state, value, get_state(value))
-    elif isinstance(value, dict | list | set):
-        restore.callback(value.extend if isinstance(value, list) else value.update, copy.copy(value))
-        restore.callback(value.clear)  # which runs first
-        for item in list(value.values() if isinstance(value, dict) else value):
-            _remember(item, restore, seen)
-    elif _is_users_object(value):
-        _remember(vars(value), restore, seen)
-
-
-def _is_users_object(value: Any) -> bool:
-    """Not a logger, a lock or FSDP's own state."""
-    package = type(value).__module__.partition(".")[0]
-    is_library = package in _LIBRARIES and type(value) is not SimpleNamespace
-    return not is_library and type(getattr(value, "__dict__", None)) is dict
-
-
-def _restore_tensor(tensor: Tensor, data: Tensor, value: Tensor) -> None:
-    tensor.data = data if torch.equal(data.cpu(), value) else data.copy_(value)
+    finally:
+        attributes.restore()
+        for tensor, data, value in kept:
+            tensor.data = data if torch.equal(data.cpu(), value) else data.copy_(value)

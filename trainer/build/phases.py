@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.build.carry import absolute_lr_key, carry_groups
 from trainer.build.learner import BuiltLearner
@@ -14,6 +14,7 @@ from trainer.build.optimizer import build_groups, build_optimizer, first_matches
 from trainer.build.scheduler import build_schedule
 from trainer.config.schema import Config, Rule, Scheduler
 from trainer.engine.context import MAIN
+from trainer.engine.cuda_graph import GraphUpdater
 from trainer.engine.learner import Learner
 from trainer.engine.objective import Objective, SumOverSamples
 from trainer.engine.phase import Phase, config_key, train_only
@@ -23,11 +24,8 @@ from trainer.engine.update import Updater
 from trainer.engine.whole_batch import OverWholeBatch
 from trainer.errors import UsageError, suggest
 from trainer.loading.data import Data
-from trainer.loading.datasets import BatchedDataset
-from trainer.optim.muon import MuonBase
 from trainer.parallel.loss_scale import LossScale
 from trainer.parallel.strategy import Strategy
-from trainer.parallel.workarounds import mend_average_pools
 from trainer.plan.run import Plan, given_lr, plan_phase
 from trainer.storage import migrate
 from trainer.storage.reopen import Resumption
@@ -43,18 +41,24 @@ def build_phases(
     data: Data,
     resumed: Resumption | None,
     notes: list[str],
+    replays: bool = False,
 ) -> list[Phase]:
-    """A phase is built while only its parameters require gradients."""
+    """A phase is built while only its parameters require gradients. `replays` is for a CUDA graph."""
     hardware, device, learner = config.hardware, strategy.device, built.learner
     names = {p: aliases for p, aliases in learner.parameter_names().items() if p.requires_grad}
     rule_of = first_matches(config.param_groups.rules, names)
     frozen = {p for p, rule in rule_of.items() if rule.frozen}
     trained = {p: aliases for p, aliases in names.items() if p not in frozen}
     expected_count = strategy.ranks.broadcast(built.preflight.count_per_sample) * plan.batch.effective
-    module = _compiled(learner, data) if hardware.compile and not is_on_meta(learner) else learner
     all_names = learner.parameter_names()
     untrained = [p for p in all_names if p not in trained]
 
+    make_updater: Any = Updater
+    if replays:
+        is_required = hardware.cuda_graph is True
+        make_updater = partial(
+            GraphUpdater, learner=learner, is_required=is_required, step_needs_host=config.log.diagnostics
+        )
     phases = []
     for name, parameters in _share_out(config, trained).items():
         settings: Any = config if name == MAIN else config.phases[name]
@@ -73,8 +77,6 @@ def build_phases(
             notes.append("the parameters stay in the optimizer's groups that this run began with")
         optimizer = build_optimizer(settings.optimizer, key, label, groups, lr)
         strategy.prepare_optimizer(optimizer, label)
-        if isinstance(optimizer, MuonBase) and hardware.compile and device.torch.type == "cuda":
-            optimizer.compile()
 
         scheduler, label = (
             settings.scheduler or Scheduler.model_validate(CONSTANT_SCHEDULER),
@@ -89,8 +91,8 @@ def build_phases(
             scheduler, config_key(name, "scheduler"), label, own_plan, optimizer, config.eval.mode
         )
         if not is_on_meta(learner):
-            strategy.add_phase(name, module)
-        updater = Updater(
+            strategy.add_phase(name, learner)
+        updater = make_updater(
             phase=name,
             objective=_objective(config, learner, strategy, data, RequiresGrad(all_names, parameters, untrained)),
             strategy=strategy,
@@ -122,13 +124,6 @@ def _objective(config: Config, learner: Learner, strategy: Strategy, data: Data,
     objective = OverWholeBatch(learner, strategy, data.example, flags)
     objective.may_be_redone = config.train.batch_size == "auto"
     return objective
-
-
-def _compiled(learner: Learner, data: Data) -> nn.Module:
-    mend_average_pools(learner)
-    # Shapes that turn dynamic along the way would give a resumed run other kernels.
-    compiled: Any = torch.compile(learner, dynamic=False if isinstance(data.splits.train, BatchedDataset) else None)
-    return compiled
 
 
 def _share_out(config: Config, names: Mapping[Tensor, list[str]]) -> dict[str, list[Tensor]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from trainer.config.instantiate import parameters
 from trainer.config.schema import Config, RampSettings
 from trainer.engine.averaging import Ema
+from trainer.engine.capturable import is_task_declared
 from trainer.engine.learner import Learner
 from trainer.engine.phase import Phase, config_key, group_names
 from trainer.engine.ramps import Ramp
@@ -56,7 +57,7 @@ def _target(key: str, config: Config, learner: Learner, phases: Sequence[Phase],
     if key == "train.ema_decay":
         return config.train.ema_decay, functools.partial(setattr, ema, "decay")
     if key.startswith("task."):
-        return _of_task(key, config, learner)
+        return _of_task(key, learner)
     for phase in phases:
         if key.startswith(prefix := config_key(phase.name, "optimizer.")):
             return _of_optimizer(key, key.removeprefix(prefix), phase)
@@ -92,7 +93,7 @@ def _of_optimizer(key: str, setting: str, phase: Phase) -> Target:
     return first if factor == 1 else first / factor, write
 
 
-def _of_task(key: str, config: Config, learner: Learner) -> Target:
+def _of_task(key: str, learner: Learner) -> Target:
     *path, name = key.split(".")[1:]
     owner = functools.reduce(lambda part, attribute: getattr(part, attribute, None), path, learner.task)
     write: Callable[[Any], object]
@@ -107,8 +108,8 @@ def _of_task(key: str, config: Config, learner: Learner) -> Target:
         if first.requires_grad or key[5:] in learner.task_module.state_dict():
             raise UsageError(f"{key} is saved with the task's weights. Make it a plain number.")
         return first.item() if first.numel() == 1 else first, first.fill_
-    if config.hardware.compile and isinstance(first, float | int):
-        # Compiled code takes a tensor as an input, and would be compiled anew for each number.
+    if learner.device.torch.type == "cuda" and is_task_declared(learner.task) and isinstance(first, float | int):
+        # A CUDA graph would freeze a number. It is a tensor without the graph too, as that rounds otherwise.
         write(number := torch.zeros((), device=learner.device.torch))
         write = number.fill_
     return first, write

@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from trainer.build import checks, pretrained, same_run
+from trainer.build import checks, pretrained, same_run, speed
 from trainer.build.branch import resumed_origin
 from trainer.build.carry import with_default_base
 from trainer.build.evaluator import build_evaluator, check_eval_metric
 from trainer.build.learner import build_learner
 from trainer.build.model import is_on_meta
 from trainer.build.optimizer import settle_ns_dtype
+from trainer.build.packing import choose_packing
 from trainer.build.phases import build_phases
 from trainer.build.ramps import build_ramps
 from trainer.config.instantiate import instantiate, locate
@@ -44,6 +45,11 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
     """`given` has the objects that were passed to `trainer.fit`. All ranks call this, and it writes nothing."""
     ranks, device, notes = strategy.ranks, strategy.device, list[str]()
     config = start.config if start.stated is None else pretrained.with_models_normalisation(start.config, start.stated)
+    # What `hardware.compile=auto` came to holds for the rest of the run, on that kind of device.
+    keeps_compile = resumed and "hardware.compile" not in resumed.changes.values
+    chosen_on = resumed.state["progress"].get("compile_chosen_on") if resumed and keeps_compile else None
+    if chosen_on not in (None, device.torch.type):
+        config = config.with_values({"hardware.compile": "auto"})
     initial = None if resumed or config.train.init_from is None else _read_initial(config.train.init_from)
     data = Data(config, given, ranks, device)
     if initial is not None:
@@ -65,7 +71,11 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
     has_all_weights = (
         initial is not None and not is_on_meta(learner) and _start_from(learner, frozen_parts, *initial, notes)
     )
-    phases = build_phases(config, plan, built, strategy, data, resumed, notes)
+    if not is_on_meta(learner):
+        choose_packing(config, learner, data, strategy, notes)
+    time = speed.update_time(config, plan, learner, ranks.broadcast(preflight.flops_per_sample))
+    replays = speed.choose_graph(config, plan, learner, strategy, time, notes)
+    phases = build_phases(config, plan, built, strategy, data, resumed, notes, replays)
     trained_before = pretrained.pretrained_parameters(config, learner, has_all_weights)
     if start.stated is not None and not config.eval.only:
         checks.check_task_state(learner)
@@ -88,6 +98,10 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
         check_eval_metric(config, data, evaluator, preflight, hooks, phases)
 
     progress = _progress(resumed, evaluator.group_size, notes) if resumed else Progress()
+    progress.compile_chosen_on = device.torch.type if config.hardware.compile == "auto" else chosen_on
+    is_required = progress.compile_chosen_on is None
+    is_compiled = speed.choose_compiling(config, plan, learner, phases, strategy, data, time, step, is_required, notes)
+    config = config.with_values({"hardware.compile": is_compiled})
     state = TrainState(
         config=config,
         plan=plan,

@@ -14,14 +14,22 @@ LAYER_GROUPS = ("recipe", "experiment")
 GROUPS = (*OPTION_GROUPS, "hardware", *LAYER_GROUPS)
 # The user names what is below these keys, so nothing there needs a `+`.
 OPEN_KEYS: tuple[str, ...] = ("eval.metrics.", "hooks.", "phases.", "tracker.", "data.test.", "data.val_sets.")
-OPEN_KEYS += ("data.sources.", "data.mix_images.", "data.sample_weights.", "ramps.", "lr_scaling.base.", "task.z_loss.")
+OPEN_KEYS += (
+    "data.sources.",
+    "data.mix_images.",
+    "data.sample_weights.",
+    "data.pack.",
+    "ramps.",
+    "lr_scaling.base.",
+    "task.z_loss.",
+)
 # What the engine reads from an option, whether its file has these keys or not.
 _ENGINE_KEYS: dict[str, dict[str, Any]] = {
     "optimizer": {"lr": None, "blr": None, "weight_decay": None},
     "scheduler": {"interval": "step"},
     "data": {"collate": None},
 }
-BESIDE_GIVEN_DATA = ("collate", "test", "val_sets", "mix_images", "sample_weights")
+BESIDE_GIVEN_DATA = ("collate", "test", "val_sets", "mix_images", "sample_weights", "pack")
 LENGTHS = ("max_steps", "max_epochs", "max_tokens")
 WARMUP_LENGTHS = ("warmup_steps", "warmup_epochs", "warmup_ratio")
 _ALTERNATIVES = (

@@ -118,7 +118,7 @@ _OPTIMIZER = Arguments({"adamw_lr": Role.SCHEDULE} | dict.fromkeys(("betas", "ep
 # The fingerprint judges data that has moved.
 _DATA = Arguments(
     dict.fromkeys(("*all_files", "*max_left_out"), Role.RECORDING)  # they say what is refused, and change no data
-    | {"test.*": Role.TEST, "test_path": Role.TEST, "val_sets.*": Role.TRAINING}
+    | {"pack": Role.FREE, "test.*": Role.TEST, "test_path": Role.TEST, "val_sets.*": Role.TRAINING}
     | dict.fromkeys(("*path", "*root", "*dir", "*folder", "*chat_template"), Role.FREE)
 )
 
@@ -206,10 +206,11 @@ class Hardware(_Section):
     processes: Annotated[Count, Field(le=65536)] | Literal["auto"]
     needs_launcher: bool
     precision: Literal["auto", "fp32", "bf16", "fp16"]
-    compile: bool
+    compile: bool | Literal["auto"]
+    cuda_graph: Annotated[bool | Literal["auto"], Role.RECORDING]  # it changes no bit of the result
     deterministic: bool
     threads: Annotated[Count, Field(le=1024)] | None
-    workers: Annotated[Whole, Field(le=256)]
+    workers: Annotated[Whole, Field(le=256)] | Literal["auto"]
     loss_scale: Positive | Literal["dynamic"]
     sync_batchnorm: bool | Literal["auto"]
     find_unused_parameters: bool

@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from trainer.data._checks import check
 from trainer.data.images.files import ImageError, find_damaged, load_image
 from trainer.data.images.listing import ImageFile, Listing, list_splits, list_whole
 from trainer.data.images.options import draw_held_out, facts, normalisation
-from trainer.data.images.transforms import Pipeline, Transforms, build_pipelines
+from trainer.data.images.transforms import DecodedImages, Pipeline, Transforms, build_pipelines
 from trainer.errors import RunError, UsageError, suggest
 from trainer.loading.datasets import Splits
 
@@ -101,7 +100,7 @@ def image_folder(
     )
 
 
-class _ImageFiles(Dataset[tuple[Tensor, int]]):
+class _ImageFiles(DecodedImages):
     def __init__(self, samples: list[_Sample], pipeline: Pipeline, max_pixels: int) -> None:
         # Arrays: by counting references, each forked worker would end up with its own copy of a list.
         self.paths = np.array([os.fsencode(file.path) for file, _ in samples])

@@ -15,7 +15,7 @@ from trainer.config.instantiate import locate, parameters
 from trainer.data._checks import check
 from trainer.errors import UsageError, suggest
 from trainer.loading import inspect
-from trainer.loading.datasets import BatchedDataset, PackedRows, Splits
+from trainer.loading.datasets import BatchedDataset, PackedRows, PaddedRows, RaggedDataset, Splits
 from trainer.loading.further_sets import build_option, further_set, paths_of
 from trainer.loading.loader import Reader
 from trainer.loading.mixture_order import Share
@@ -47,6 +47,7 @@ def mixture(
     starts = itertools.accumulate(sizes, initial=0)
     val = _validation([(parts[name].val, weight) for name, weight in weights.items() if parts[name].val is not None])
     train = _joined([parts[name].train for name in weights])
+    train.prefers_workers = all(getattr(parts[name].train, "prefers_workers", False) for name in weights)
     stated = _agreed({name: part.sizes for name, part in parts.items()})
     if limits := [part.train.block_size for part in parts.values() if "answer_ends" in part.inference]:
         train.block_size = max(stated.pop("block_size", 0), *limits)  # rows of chat have a limit, but no one length
@@ -173,6 +174,7 @@ class _JoinedBatches(BatchedDataset):
             picks,
         )
         self._starts = np.cumsum([0, *map(len, picks or datasets)])
+        self._is_ragged = any(isinstance(dataset, RaggedDataset) for dataset in datasets)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -181,14 +183,13 @@ class _JoinedBatches(BatchedDataset):
         owners = np.searchsorted(self._starts, indices, side="right") - 1  # (B,)
         parts = [self._read(owner, indices[owners == owner], seeds[owners == owner]) for owner in np.unique(owners)]
         is_packed = any(isinstance(part, PackedRows) for part in parts)
-        if all(x.ndim == 2 and x.shape == y.shape and not x.is_floating_point() for x, y, *_ in parts):
+        if are_tokens := all(x.ndim == 2 and x.shape == y.shape and not x.is_floating_point() for x, y, *_ in parts):
             parts = [_padded(part, max(other[0].shape[1] for other in parts), is_packed) for part in parts]
         if len(shapes := {(tuple(x.shape[1:]), tuple(y.shape[1:])) for x, y, *_ in parts}) > 1:
             raise UsageError(f"The samples of data.sources differ in shape: {sorted(shapes)}. Make them alike.")
         back = torch.from_numpy(np.argsort(np.argsort(owners, kind="stable")))  # from source by source, to as asked
-        return (PackedRows._make if is_packed else tuple)(
-            torch.cat(column)[back] for column in zip(*parts, strict=True)
-        )
+        make = PackedRows._make if is_packed else PaddedRows._make if are_tokens and self._is_ragged else tuple
+        return make(torch.cat(column)[back] for column in zip(*parts, strict=True))
 
     def _read(self, owner: int, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, ...]:
         own = indices - self._starts[owner]

@@ -74,6 +74,4 @@ def fit_into_memory(
         restore_buffers()
         gc.collect()  # the error's frames held the activations
         torch.cuda.empty_cache()
-        if strategy.hardware.compile:
-            torch.compiler.reset()  # or the sizes that are tried would use up torch's limit of graphs
         resplit(batch := batch.with_micro(between[len(between) // 2] if between else fits))

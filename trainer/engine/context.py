@@ -1,7 +1,8 @@
 """What a task is told about the micro-batch that it is called on, and noise that no split can change."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ MAIN = "main"  # the phase that every run has
 _STRIDE, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _COUNTERS_PER_DRAW = 2**40
 _DRAWS_OF_ENCODE = 2**20
-_STEP = r"L\[.*\.step$"  # as torch.compile names an attribute `step` of an argument
 
 
 class Context:
@@ -33,7 +33,8 @@ class Context:
     def __init__(
         self, step: int, max_steps: int, training: bool, phase: str, seed: int, sample_ids: np.ndarray, device: Device
     ) -> None:
-        self.step, self.max_steps, self.training, self.phase = step, max_steps, training, phase
+        self._step, self.max_steps, self.training, self.phase = step, max_steps, training, phase
+        self.was_step_read = False
         self._seed, self._sample_ids, self._device = seed, sample_ids, device
         self._keys: Tensor | None = None
         self._draws = 0
@@ -41,6 +42,15 @@ class Context:
         self.from_host: Any = None  # what the task's `on_host` has made of this batch
         self.collected: dict[str, Tensor] = {}
         self.is_closed = False  # whether the task has returned
+
+    @property
+    def step(self) -> int:
+        self.was_step_read = True  # a CUDA graph would freeze it
+        return self._step
+
+    @property
+    def has_drawn(self) -> bool:
+        return self._keys is not None
 
     def rand(self, *shape: Any) -> Tensor:
         """Uniform in [0, 1), of shape (samples, *shape)."""
@@ -70,17 +80,10 @@ class Context:
                 raise UsageError(f"context.collect was given {name} twice for one batch. Use two names.")
             self.collected[name] = rows
 
-    def prepare_to_compile(self) -> None:
-        """A compiled task takes the keys as an input, and `step` as a variable, or it would be compiled anew."""
-        self._sample_keys()
-        if _STEP not in (sources := torch.compiler.config.dynamic_sources):
-            torch.compiler.config.dynamic_sources = ",".join(filter(None, [sources, _STEP]))
-
     def _sample_keys(self) -> Tensor:
         """Made on first use, so that a task that draws nothing pays nothing."""
         if self._keys is None:
-            keys = mix(self._sample_ids, derive("context", self._seed, self.phase, self.training))
-            self._keys = self._device.put(torch.from_numpy(keys.view(np.int64)))  # (B,)
+            self._keys = _sample_keys(self._sample_ids, self._seed, self.phase, self.training, self._device)
         return self._keys
 
     def _bits(self, count: int) -> Tensor:
@@ -117,13 +120,26 @@ class Contexts:
     position: int  # of the update's batch
     device: Device
     collecting: bool = False
+    # For a CUDA graph, which takes the samples' keys as an input, and is seeded before it is replayed.
+    keys: Tensor | None = None
+    seed_all: Callable[[int, torch.device], None] = seed_all
+    made: list[Context] = field(default_factory=list)
+
+    def seed_for(self, number: int | str) -> None:
+        """Seeds the global generators for that micro-batch, for dropout and the like."""
+        key = ("noise", self.seed) if self.training else ("evaluation",)
+        self.seed_all(derive(*key, number, *[self.phase] * (self.phase != MAIN)) + self.position, self.device.torch)
+
+    def sample_keys(self, sample_ids: np.ndarray) -> Tensor:
+        return _sample_keys(sample_ids, self.seed, self.phase, self.training, self.device)
 
     def for_micro_batch(self, number: int | str, sample_ids: np.ndarray) -> Context:
-        """Also seeds the global generators, for dropout and the like."""
-        key = ("noise", self.seed) if self.training else ("evaluation",)
-        seed_all(derive(*key, number, *[self.phase] * (self.phase != MAIN)) + self.position, self.device.torch)
+        """Also seeds the global generators."""
+        self.seed_for(number)
         context = Context(self.step, self.max_steps, self.training, self.phase, self.seed, sample_ids, self.device)
-        context.collecting = self.collecting
+        context.collecting, context._keys = self.collecting, self.keys
+        if self.training:
+            self.made.append(context)
         return context
 
     def for_whole_batch(self, sample_ids: np.ndarray) -> Context:
@@ -131,6 +147,11 @@ class Contexts:
         context = self.for_micro_batch(f"from {sample_ids[0]}", sample_ids)
         context._draws = _DRAWS_OF_ENCODE
         return context
+
+
+def _sample_keys(sample_ids: np.ndarray, seed: int, phase: str, training: bool, device: Device) -> Tensor:
+    keys = mix(sample_ids, derive("context", seed, phase, training))
+    return device.put(torch.from_numpy(keys.view(np.int64)))  # (B,)
 
 
 def _sizes(shape: tuple[Any, ...]) -> tuple[int, ...]:

@@ -2,12 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from trainer.engine.phase import Phase, group_names
 from trainer.optim.muon import MuonBase
 from trainer.parallel.strategy import Strategy
+
+_WAIT_SHARE, _WAIT_SECONDS, _WAIT_UPDATES = 0.2, 0.5, 5
 
 
 class Speedometer:
@@ -35,6 +39,28 @@ class Speedometer:
         started = time.perf_counter()
         yield
         self._read_at += time.perf_counter() - started
+
+
+class DataWait:
+    """Says once that the run needs loader workers, if it waits for its data for over a fifth of the time."""
+
+    def __init__(self, is_wanted: bool, device: torch.device, say: Callable[[str], None]) -> None:
+        self._is_wanted, self._is_on_cuda, self._say = is_wanted, device.type == "cuda", say
+        self._batches, self._waited, self._started = 0, 0.0, 0.0
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._batches += 1
+        if self._batches <= 2:  # the first update also starts libraries
+            self._started = time.perf_counter()
+        elif self._is_wanted and (not self._is_on_cuda or torch.cuda.current_stream().query()):  # not while it works
+            self._waited += (now := time.perf_counter()) - started
+            share = self._waited / (now - self._started)
+            if share > _WAIT_SHARE and self._waited > _WAIT_SECONDS and self._batches > _WAIT_UPDATES:
+                self._is_wanted = False
+                self._say(f"The run waits for its data {share:.0%} of the time. Try hardware.workers=4, or more.")
 
 
 @contextlib.contextmanager

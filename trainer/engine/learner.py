@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from inspect import Parameter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from trainer.config.instantiate import own_method, parameters
 from trainer.engine.context import Context
 from trainer.errors import UsageError
-from trainer.loading.datasets import PaddedRows
+from trainer.loading.datasets import Deferred, PaddedRows
 from trainer.parallel.batchnorm import NormSync
 from trainer.parallel.buffers import Buffers
+from trainer.parallel.compiling import Compiler
 from trainer.parallel.device import Device
 from trainer.parallel.running_statistics import has_statistics
 
@@ -21,11 +22,18 @@ _LENGTH_MULTIPLE = 64  # cuDNN's attention plans anew for each length
 Scores = tuple[Tensor, Any, dict[str, Any]]  # the sum of the loss, what it counts, and the sums of other metrics
 
 
+class Staged(NamedTuple):
+    """A micro-batch on the device, with what the task's `on_host` has made of it."""
+
+    batch: Any
+    from_host: Any
+
+
 class Learner(nn.Module):
     """Holds the model and the task, and its `forward` calls the task.
 
-    DDP and `torch.compile` wrap this module, so the loss is compiled too, and a task may call the model any number of
-    times or by any method. `task` is the user's object, and `task_module` holds its parameters.
+    DDP wraps this module, so a task may call the model any number of times or by any method. `task` is the user's
+    object, and `task_module` holds its parameters.
     """
 
     task: Any
@@ -36,6 +44,7 @@ class Learner(nn.Module):
         """`block_size` is the length up to which rows of tokens may be padded."""
         super().__init__()
         self.model, self.device, self.block_size = model, device, block_size
+        self.compiler, self.packs_rows = Compiler({}), False
         self.task_module = as_module(task)
         vars(self)["task"] = task  # not registered a second time
         self.norm_sync = NormSync(self, sync_batchnorm)
@@ -84,14 +93,21 @@ class Learner(nn.Module):
         # Detached, or DDP would wait for the gradients of whatever a metric depends on.
         return _scalar(loss), _scalar(_detached(count)), {name: _detached(value) for name, value in metrics.items()}
 
-    def score(self, batch: Any, context: Context, stage: str = "", forward: Callable[..., Any] | None = None) -> Any:
-        """Calls the task on a batch from the host, directly or through a strategy's `forward`."""
-        if isinstance(batch, PaddedRows) and self.block_size and self.device.torch.type == "cuda":
+    def stage(self, batch: Any, training: bool = True) -> Staged:
+        """Does all that the host has to do for a micro-batch, and puts it on the device."""
+        if isinstance(batch, PaddedRows) and self.packs_rows and training:
+            batch = batch.joined(self.block_size)
+        elif isinstance(batch, PaddedRows) and self.block_size and self.device.torch.type == "cuda":
             batch = batch.widened(_LENGTH_MULTIPLE, self.block_size)
-        if self._on_host is not None and stage != "loss":
-            context.from_host = self.device.put(self._on_host(batch))
+        from_host = None if self._on_host is None else self.device.put(self._on_host(Deferred.finished(batch)))
+        return Staged(Deferred.finished(self.device.put(batch)), from_host)
+
+    def score(self, batch: Any, context: Context, stage: str = "", forward: Callable[..., Any] | None = None) -> Any:
+        """Calls the task on a batch from the host or a staged one, directly or through a strategy's `forward`."""
+        if stage != "loss":
+            batch, context.from_host = batch if isinstance(batch, Staged) else self.stage(batch, context.training)
         with self.device.autocast():
-            scores = (forward or self)(self.device.put(batch), context, stage)
+            scores = (forward or self)(batch, context, stage)
         context.is_closed = True
         if stage != "encode" and isinstance(count := scores[1], Tensor) and count.device != scores[0].device:
             return scores[0], count.item(), scores[2]  # a GPU's kernels take a number, but not always a host's tensor
@@ -99,6 +115,8 @@ class Learner(nn.Module):
 
     def has_targets(self, batch: Any) -> bool | None:
         """Whether this CPU batch has targets, if the task can say. None if only its count can tell."""
+        if isinstance(batch, Staged):  # whoever has staged it has asked already
+            return True
         return None if self._has_targets is None else bool(self._has_targets(batch))
 
     def train(self, mode: bool = True) -> "Learner":

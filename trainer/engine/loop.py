@@ -10,7 +10,7 @@ import torch
 
 from trainer.engine.auto_batch import fit_into_memory
 from trainer.engine.context import Contexts
-from trainer.engine.diagnostics import Speedometer, measure_update
+from trainer.engine.diagnostics import DataWait, Speedometer, measure_update
 from trainer.engine.hooks import RunView
 from trainer.engine.metrics import Means, flat_numbers, means_of, merged, unknown_metric
 from trainer.engine.phase import Phase, train_only
@@ -45,6 +45,7 @@ class Loop:
         mfu_per_sample = state.flops_per_sample / ((self._device.peak_flops() or math.inf) * self._ranks.world_size)
         tokens_per_sample = state.data.splits.sizes.get("block_size")
         self._speed = Speedometer(state.progress.train_seconds, tokens_per_sample, mfu_per_sample)
+        self._data_wait = DataWait(state.data.may_want_workers, self._device.torch, trackers.say)
         self._stop_code = 0  # on which all ranks have agreed
         self._has_unsaved_best = False
 
@@ -120,7 +121,8 @@ class Loop:
     def _update(self, line: dict[str, Any] | None) -> Update:
         """Runs `main` and then each phase that is due, on one batch. If `main` is skipped, all are."""
         state, progress = self._state, self._progress
-        state.passes = next(state.batches)
+        with self._data_wait.measuring():
+            state.passes = next(state.batches)
         progress.position += 1
         main, *others = state.phases
         update = self._update_phase(main, line)
@@ -156,6 +158,8 @@ class Loop:
         if phase.counts.updates == 0:  # a layer may have initialised itself from each rank's own first samples
             self._strategy.sync_replicas(state.learner.parameters())
         phase.count_update(update)
+        if update.note:
+            self._trackers.say_once(update.note)
         if update.is_spike:
             self._trackers.say(f"Skipped a batch of {phase.name} after step {self._progress.step}: {update.skipped}.")
         if not update.skipped:

@@ -43,9 +43,14 @@ class Objective:
         self._flags.accept()
         self._statistics.begin(len(passes))
         try:
-            return self._accumulate(passes, contexts, loss_weight, on_sums)
+            with self._learner.compiler.training_passes():
+                return self._accumulate(passes, contexts, loss_weight, on_sums)
         finally:
             self._learner.norm_sync.end_passes()
+
+    def note(self) -> str | None:
+        cause = self._learner.compiler.fell_back
+        return cause and f"Some blocks now run uncompiled, since {cause}. TORCH_LOGS=recompiles shows more."
 
     def finish(self) -> None:
         """All ranks call this once their passes have succeeded."""
@@ -72,8 +77,6 @@ class Objective:
 
     def _call(self, batch: Any, context: Context, stage: str, is_last: bool) -> Any:
         stopwatch.begin("forward")
-        if self._strategy.hardware.compile:
-            context.prepare_to_compile()
         result = self._learner.score(batch, context, stage, functools.partial(self._strategy.forward, is_last=is_last))
         self._flags.check()
         stopwatch.begin("backward")

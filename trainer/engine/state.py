@@ -50,6 +50,7 @@ class Progress:
     finished_at: list[int] = field(default_factory=list)  # the steps at which it has finished, and then been extended
     stretches: list[dict[str, Any]] = field(default_factory=list)  # each version of the code, with its `from_step`
     origin: dict[str, Any] = field(default_factory=dict)  # the plan's
+    compile_chosen_on: str | None = None  # the kind of device for which `hardware.compile=auto` was settled
 
     def record_evaluation(self, metrics: Mapping[str, float], metric: str, mode: str) -> bool:
         """Takes in an evaluation of this step. Returns whether it is the best so far."""
@@ -127,6 +128,7 @@ class TrainState:
         optional: dict[str, Any] = {"class_names": self.data.splits.class_names, "ended_by": progress.ended_by}
         optional["micro_batch_size"] = self.config.train.batch_size == "auto" and self.plan.batch.micro
         optional |= {"at_start": progress.at_start, "eval_group_size": self.evaluator.group_size}
+        optional["compiled_by_auto"] = self.config.hardware.compile and progress.compile_chosen_on is not None
         optional |= {"stretches": progress.stretches, "code_changed": len(progress.stretches) > 1}
         return {
             "step": progress.step,

@@ -3,6 +3,7 @@
 Nothing here reads a value back from the device, except fp16's overflow check and the search for spikes.
 """
 
+import contextlib
 import functools
 import math
 import operator
@@ -14,8 +15,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.engine.capturable import is_declared
 from trainer.engine.context import Contexts
 from trainer.engine.objective import Objective, Sums
+from trainer.engine.rates import DeviceRates
 from trainer.engine.spikes import Spikes
 from trainer.errors import RunError
 from trainer.loading.order import Passes
@@ -52,6 +55,8 @@ class Update:
     stop: int = 0  # the code on which the ranks agree to stop, or 0
     skipped: str | None = None  # the reason
     is_spike: bool = False
+    is_stepped: bool = False  # whether the optimizer's step was made along with the passes
+    note: str | None = None  # for the user
     scaled_norm: Any = 0.0  # the gradient's norm before clipping, times `scale`
     scale: Any = 1.0
 
@@ -78,6 +83,8 @@ class Updater:
     def __post_init__(self) -> None:
         # 0 until a loss or a gradient norm is not finite, and NaN from then on.
         self._nan_flag = torch.zeros((), device=self.strategy.device.torch)
+        is_capturable = self._nan_flag.is_cuda and is_declared(self.optimizer, "step")
+        self.rates = DeviceRates(self.optimizer, self._nan_flag.device) if is_capturable else None
 
     def accumulate(self, passes: Passes, contexts: Contexts, stop_request: Callable[[], int] | None) -> Update:
         """Makes an update's passes. Without a `stop_request` nothing is all-reduced yet, so they can be redone."""
@@ -91,6 +98,7 @@ class Updater:
         if stop_request is not None and self.strategy.allows_overlap:
             on_sums = functools.partial(self._start_all_reduces, update, stop_request)
         update.sums = self.objective.accumulate(passes, contexts, update.loss_weight, on_sums)
+        update.note = self.objective.note()
         return update
 
     def step(self, update: Update, stop_request: Callable[[], int]) -> None:
@@ -107,7 +115,8 @@ class Updater:
         else:
             self._normalise_and_clip(update, loss_sum, count, scale)
         if not update.skipped:
-            self.optimizer.step()
+            with self.rates.swapped_in() if self.rates else contextlib.nullcontext():
+                self.optimizer.step()
         if update.skipped and update.restore_buffers is not None:
             update.restore_buffers()
         update.stop = reduced.stop_code()

@@ -33,8 +33,7 @@ class OverWholeBatch(Objective):
     def _accumulate(self, passes: Passes, contexts: Contexts, loss_weight: float, on_sums: OnSums) -> Sums:
         strategy, ranks, last = self._strategy, self._strategy.ranks, len(passes) - 1
         rewind_buffers = self._learner.saved_buffers.snapshot() if last else None
-        # Compiled code is to draw the same noise both times, so it runs the same graph.
-        with torch.set_grad_enabled(strategy.hardware.compile):
+        with torch.set_grad_enabled(self._learner.compiler.is_on):  # or the blocks would be compiled a second time
             cached = [_detached(self._encode(passes, index, contexts, comes_again=True)[1]) for index in range(last)]
         live = self._encode(passes, last, contexts)[1]
         if self.may_be_redone and strategy.any_rank_failed(failed_here=False):

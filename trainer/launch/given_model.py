@@ -23,7 +23,7 @@ def take_trained_weights(given: Mapping[str, Any], folder: Path) -> None:
 
 @contextlib.contextmanager
 def keeping_forwards(given: Iterable[Any]) -> Iterator[None]:
-    """Recomputing and BatchNorm over ranks replace some modules' `forward`, for one run only."""
+    """Recomputing, compiling and BatchNorm over ranks replace some modules' `forward`, for one run only."""
     before = {part: vars(part).get("forward") for root in given for part in as_module(root).modules()}
     try:
         yield

@@ -69,7 +69,7 @@ def _planned(start: Start, given: Mapping[str, Any], world_size: int) -> Iterato
         hardware = hardware.model_copy(update={"device": "cpu", "precision": precision})
     trained = {part: uncompiled(given[part]) for part in ("model", "task") if part in given}
     with use_device(hardware, RankInfo()) as device, keeping_forwards(trained.values()):
-        strategy = Planned(device, hardware, world_size)
+        strategy = Planned(device, hardware, world_size, "cuda" in (device.torch.type, start.config.hardware.device))
         start, resumption = reopen(start, strategy.ranks, world_size)
         state = build(start, {**given, **trained}, strategy, resumption)
         with contextlib.closing(state.batches):

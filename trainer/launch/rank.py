@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainer.build.describe import describe, identify_given
 from trainer.build.run import build
 from trainer.engine.auto_batch import is_out_of_memory, out_of_memory_error
@@ -95,6 +97,8 @@ class _Rank:
         cleanup.enter_context(keeping_forwards(trained.values()))
         self._state = state = build(self._start, given, strategy, self._resumption)
         cleanup.callback(lambda: state.batches.close())
+        if state.learner.compiler.is_on:
+            cleanup.callback(torch.compiler.reset)  # or a sweep's jobs would use up the limit of graphs
         cleanup.enter_context(timing_convolutions(state.data.has_fixed_images, device, config.hardware))
         for ramp in state.ramps:  # a given task may be used again
             cleanup.callback(ramp.write, ramp.first)

@@ -7,13 +7,13 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from trainer.config.instantiate import filled, instantiate, locate, required
 from trainer.config.schema import Config
 from trainer.errors import UsageError, suggest
 from trainer.loading import inspect, loader
-from trainer.loading.datasets import RaggedDataset, Splits
+from trainer.loading.datasets import BatchedDataset, RaggedDataset, Splits
 from trainer.loading.fingerprint import has_changed, sample_hashes
 from trainer.loading.further_sets import build_option, check_classes, further_set, paths_of
 from trainer.loading.mixture_order import MixtureOrder
@@ -21,12 +21,15 @@ from trainer.loading.order import AnyOrder, MicroBatch, Order
 from trainer.loading.seeding import derive, mix, seed_all
 from trainer.loading.stream import Stream, StreamBatches
 from trainer.loading.weighted_order import WeightedOrder, sample_weights
+from trainer.loading.workers import spare_workers
+from trainer.optim.checks import Checks
 from trainer.parallel.device import Device
 from trainer.parallel.ranks import Ranks
 from trainer.plan.run import Plan
 
 DATA_SIZES = ("vocab_size", "block_size", "num_classes", "in_channels", "image_size", "in_features", "out_features")
 _EXAMPLE_SAMPLES = 2
+_SWITCH = ("auto", True, False)
 _TRAINING_SET = "the training set"
 
 
@@ -53,9 +56,11 @@ class Data:
 
     def __init__(self, config: Config, given: Mapping[str, Any], ranks: Ranks, device: Device) -> None:
         self._config, self._ranks = config, ranks
-        self._workers = {"workers": config.hardware.workers, "pin": device.torch.type == "cuda"}
+        self._is_on_cuda = device.torch.type == "cuda"
+        self._stream_workers = 0 if config.hardware.workers == "auto" else config.hardware.workers
         option = dict(config.data)
         mix_images, weighting = option.pop("mix_images", None), option.pop("sample_weights", None)
+        self.pack = Checks("data.{key}={value!r}", UsageError).choice("pack", option.pop("pack", "auto"), _SWITCH)
         seed_all(config.seed)
         with ranks.rank_zero_first():
             collate, further = _collate(option.pop("collate", None)), _take_further_sets(option)
@@ -84,9 +89,10 @@ class Data:
             for key, reader in readers.items()
         ]
 
+        self.workers = self._stream_workers  # that read the training set
         self.samples: int | None = None
         if isinstance(self.train, Stream):
-            self.train.check_workers(config.hardware.workers)
+            self.train.check_workers(self._stream_workers)
             first = self.train.first[:_EXAMPLE_SAMPLES]
             self.example = MicroBatch(self.train.collate(first), np.arange(len(first)))
             self.fingerprint = self.splits.fingerprint or "a stream"
@@ -180,7 +186,7 @@ class Data:
         """An iterator of this rank's `Passes`, update by update. It has `close()`."""
         config, batch, ranks = self._config, plan.batch, self._ranks
         if isinstance(self.train, Stream):
-            workers, drop_last = config.hardware.workers, config.train.drop_last
+            workers, drop_last = self._stream_workers, config.train.drop_last
             return StreamBatches(
                 self.train, position, batch, ranks, config.seed, workers, drop_last, self._take, plan.origin
             )
@@ -192,9 +198,36 @@ class Data:
             order = MixtureOrder(self.splits.shares, batch.effective, config.seed, plan.origin)
         else:
             order = Order(self.samples, batch.effective, config.train.drop_last, config.seed, plan.origin)
+        is_mixed = self._take is not loader.take_own_rows  # images are mixed on the host, as floats
+        reader, self.workers = self._reading(self.train, -(-batch.effective // batch.ranks), not is_mixed)
         return loader.training_batches(
-            self.train, order, position, batch, ranks.rank, self._take, plan.origin, **self._workers
+            reader,
+            order,
+            position,
+            batch,
+            ranks.rank,
+            self._take,
+            plan.origin,
+            workers=self.workers,
+            pin=self._is_on_cuda,
         )
+
+    @property
+    def may_want_workers(self) -> bool:
+        """Whether the loop reads the training set sample by sample itself, and nobody has chosen that."""
+        is_batched = isinstance(self.splits.train, BatchedDataset | TensorDataset)
+        return self._config.hardware.workers == "auto" and not (self.workers or is_batched)
+
+    def _reading(self, reader: loader.Reader, samples: int, allows_bytes: bool) -> tuple[loader.Reader, int]:
+        """How to read so many samples at a time: by which reader, and in how many workers."""
+        workers, is_wanted = self._config.hardware.workers, getattr(reader.dataset, "prefers_workers", False)
+        if allows_bytes and (self._is_on_cuda or workers not in ("auto", 0)):
+            reader = reader.in_bytes()
+        if workers != "auto":
+            return reader, workers
+        if not (self._is_on_cuda and is_wanted):
+            return reader, 0
+        return reader, spare_workers(self._ranks, reader.fixed(np.arange(1)), samples)
 
     def repeat_last(self, batches: Any, plan: Plan, position: int) -> Any:
         """Returns `training_batches` that go on from the last update of `batches`, at `position`, under a new plan."""
@@ -206,13 +239,15 @@ class Data:
     def _held_out(self, name: str, reader: loader.Reader | Stream, limit: int | None) -> HeldOut:
         if isinstance(reader, Stream):
             return HeldOut(name, partial(reader.validation_groups, max_samples=limit), None)
-        options: dict[str, Any] = {
-            "max_samples": limit,
-            "rank": self._ranks.rank,
-            "ranks": self._ranks.world_size,
-            **self._workers,
-        }
-        return HeldOut(name, partial(loader.validation_groups, reader, **options), len(reader.dataset))
+
+        def groups(group_size: int, micro: int) -> Iterator[list[MicroBatch]]:
+            own, workers = self._reading(reader, group_size, allows_bytes=True)
+            ranks = self._ranks.rank, self._ranks.world_size
+            return loader.validation_groups(
+                own, group_size, micro, limit, *ranks, workers=workers, pin=self._is_on_cuda
+            )
+
+        return HeldOut(name, groups, len(reader.dataset))
 
 
 def _take_further_sets(option: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -20,6 +21,28 @@ class PackedRows(NamedTuple):
     positions: Tensor  # 0 where a row or a document starts
 
 
+class Documents(NamedTuple):
+    """Where the rows lie that have been joined into one."""
+
+    lengths: np.ndarray  # on the host. Empty rows follow the real ones, so that its size stays the same
+    starts: Tensor  # int32: 0, and where each ends
+    longest: int  # no row is longer
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], slots: int, longest: int) -> "Documents":
+        padded = np.pad(lengths, (1, slots - len(lengths)))
+        return cls(padded[1:], torch.from_numpy(padded.cumsum(dtype=np.int32)), longest)
+
+
+class JoinedRows(NamedTuple):
+    """Rows of tokens end to end, none of which may attend to an earlier one. The tensors are (1, N)."""
+
+    inputs: Tensor
+    targets: Tensor
+    positions: Tensor  # 0 where a row starts
+    documents: Documents
+
+
 class PaddedRows(NamedTuple):
     """Rows of tokens for a causal model, padded at their ends. Both are (B, T)."""
 
@@ -30,6 +53,47 @@ class PaddedRows(NamedTuple):
         length = self.inputs.shape[1]
         more = max(0, min(length + -length % multiple, limit) - length)
         return PaddedRows(F.pad(self.inputs, (0, more)), F.pad(self.targets, (0, more), value=-100))
+
+    def joined(self, limit: int | None) -> JoinedRows:
+        """Each row up to its last target. Fillers of at most a sixteenth, or 7 tokens, leave few total lengths."""
+        inputs, targets = self.inputs.numpy(), self.targets.numpy()
+        is_kept = np.maximum.accumulate((targets != -100)[:, ::-1], 1)[:, ::-1]  # (B, T)
+        lengths = [length for length in is_kept.sum(1).tolist() if length]
+        multiple = max(8, 2 ** (sum(lengths).bit_length() - 5))
+        more = -sum(lengths) % multiple if lengths else multiple
+        width = inputs.shape[1]  # no row of fillers is longer, as the model may have no later positions
+        lengths += [min(width, more - start) for start in range(0, more, width)]
+        tokens, labels, positions = (
+            torch.from_numpy(values)[None]
+            for values in (
+                np.pad(inputs[is_kept], (0, more)),
+                np.pad(targets[is_kept], (0, more), constant_values=-100),
+                np.concatenate(list(map(np.arange, lengths))),
+            )
+        )
+        slots, longest = max(len(lengths), 2 * len(inputs)), max(limit or 0, 2 ** (width - 1).bit_length())
+        return JoinedRows(tokens, labels, positions, Documents.of(lengths, slots, longest))
+
+
+class Normalisation(NamedTuple):
+    """Turns images of bytes into `(bytes / divisor × factor − mean) / std`. Each is exact where it is 1."""
+
+    terms: Tensor  # (4, C, 1, 1), in that order
+
+    def of(self, pixels: Tensor) -> Tensor:
+        divisor, factor, mean, std = self.terms
+        return pixels.div(divisor).mul_(factor).sub_(mean).div_(std)  # (..., C, H, W)
+
+
+class Deferred(list[Any]):
+    """A batch of (images, targets) whose images are still bytes, a quarter of what its floats would be to copy."""
+
+    normalisation: Normalisation
+
+    @staticmethod
+    def finished(batch: Any) -> Any:
+        """Returns any batch as a task is to see it."""
+        return [batch.normalisation.of(batch[0]), batch[1]] if isinstance(batch, Deferred) else batch
 
 
 class BatchedDataset(Dataset[tuple[Tensor, ...]]):

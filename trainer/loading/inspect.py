@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from trainer.loading.datasets import PackedRows
+from trainer.loading.datasets import JoinedRows, PackedRows
 
 _FINGERPRINT_SAMPLES = 4
 _SCAN_BATCH = 256
@@ -63,7 +63,7 @@ def fingerprint(reader: _Reader) -> str:
 
 def pair(batch: Any) -> tuple[Tensor, Tensor] | None:
     """The input and the target of a batch that has just those."""
-    if isinstance(batch, PackedRows):
+    if isinstance(batch, PackedRows | JoinedRows):
         return batch.inputs, batch.targets
     if isinstance(batch, Mapping) and "labels" in batch and len(batch) > 1:
         batch = (batch.get("input_ids", next(v for k, v in batch.items() if k != "labels")), batch["labels"])

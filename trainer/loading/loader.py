@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from trainer.loading.datasets import BatchedDataset, RaggedDataset
+from trainer.loading.datasets import BatchedDataset, Deferred, Normalisation, RaggedDataset
 from trainer.loading.generators import OwnGenerator, own_generators
 from trainer.loading.order import AnyOrder, MicroBatch, Passes
 from trainer.loading.seeding import GENERATORS, derive, mix
@@ -76,9 +76,27 @@ class Reader:
         for generator in self._seeded:
             generator.seed(seed)
 
+    def in_bytes(self) -> "Reader":
+        """A reader of samples whose images are still bytes, if the data set offers that, or else this one."""
+        offer = self.dataset.as_bytes() if self.collate is None and hasattr(self.dataset, "as_bytes") else None
+        return self if offer is None else BytesReader(offer[0], offer[1], self._key)
+
     def fixed(self, indices: np.ndarray) -> Any:
         """Returns a batch that is the same whatever the run's seed."""
         return self.read(indices, mix(indices, derive("fixed")))
+
+
+class BytesReader(Reader):
+    """Reads images as bytes, for the device to normalise."""
+
+    def __init__(self, dataset: Any, normalisation: Normalisation, key: str) -> None:
+        super().__init__(dataset, None, key)
+        self._normalisation = normalisation
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Deferred:
+        batch = Deferred(super().read(indices, seeds))
+        batch.normalisation = self._normalisation
+        return batch
 
 
 class _Updates(Dataset[Any]):

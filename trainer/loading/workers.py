@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -11,8 +12,24 @@ import torch
 from torch import Tensor
 
 from trainer.errors import RunError
-from trainer.nested import map_tensors
+from trainer.nested import layout_of, map_tensors
+from trainer.parallel.ranks import Ranks
 from trainer.stop import ignore_signals
+
+_MOST_AUTOMATIC = 32
+_BATCHES_HELD = 3  # by each worker: the two that it has read ahead, and the one that it is handing over
+
+
+def spare_workers(ranks: Ranks, sample: Any, samples: int) -> int:
+    """As many as this rank has spare cores, and as shared memory has room for. Each reads `samples` at a time."""
+    workers = min(ranks.cores - (2 if ranks.cores > 4 else 1), _MOST_AUTOMATIC)  # for the loop, and for pinning
+    if sys.platform == "linux":  # a container may have as little as 64 MB
+        batch_bytes = samples * sum(tensor.nbytes for tensor in layout_of(sample)[0])
+        room = shutil.disk_usage("/dev/shm").free // (
+            2 * ranks.local_world_size
+        )  # an evaluation has workers of its own
+        workers = min(workers, room // max(1, _BATCHES_HELD * batch_bytes))
+    return max(0, workers)
 
 
 def worker_options(workers: int, pin: bool = False) -> dict[str, Any]:

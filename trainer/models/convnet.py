@@ -14,6 +14,8 @@ _HEAD_GRID = 4
 class ConvNet(nn.Module):
     """One block for each entry of `channels`, each halving the image, then a linear head on a coarse grid."""
 
+    capturable = True
+
     def __init__(
         self,
         num_classes: int,

@@ -6,11 +6,18 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from trainer.errors import UsageError
+from trainer.loading.datasets import Documents
 from trainer.models._checks import MAX_DEPTH, check
+from trainer.parallel import compiling
+from trainer.tasks.attention import attend_within
 
 _SHORT_CONTEXT = 256  # up to here, the matrix of attention scores is no larger than a block's other activations
+_FLEX_HEAD_SIZES = range(16, 257)
+
+Visible = Tensor | BlockMask | Documents | None  # whom each token may attend to. None is all before it
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
@@ -31,13 +38,17 @@ class _Pass(NamedTuple):
     turns: Tensor
     scale: float  # of attention's scores
     positions: Tensor | None  # (B, T): each token's place in its document
-    visible: Tensor | None  # (B, 1, T, T): whom each may attend to. None is all before it
+    visible: Visible
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Visible) -> Tensor:
     """Causal attention. The arguments and the result are (B, H, T, D); k and v may have fewer heads."""
     batch, heads, length, _ = q.shape
     is_grouped = k.shape[1] != heads
+    if isinstance(visible, Documents):
+        return attend_within(visible, q, k, v, scale)
+    if isinstance(visible, BlockMask):
+        return flex_attention(q, k, v, block_mask=visible, scale=scale, enable_gqa=is_grouped)
     if (
         q.device.type != "cpu"
         or q.dtype != torch.bfloat16
@@ -55,10 +66,20 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | Non
     return torch.bmm(scores.softmax(-1), v).unflatten(0, (batch, heads))
 
 
-def _visible(positions: Tensor) -> Tensor:
+def _block_mask(positions: Tensor) -> BlockMask:
+    """For FlexAttention, which skips the tiles that are masked."""
+
+    def is_visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (query >= key) & (query - key <= positions[row, query])
+
+    rows, length = positions.shape
+    return create_block_mask(is_visible, rows, None, length, length, device=positions.device)
+
+
+def _dense_mask(positions: Tensor) -> Tensor:
     places = torch.arange(positions.shape[1], device=positions.device)
     distances = places[:, None] - places  # (T, T)
-    return ((distances >= 0) & (distances <= positions[:, :, None]))[:, None]
+    return ((distances >= 0) & (distances <= positions[:, :, None]))[:, None]  # (B, 1, T, T)
 
 
 def _shift(x: Tensor, tokens: int, positions: Tensor | None) -> Tensor:
@@ -149,7 +170,7 @@ class GPT(nn.Module):
     size of a head and not with its root, and a tied head's logits with the width.
     """
 
-    supports_sharded_init = True
+    supports_sharded_init = capturable = True
 
     def __init__(
         self,
@@ -213,17 +234,23 @@ class GPT(nn.Module):
             sizes["token_shift"] = 64  # the most at that width
         return sizes
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
-        """Where `position_ids` (B, T) starts again from 0, so does the model."""
-        return self.head(self.hidden_states(input_ids, position_ids))  # (B, T, V)
+    def forward(
+        self, input_ids: Tensor, position_ids: Tensor | None = None, documents: Documents | None = None
+    ) -> Tensor:
+        """Where `position_ids` (B, T) starts again from 0, so does the model. `documents` says where, for one row."""
+        return self.head(self.hidden_states(input_ids, position_ids, documents))  # (B, T, V)
 
-    def hidden_states(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
+    def hidden_states(
+        self, input_ids: Tensor, position_ids: Tensor | None = None, documents: Documents | None = None
+    ) -> Tensor:
         """Returns what goes into the head, so that the loss of a large vocabulary can apply it in chunks."""
         x = self.embedding(input_ids)  # (B, T, C)
         for distance, table in enumerate(self.lookback, 1):
             x = x + table(_delay(input_ids, distance, position_ids))
-        (on_scores, on_logits), visible = self.multipliers, None if position_ids is None else _visible(position_ids)
-        shared = _Pass(self._turns(x), on_scores * self.head_size**-0.5, position_ids, visible)
+        on_scores, on_logits = self.multipliers
+        turns = self._turns(x, None if documents is None else position_ids)
+        visible = self._visible(position_ids) if documents is None else documents
+        shared = _Pass(turns, on_scores * self.head_size**-0.5, position_ids, visible)
         for block in self.blocks:
             x = block(x, shared)
         return self.norm(x) if on_logits == 1 else self.norm(x) * on_logits
@@ -231,10 +258,18 @@ class GPT(nn.Module):
     def get_output_embeddings(self) -> nn.Module:
         return self.head
 
-    def _turns(self, x: Tensor) -> Tensor:
+    def _visible(self, positions: Tensor | None) -> Visible:
+        if positions is None:
+            return None
+        # FlexAttention is slow unless it is compiled, and has no backward pass on a CPU.
+        is_flex = compiling.is_on() and positions.is_cuda and self.head_size in _FLEX_HEAD_SIZES
+        return compiling.compiled(_block_mask)(positions) if is_flex else _dense_mask(positions)
+
+    def _turns(self, x: Tensor, positions: Tensor | None) -> Tensor:
         dtype = torch.promote_types(x.dtype, torch.float32)
         speeds = 10_000 ** (-torch.arange(0, self.head_size, 2, device=x.device, dtype=dtype) / self.head_size)
-        angles = torch.arange(x.shape[1], device=x.device, dtype=dtype)[:, None, None] * speeds  # (T, 1, D/2)
+        places = torch.arange(x.shape[1], device=x.device, dtype=dtype) if positions is None else positions[0]
+        angles = places[:, None, None] * speeds  # (T, 1, D/2)
         return torch.stack([angles.cos(), angles.sin()], -1)
 
 

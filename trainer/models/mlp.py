@@ -8,6 +8,8 @@ from trainer.models._checks import MAX_DEPTH, check
 class MLP(nn.Module):
     """Flattens each sample; or, given `vocab_size`, embeds tokens and treats each position alone."""
 
+    capturable = True
+
     def __init__(
         self,
         in_features: int,

@@ -63,6 +63,13 @@ class BaseOptimizer(Optimizer):
                 for key, value in saved["state"].get(index, {}).items():
                     self.state[p][key] = _restored(p, key, value)
 
+    def _steps(self, params: list[Tensor]) -> list[Tensor]:
+        """Their counts of steps. These lie on the device, where a CUDA graph's replays move them too."""
+        for p in params:
+            if "step" not in self.state[p]:
+                self.state[p]["step"] = torch.zeros((), dtype=torch.float32, device=p.device)
+        return [self.state[p]["step"] for p in params]
+
     def _buffer(self, p: Tensor, key: str, dtype: torch.dtype) -> Tensor:
         """Returns this rank's share of a state tensor, which is stored whole or sharded as its parameter is."""
         state = self.state[p]
@@ -82,10 +89,10 @@ class BaseOptimizer(Optimizer):
 
 
 def _restored(p: Tensor, key: str, value: Any) -> Any:
+    if key in ("step", "mean_square"):  # whole on every rank, and not shaped like the parameter
+        return torch.as_tensor(value).to(p.device, torch.float32, copy=True)
     if not isinstance(value, Tensor):
         return value
-    if key in ("step", "mean_square"):  # whole on every rank, and not shaped like the parameter
-        return value.to(p.device, torch.float32, copy=True)
     if value.shape != p.shape:
         raise ValueError(
             f"The saved {key} has shape {tuple(value.shape)}, but its parameter has {tuple(p.shape)}. "

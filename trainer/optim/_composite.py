@@ -64,6 +64,10 @@ class MuonBase(BaseOptimizer):
         super().__setstate__(state)
         self._plan = None
 
+    @property
+    def capturable(self) -> bool:
+        return not self.defaults.get("ns_use_kernels")
+
     def describe(self) -> str:
         """One line on what is updated how."""
         counts = {"muon": 0, "adam": 0}
@@ -163,8 +167,7 @@ class MuonBase(BaseOptimizer):
         if group["algorithm"] == "adam":
             self._adam(group, params)
             return
-        for p in params:
-            self._count_step(p)
+        self._count_step(params)
         rows = [(gradient(p), self._momentum(p, "momentum_buffer", group)) for p in params]
         for _, (grads, buffers) in uniform_batches(rows):
             self._accumulate(buffers, grads, group["momentum"])
@@ -233,21 +236,20 @@ class MuonBase(BaseOptimizer):
 
     def _fill(self, stack: Stack, directions: Tensor) -> None:
         pairs = zip(stack, directions.unbind(), strict=True)
-        for alike in buckets(pairs, lambda pair: (pair[0].group, self.state[pair[0].param]["step"])):
+        for alike in buckets(pairs, lambda pair: pair[0].group):
             grads = [matrix.of(gradient(matrix.param)) for matrix, _ in alike]
             buffers = [matrix.of(self.state[matrix.param]["momentum_buffer"]) for matrix, _ in alike]
             slots = [slot.view_as(grad) for (_, slot), grad in zip(alike, grads, strict=True)]
-            like = alike[0][0]
-            self._direction(self.param_groups[like.group], self.state[like.param]["step"], grads, buffers, slots)
+            steps = [self.state[matrix.param]["step"] for matrix, _ in alike]
+            self._direction(self.param_groups[alike[0][0].group], steps, grads, buffers, slots)
 
     def _newton_schulz(self, directions: Tensor, like: Matrix) -> Tensor:
         run = self._compiled or newton_schulz
         return run(directions, like.coefficients, like.dtype, self._ns_eps, self._gram)
 
-    def _count_step(self, p: Tensor) -> int:
-        state = self.state[p]
-        state["step"] = state.get("step", 0) + 1
-        return state["step"]
+    def _count_step(self, params: list[Tensor]) -> list[Tensor]:
+        torch._foreach_add_(steps := self._steps(params), 1)
+        return steps
 
     @staticmethod
     def _decay(group: Group, params: list[Tensor]) -> None:
@@ -259,7 +261,7 @@ class MuonBase(BaseOptimizer):
         raise NotImplementedError
 
     def _direction(
-        self, group: Group, step: int, grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
+        self, group: Group, steps: list[Tensor], grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
     ) -> None:
         """Write what is to be orthogonalised into `out`."""
         raise NotImplementedError

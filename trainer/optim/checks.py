@@ -4,6 +4,7 @@ They stand here because `trainer.optim` may import nothing else of ours.
 """
 
 import difflib
+import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,8 @@ class Checks:
 
     def choice(self, key: str, value: Any, options: Iterable[Any]) -> Any:
         options = list(options)
-        names = ["null" if option is None else str(option) for option in options]
+        names = [
+            json.dumps(option) if option is None or isinstance(option, bool) else str(option) for option in options
+        ]
         advice = "" if value in options else did_you_mean(str(value), names)
         return self.require(key, value, value in options, f"one of: {', '.join(names)}", advice)

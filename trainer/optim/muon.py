@@ -87,7 +87,7 @@ class GMuon(MuonBase):
         _add(grads, buffers, momentum, out=buffers)
 
     def _direction(
-        self, group: Group, step: int, grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
+        self, group: Group, steps: list[Tensor], grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
     ) -> None:
         if group["nesterov"]:
             _add(grads, buffers, group["momentum"], out)
@@ -191,11 +191,13 @@ class Muon(MuonBase):
         torch._foreach_lerp_(buffers, grads, 1 - momentum)
 
     def _direction(
-        self, group: Group, step: int, grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
+        self, group: Group, steps: list[Tensor], grads: list[Tensor], buffers: list[Tensor], out: list[Tensor]
     ) -> None:
-        on_buffer, on_grad = _nesterov_weights(group["momentum"], step)
-        _add(grads, buffers, on_buffer / on_grad, out)
-        torch._foreach_mul_(out, on_grad)
+        on_buffers, on_grads = _nesterov_weights(group["momentum"], torch.stack(steps))
+        torch._foreach_copy_(out, buffers)
+        torch._foreach_mul_(out, (on_buffers / on_grads).unbind())
+        torch._foreach_add_(out, grads)
+        torch._foreach_mul_(out, on_grads.unbind())
 
     def _scale(self, group: Group, fan_out: int, fan_in: int) -> float:
         return math.sqrt(max(1, fan_out / fan_in))
@@ -203,26 +205,22 @@ class Muon(MuonBase):
     def _adam(self, group: Group, params: list[Tensor]) -> None:
         lr, (beta1, beta2) = learning_rate(group), group["betas"]
         self._decay(group, params)
-        counts = [self._count_step(p) for p in params]
+        counts = self._count_step(params)
         rows = [
             (gradient(p), local(p), self._momentum(p, "exp_avg", group), self._second_moment(p, "exp_avg_sq", group))
             for p in params
         ]
         for indices, (grads, weights, first, second) in uniform_batches(rows):
-            steps = [counts[index] for index in indices]
+            steps = torch.stack([counts[index] for index in indices])
+            steps = steps.to(torch.promote_types(steps.dtype, weights[0].dtype))
             torch._foreach_lerp_(first, grads, 1 - beta1)
             torch._foreach_mul_(second, beta2)
             torch._foreach_addcmul_(second, grads, grads, 1 - beta2)
             roots = torch._foreach_sqrt(second)
-            torch._foreach_div_(roots, [math.sqrt(1 - beta2**step) for step in steps])
+            torch._foreach_div_(roots, _bias_correction(beta2, steps).sqrt().unbind())
             torch._foreach_add_(roots, group["eps"])
-            rate = lr
-            if isinstance(lr, Tensor):  # the factors below must be numbers
-                torch._foreach_div_(roots, lr)
-                rate = 1.0
-            shares = [_nesterov_weights(beta1, step) for step in steps]
-            torch._foreach_addcdiv_(weights, first, roots, [-rate * on_first for on_first, _ in shares])
-            torch._foreach_addcdiv_(weights, grads, roots, [-rate * on_grad for _, on_grad in shares])
+            for moments, shares in zip((first, grads), _nesterov_weights(beta1, steps), strict=True):
+                torch._foreach_addcdiv_(weights, torch._foreach_mul(moments, (lr * shares).unbind()), roots, -1)
 
 
 def _add(grads: list[Tensor], buffers: list[Tensor], factor: float, out: list[Tensor]) -> None:
@@ -239,6 +237,11 @@ def _add(grads: list[Tensor], buffers: list[Tensor], factor: float, out: list[Te
         torch._foreach_add_(out, buffers, alpha=factor)
 
 
-def _nesterov_weights(beta: float, step: int) -> tuple[float, float]:
+def _nesterov_weights(beta: float, steps: Tensor) -> tuple[Tensor, Tensor]:
     """The bias-corrected weights of the momentum and of the gradient in a look-ahead step."""
-    return beta / (1 - beta ** (step + 1)), (1 - beta) / (1 - beta**step)
+    return beta / _bias_correction(beta, steps + 1), (1 - beta) / _bias_correction(beta, steps)
+
+
+def _bias_correction(beta: float, steps: Tensor) -> Tensor:
+    """1 − beta^steps, in a form that loses no digits for a beta near 1."""
+    return -torch.expm1(steps * (math.log(beta) if beta else -math.inf))

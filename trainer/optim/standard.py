@@ -25,6 +25,11 @@ class _Fused(BaseOptimizer, UnscalesIfFused):
         if group["fused"] is None:
             group["fused"] = all(p.device.type in _FUSED_DEVICES for p in group["params"])
 
+    @property
+    def capturable(self) -> bool:
+        """Only the fused kernels take the learning rate as a tensor without reading it on the host."""
+        return all(group["fused"] for group in self.param_groups)
+
     def _set_momentum_dtype(self, name: str | None) -> None:
         self.defaults |= checked(momentum_dtype=name)
         for group in self.param_groups:
@@ -102,11 +107,9 @@ class SGD(_Fused, torch.optim.SGD):
 def adamw_update(optimizer: BaseOptimizer, group: Group, params: list[Tensor]) -> None:
     amsgrad = group.get("amsgrad", False)
     squares = ("exp_avg_sq", "max_exp_avg_sq") if amsgrad else ("exp_avg_sq",)
-    states = [optimizer.state[p] for p in params]
+    states, steps = [optimizer.state[p] for p in params], optimizer._steps(params)
     rows = []
     for p, state in zip(params, states, strict=True):
-        if "step" not in state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device=p.device)
         moments = [state.get(key) for key in ("exp_avg", *squares)]
         if group["momentum_dtype"] or any(moment is None or moment.dtype != p.dtype for moment in moments):
             moments = [optimizer._momentum(p, "exp_avg", group)]
@@ -119,7 +122,7 @@ def adamw_update(optimizer: BaseOptimizer, group: Group, params: list[Tensor]) -
             first,
             second,
             maxima[0] if amsgrad else [],
-            [states[index]["step"] for index in indices],
+            [steps[index] for index in indices],
             amsgrad=amsgrad,
             beta1=group["betas"][0],
             beta2=group["betas"][1],

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from trainer.config.schema import Hardware
 from trainer.errors import UsageError
 from trainer.nested import map_tensors
 from trainer.optim.dtypes import DTYPES, native_bf16
-from trainer.parallel.launcher import RankInfo, slurm_gave_gpus, usable_cores
+from trainer.parallel.launcher import RankInfo, own_cores, slurm_gave_gpus
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches wins.
 PEAK_TFLOPS = {
@@ -61,6 +62,13 @@ class Device:
 
 def peak_flops_of(gpu: str) -> float | None:
     return next((tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if re.search(rf"(?i){name}\b", gpu)), None)
+
+
+def planned_flops(hardware: Hardware) -> float:
+    """The operations that a rank is taken to do in a second, in all estimates of time."""
+    if (peak := peak_flops_of(hardware.planned_gpu)) is None:
+        raise UsageError(f"hardware.planned_gpu={hardware.planned_gpu} is not known. Choose {', '.join(PEAK_TFLOPS)}.")
+    return peak * hardware.planned_mfu
 
 
 def pinned(tensor: Tensor) -> Tensor:
@@ -113,8 +121,7 @@ def _choose(hardware: Hardware, rank_info: RankInfo) -> torch.device:
 def _threads(rank_info: RankInfo) -> int:
     if rank_info.store_file is None and "OMP_NUM_THREADS" in os.environ:
         return torch.get_num_threads()  # the launcher has shared the cores out
-    is_bound = rank_info.store_file is None and usable_cores() < (os.cpu_count() or 1) and "SLURM_PROCID" in os.environ
-    return max(1, min(torch.get_num_threads(), usable_cores()) // (1 if is_bound else rank_info.local_world_size))
+    return own_cores(rank_info, torch.get_num_threads())
 
 
 @contextlib.contextmanager
@@ -162,6 +169,24 @@ def timing_convolutions(has_fixed_images: bool, device: Device, hardware: Hardwa
 
 
 @contextlib.contextmanager
+def _on_side_stream() -> Iterator[None]:
+    """A CUDA graph cannot be captured on the default stream, nor of a model that autograd has tied to another."""
+    before, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
+    side.wait_stream(before)
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        before.wait_stream(side)
+
+
+@functools.cache
+def _side_stream(gpu: int) -> torch.cuda.Stream:
+    """One for all runs of a process, as the allocator keeps each stream's memory apart."""
+    return torch.cuda.Stream(gpu)
+
+
+@contextlib.contextmanager
 def use_device(hardware: Hardware, rank_info: RankInfo) -> Iterator[Device]:
     """Chooses this rank's device and sets torch's global switches for one run, then puts them back."""
     device = _choose(hardware, rank_info)
@@ -183,6 +208,6 @@ def use_device(hardware: Hardware, rank_info: RankInfo) -> Iterator[Device]:
             only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
             restore.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
             torch.use_deterministic_algorithms(True)
-        if hardware.compile:
-            restore.callback(torch.compiler.reset)
+        if device.type == "cuda" and hardware.cuda_graph and rank_info.world_size == 1:
+            restore.enter_context(_on_side_stream())
         yield Device(device, precision, threads)

@@ -79,3 +79,9 @@ def submitit_job() -> str | None:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def own_cores(rank_info: RankInfo, at_most: int = 2**16) -> int:
+    """This rank's share of the machine's cores, or of `at_most` of them. Slurm may have shared them out already."""
+    is_bound = rank_info.store_file is None and usable_cores() < (os.cpu_count() or 1) and "SLURM_PROCID" in os.environ
+    return max(1, min(at_most, usable_cores()) // (1 if is_bound else rank_info.local_world_size))

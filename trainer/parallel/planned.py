@@ -1,8 +1,12 @@
 """The strategy of a dry run: one process that stands for any number of ranks."""
 
+from collections.abc import Iterable
+
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.config.schema import Hardware
+from trainer.parallel.blocks import Blocks
 from trainer.parallel.choose import count_shards
 from trainer.parallel.device import Device
 from trainer.parallel.launcher import RankInfo
@@ -11,10 +15,16 @@ from trainer.parallel.strategy import Strategy, check_right_on_shards
 
 
 class Planned(Strategy):
-    def __init__(self, device: Device, hardware: Hardware, world_size: int) -> None:
+    def __init__(self, device: Device, hardware: Hardware, world_size: int, is_on_cuda: bool) -> None:
         super().__init__(Ranks(RankInfo()), device, hardware)
         self.world_size, self.shards = world_size, count_shards(world_size, hardware)
-        self.uses_blocks = self.shards > 1
+        self.uses_blocks, self.is_on_cuda = self.shards > 1, is_on_cuda
+
+    def distribute(
+        self, module: nn.Module, blocks: Blocks, keep_replicated: Iterable[Tensor], ema_of: nn.Module | None
+    ) -> None:
+        if not any(p.is_meta for p in module.parameters()):
+            super().distribute(module, blocks, keep_replicated, ema_of)
 
     def prepare_optimizer(self, optimizer: Optimizer, label: str) -> None:
         if self.shards > 1:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trainer.errors import RunError, UsageError
 from trainer.parallel.device import Device
-from trainer.parallel.launcher import RankInfo, master_address
+from trainer.parallel.launcher import RankInfo, master_address, own_cores
 from trainer.torch_internals import abort_process_groups
 
 _RENDEZVOUS_SECONDS = 1800  # at most; ranks that start at all do so within minutes of each other
@@ -36,6 +36,8 @@ class Ranks:
 
     def __init__(self, rank_info: RankInfo) -> None:
         self.rank, self.world_size, self.local_rank = rank_info.rank, rank_info.world_size, rank_info.local_rank
+        self.cores = own_cores(rank_info)
+        self.local_world_size = rank_info.local_world_size
         self._rank_info = rank_info
         self._store: Any = None
         self._cpu_group: Any = None

@@ -30,6 +30,7 @@ class Strategy:
     def __init__(self, ranks: Ranks, device: Device, hardware: Hardware) -> None:
         self.ranks, self.device, self.hardware = ranks, device, hardware
         self.world_size = ranks.world_size  # of the run, which a dry run only plans
+        self.is_on_cuda = device.torch.type == "cuda"  # likewise
         self.notes: list[str] = []  # for the printed plan
         self._modules: dict[str, nn.Module] = {}  # by phase
 

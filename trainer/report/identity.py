@@ -34,10 +34,17 @@ def deciding_configs(runs: list[Run]) -> dict[Run, dict[str, Any]]:
         kept = keys if given else ours
         kept = {key for key in kept if not _is_unused_default(key, run)}
         config = {key: _without_folder(value, run) for key, value in run.config.items() if key in kept}
+        config = {key: value for key, value in config.items() if not _is_default_speed(key, value, run)}
         if "data.path" in config and (fingerprint := run.summary.get("data_fingerprint")):
             config["data.path"] = data_paths.setdefault(fingerprint, config["data.path"])  # A copy is the same data.
         configs[run] = config | given
     return configs
+
+
+def _is_default_speed(key: str, value: Any, run: Run) -> bool:
+    """A fast path that is off, or left to the run, makes no other setting. So a longer run may compile by itself."""
+    is_off_or_auto = value in ("auto", False) or (key == "hardware.compile" and "compiled_by_auto" in run.summary)
+    return key in ("hardware.compile", "hardware.workers", "data.pack") and is_off_or_auto
 
 
 def _is_unused_default(key: str, run: Run) -> bool:

@@ -22,6 +22,7 @@ _ADDED_KEYS: dict[str, Any] = {
     "choices": {"tracker": None},
     "eval": {"metrics": {}, "patience": None, "predictions": False, "at_start": False},
     "hardware": {
+        "cuda_graph": False,
         "timeout": 7200.0,
         "shard_size": None,
         "shard_modules": None,
@@ -51,6 +52,11 @@ _OLD_DATA: dict[str, dict[str, Any]] = {
     "trainer.data.text.python_source": {"test_path": None},
     "trainer.data.mixture.mixture": {"test_path": None},
 }
+_MAY_HAVE_CHAT_ROWS = (
+    "trainer.data.text.chat.chat",
+    "trainer.data.hf.dataset.hf_dataset",
+    "trainer.data.mixture.mixture",
+)
 
 
 def config(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,6 +64,10 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     values = _filled(stored, _ADDED_KEYS)
     if not isinstance(stored.get("eval"), Mapping) or "at_start" not in stored["eval"]:
         values |= {"data": _old_data(values["data"], "data", values["data"])} if "data" in values else {}
+    data, hardware = values.get("data"), stored.get("hardware")
+    is_before_packing = isinstance(hardware, Mapping) and "cuda_graph" not in hardware
+    if is_before_packing and isinstance(data, Mapping) and data.get("_target_") in _MAY_HAVE_CHAT_ROWS:
+        values["data"] = _filled(data, {"pack": False})
     if isinstance(groups := values.get("param_groups"), Mapping) and isinstance(groups.get("rules"), list):
         rules = [_filled(rule, {"start_step": 0}) if isinstance(rule, Mapping) else rule for rule in groups["rules"]]
         values["param_groups"] = {**groups, "rules": rules}
@@ -129,9 +139,10 @@ def summary(stored: Mapping[str, Any], run_config: Mapping[str, Any]) -> dict[st
 def compared_config(stored: Mapping[str, str]) -> dict[str, str]:
     """A candidate's keys as a comparison has recorded them, with today's defaults where they give the same runs."""
     is_old, is_alone = "ramps" not in stored, stored.get("hardware.processes") == "1"
-    if is_old and is_alone and "sync_batchnorm" not in stored.get("the command", ""):
-        return {key: value for key, value in stored.items() if key != "hardware.sync_batchnorm"}
-    return dict(stored)
+    now_auto = {"hardware.compile": "False", "hardware.workers": "0"}
+    now_auto |= {"hardware.sync_batchnorm": "False"} if is_old and is_alone else {}
+    typed = stored.get("the command", "")
+    return {key: value for key, value in stored.items() if now_auto.get(key) != value or key in typed}
 
 
 def compared_rates(stored: Mapping[str, str]) -> list[str]:

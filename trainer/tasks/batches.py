@@ -1,13 +1,15 @@
 """How the shipped tasks read a batch, and call a model on it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.config.instantiate import parameters
 from trainer.errors import UsageError
-from trainer.loading.datasets import PackedRows
+from trainer.loading.datasets import JoinedRows, PackedRows
 from trainer.optim.checks import Checks
 
 IGNORE = -100
@@ -20,7 +22,7 @@ def targets_of(batch: Any) -> Tensor:
         if "labels" not in batch:
             raise UsageError(f"A dict batch needs its target under 'labels'; this one has {', '.join(batch)}.")
         targets = batch["labels"]
-    elif isinstance(batch, PackedRows):
+    elif isinstance(batch, PackedRows | JoinedRows):
         targets = batch.targets
     else:
         targets = batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else None
@@ -37,7 +39,30 @@ def call(model: Callable[..., Any], batch: Any) -> Any:
         return model(**{key: value for key, value in batch.items() if key != "labels"})
     if isinstance(batch, PackedRows):
         return model(batch.inputs, position_ids=batch.positions)
+    if isinstance(batch, JoinedRows):
+        return model(batch.inputs, position_ids=batch.positions, **_on_documents(model, batch))
     return model(batch if isinstance(batch, Tensor) else batch[0])
+
+
+def is_transformers(model: Any) -> bool:
+    return (getattr(type(model).forward, "__module__", None) or "").startswith("transformers.")
+
+
+def takes_documents(model: Any) -> bool:
+    return is_transformers(model) or _has_parameter(type(model).forward, "documents")
+
+
+@functools.cache
+def _has_parameter(function: Callable[..., Any], name: str) -> bool:
+    return name in parameters(function)
+
+
+def _on_documents(method: Any, batch: JoinedRows) -> dict[str, Any]:
+    model = getattr(method, "__self__", method)
+    if is_transformers(model):  # given a mask of four axes, which nothing reads, it makes no (N, N) one of its own
+        mask = batch.inputs.new_ones((1, 1, 1, 1), dtype=torch.bool)
+        return {"documents": batch.documents, "attention_mask": mask, "use_cache": False}
+    return {"documents": batch.documents} if takes_documents(model) else {}
 
 
 def predict(model: nn.Module, batch: Any) -> Tensor:

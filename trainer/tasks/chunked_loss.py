@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from trainer.parallel import compiling
 from trainer.tasks.batches import IGNORE
 
 _CHUNK_LOGITS = 2**23
-_LARGER_ON_A_GPU = 16  # where each chunk costs launches, and no cache rewards a small one
+_CHUNK_LOGITS_ON_A_GPU = 2**27  # where each chunk costs launches, and no cache rewards a small one
+_COMPILED_CHUNK_LOGITS_ON_A_GPU = 2**29  # which never exist in fp32
 
 _Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the hidden states, the weight and the bias
 
@@ -45,10 +47,10 @@ class Counted(NamedTuple):
 @dataclass(frozen=True)
 class _Settings:
     squash: Squash
-    smoothing: float
+    smoothing: Tensor | None  # tensors, so that a ramp needs neither the host nor other compiled code
     dtype: torch.dtype  # of the matrix products
     is_training: bool
-    z_loss: float
+    z_loss: Tensor | None
 
 
 def chunked_cross_entropy(
@@ -56,9 +58,9 @@ def chunked_cross_entropy(
     head: nn.Linear,
     targets: Tensor,
     squash: Squash,
-    smoothing: float,
+    smoothing: float | Tensor,
     is_training: bool,
-    z_loss: float = 0.0,
+    z_loss: float | Tensor = 0.0,
     context: Any = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the summed loss and, outside training, how many targets were the likeliest token.
@@ -70,7 +72,12 @@ def chunked_cross_entropy(
     hidden, known = hidden.flatten(0, -2), getattr(context, "from_host", None)
     if (rows := (known if isinstance(known, Counted) else Counted.of(targets)).rows) is not None:
         hidden, targets = hidden.index_select(0, rows), targets[rows]
-    settings = _Settings(squash, smoothing, dtype, is_training and torch.is_grad_enabled(), z_loss)
+    wide = torch.promote_types(dtype, torch.float32)
+    on_smoothing, on_z = (
+        value if isinstance(value, Tensor) else hidden.new_full((), value, dtype=wide) if value else None
+        for value in (smoothing, z_loss)
+    )
+    settings = _Settings(squash, on_smoothing, dtype, is_training and torch.is_grad_enabled(), on_z)
     return _HeadLoss.apply(hidden, head.weight, head.bias, targets, settings)
 
 
@@ -118,24 +125,25 @@ def _in_chunks(
     d_bias = weight.new_zeros(vocabulary, dtype=wide) if needed[2] else None
 
     # With fewer rows than channels, reading the weight and its gradient for each chunk would take most of the time.
-    logits_at_once = _CHUNK_LOGITS * (_LARGER_ON_A_GPU if hidden.is_cuda else 1)
-    size = max(1, min(len(hidden), max(channels, logits_at_once // vocabulary)))
+    is_compiled, softmax = compiling.is_on(), compiling.compiled(_loss_and_slopes)
+    on_a_gpu = _COMPILED_CHUNK_LOGITS_ON_A_GPU if is_compiled else _CHUNK_LOGITS_ON_A_GPU
+    size = max(channels, (on_a_gpu if hidden.is_cuda else _CHUNK_LOGITS) // vocabulary)
+    size = max(1, min(len(hidden), size // 1024 * 1024 or size))
     products = hidden.new_empty((size, vocabulary), dtype=dtype)  # (R, V), used again by every chunk
-    widened = products if dtype == wide else torch.empty_like(products, dtype=wide)
-    weight = weight.to(dtype)
+    widened = None if is_compiled else products if dtype == wide else torch.empty_like(products, dtype=wide)
+    weight, bias = weight.to(dtype), None if bias is None else bias.detach()
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             x, labels = hidden[rows].to(dtype), targets[rows]  # (R, C), (R,)
             product = torch.mm(x, weight.T, out=products[: len(x)])
-            logits = widened[: len(x)].copy_(product)  # no work where the two are one tensor
-            settings.squash.apply_(logits if bias is None else logits.add_(bias))
-            if not settings.is_training:
-                hits += (logits.argmax(1) == labels).sum()
-            loss += _cross_entropy_(logits, labels, settings, any(needed))
-            if not any(needed):
-                continue
-            slopes = product.copy_(logits if factor is None else logits.mul_(factor))  # (R, V)
+            if is_compiled:
+                product, labels = compiling.with_any_rows(product), compiling.with_any_rows(labels)
+            scratch = None if widened is None else widened[: len(x)]
+            part, right, slopes, of_bias = softmax(product, bias, labels, settings, needed, factor, scratch)
+            loss += part
+            if right is not None:
+                hits += right
             if d_hidden is not None:
                 d_hidden[rows] = slopes @ weight
             if d_weight is not None and dtype == wide:
@@ -143,29 +151,53 @@ def _in_chunks(
             elif d_weight is not None:
                 d_weight += slopes.T @ x
             if d_bias is not None:
-                d_bias += logits.sum(0)
+                d_bias += of_bias
     return loss, hits, (d_hidden, d_weight, d_bias)
 
 
-def _cross_entropy_(logits: Tensor, labels: Tensor, settings: _Settings, with_gradient: bool) -> Tensor:
-    """Returns the summed loss of logits (R, V), and leaves in them its gradient by the head's output, if asked."""
-    smoothing, squash, labels = settings.smoothing, settings.squash, labels[:, None]
-    flattening = (logits / squash.cap).square_().neg_().add_(1) if squash.cap and with_gradient else None  # tanh's
+def _loss_and_slopes(
+    product: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    settings: _Settings,
+    needed: tuple[bool, ...],
+    factor: Tensor | None,
+    scratch: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """For a chunk's `product` (R, V): the summed loss, the hits, and the gradients by the product and by the bias.
+
+    With a `scratch` of that shape in fp32 it works in place. Compiled, it needs none.
+    """
+    smoothing, z_loss, squash, labels = settings.smoothing, settings.z_loss, settings.squash, labels[:, None]
+    wide = torch.promote_types(product.dtype, torch.float32)
+    logits = product.to(wide, copy=True) if scratch is None else scratch.copy_(product)
+    squash.apply_(logits if bias is None else logits.add_(bias))
+    hits = None if settings.is_training else (logits.argmax(1, keepdim=True) == labels).sum()
+    flattening = (logits / squash.cap).square_().neg_().add_(1) if squash.cap and any(needed) else None  # tanh's
     logits -= (largest := logits.amax(1, keepdim=True))
     wanted = logits.gather(1, labels)  # (R, 1)
-    if smoothing:
-        wanted = wanted.lerp(logits.mean(1, keepdim=True), smoothing)
+    if smoothing is not None:
+        wanted = wanted + smoothing * (logits.mean(1, keepdim=True) - wanted)
     totals = logits.exp_().sum(1, keepdim=True)  # (R, 1)
     losses, weights = totals.log() - wanted, squash.scale / totals
-    if settings.z_loss:
+    if z_loss is not None:
         log_partition = largest + totals.log()
-        losses += settings.z_loss * log_partition.square()
-        weights *= 1 + 2 * settings.z_loss * log_partition
-    if with_gradient:
-        logits *= weights
-        logits.scatter_add_(1, labels, torch.full_like(totals, -squash.scale * (1 - smoothing)))
-        if smoothing:
-            logits -= squash.scale * smoothing / logits.shape[1]
-        if flattening is not None:
-            logits *= flattening
-    return losses.sum()
+        losses += z_loss * log_partition.square()
+        weights *= 1 + 2 * z_loss * log_partition
+    if not any(needed):
+        return losses.sum(), hits, None, None
+
+    logits *= weights
+    on_label = torch.full_like(totals, -squash.scale)
+    if smoothing is not None:
+        on_label *= 1 - smoothing
+        logits -= smoothing * (squash.scale / logits.shape[1])
+    if scratch is None:  # a scatter would make the compiler write all of it out in fp32
+        logits += (torch.arange(logits.shape[1], device=logits.device) == labels) * on_label
+    else:
+        logits.scatter_add_(1, labels, on_label)
+    for multiplier in (flattening, factor):
+        if multiplier is not None:
+            logits *= multiplier
+    slopes = logits.to(product.dtype) if scratch is None else product.copy_(logits)  # (R, V)
+    return losses.sum(), hits, slopes, logits.sum(0) if needed[2] else None

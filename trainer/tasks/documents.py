@@ -3,29 +3,30 @@
 import torch
 from torch import nn
 
-from trainer.errors import UsageError
-from trainer.loading.datasets import PackedRows
+from trainer.loading.datasets import Documents, JoinedRows, PackedRows
 from trainer.tasks.batches import predict
 
 _HALF = 4
 
 
 @torch.no_grad()
-def check_documents(model: nn.Module, batch: PackedRows) -> None:
-    """Its logits for a document must be the same after two different ones. The model must be in eval mode."""
-    half = min(_HALF, batch.inputs.shape[1] // 2)
-    earlier = torch.arange(2, device=batch.inputs.device)[:, None].expand(2, half)
-    tokens = torch.cat([earlier, batch.inputs[:1, :half].expand(2, -1)], 1)  # (2, 2 half)
-    positions = torch.arange(2 * half, device=tokens.device).expand(2, -1) % max(half, 1)
+def mixes_documents(model: nn.Module, batch: PackedRows | JoinedRows) -> str | None:
+    """Says how, unless its logits for a document are the same after two different ones. It must be in eval mode."""
+    half, device = min(_HALF, batch.inputs.shape[1] // 2), batch.inputs.device
+    positions = torch.arange(2 * half, device=device)[None] % max(half, 1)
+    documents = Documents.of([half, half], 2, half)
+    documents = documents._replace(starts=documents.starts.to(device))
+
+    def logits_after(earlier: int) -> torch.Tensor:
+        tokens = torch.cat([batch.inputs.new_full((1, half), earlier), batch.inputs[:1, :half]], 1)  # (1, 2 half)
+        parts = tokens, tokens, positions
+        rows = JoinedRows(*parts, documents) if isinstance(batch, JoinedRows) else PackedRows(*parts)
+        return predict(model, rows)[:, half:].float()
+
     try:
-        one, other = predict(model, PackedRows(tokens, tokens, positions))[:, half:].float()
-        cause = "" if (one - other).norm() <= 1e-4 * one.norm() else "lets one document see another"
+        one, other = logits_after(0), logits_after(1)
     except TypeError as error:
         if "position_ids" not in str(error):
             raise
-        cause = "takes no position_ids"
-    if cause:
-        raise UsageError(
-            f"data.mask_documents needs a model that starts anew where position_ids is 0, and this "
-            f"{type(model).__name__} {cause}. Leave the key out; a model of transformers needs use_cache=false."
-        )
+        return "takes no position_ids"
+    return None if (one - other).norm() <= 1e-4 * one.norm() else "lets one document see another"

@@ -7,15 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.instantiate import own_method
-from trainer.tasks.batches import call, misfit, predict, targets_of
+from trainer.tasks.batches import call, is_transformers, misfit, predict, targets_of
 from trainer.tasks.chunked_loss import Squash, chunked_cross_entropy
 from trainer.torch_internals import has_forward_hooks
 
 _LARGE_VOCABULARY = 4096
 _TOKENS_TRIED = 8
-# Compiled, the loop over chunks would be unrolled, and made anew for every number of targets.
-# torch 2.11 also gives it zero gradients.
-_uncompiled_loss = torch.compiler.disable(chunked_cross_entropy)
 
 
 class LargeHead:
@@ -54,13 +51,12 @@ class LargeHead:
         assert head is not None
         if hidden.shape[:-1] != targets.shape:
             raise misfit(hidden, targets, "one target for each token")
-        return _uncompiled_loss(hidden, head, targets, self._squash, smoothing, model.training, z_loss, context)
+        return chunked_cross_entropy(hidden, head, targets, self._squash, smoothing, model.training, z_loss, context)
 
 
 def _plain_head(model: Any) -> nn.Linear | None:
     """None if anything but the known code would run in a call of the model or of its head."""
-    is_transformers = (getattr(model.forward, "__module__", None) or "").startswith("transformers.")
-    if not (own_method(model, "hidden_states") or (is_transformers and model.base_model is not model)):
+    if not (own_method(model, "hidden_states") or (is_transformers(model) and model.base_model is not model)):
         return None
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     return head if type(head) is nn.Linear and not any(map(has_forward_hooks, (model, head))) else None

@@ -28,6 +28,8 @@ class Segmentation:
     is taken image by image: over a batch it would depend on how that is split. Pixels of `ignore_index` are left out.
     """
 
+    capturable = True
+
     def __init__(self, dice_weight: float = 1.0, ignore_index: int = IGNORE) -> None:
         self.dice_weight = check_key.number("dice_weight", dice_weight)
         self.ignore_index = check_key.whole("ignore_index", ignore_index, low=-(2**31))

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.errors import UsageError
-from trainer.loading.datasets import PackedRows
+from trainer.loading.datasets import JoinedRows, PackedRows
+from trainer.tasks.attention import teach_transformers
 from trainer.tasks.batches import (
     IGNORE,
     Result,
@@ -23,13 +24,15 @@ from trainer.tasks.batches import (
     check_key,
     has_labels,
     has_no_labels,
+    is_transformers,
     misfit,
     only_predict,
     predict,
+    takes_documents,
     targets_of,
 )
 from trainer.tasks.chunked_loss import Counted
-from trainer.tasks.documents import check_documents
+from trainer.tasks.documents import mixes_documents
 from trainer.tasks.large_head import LargeHead
 from trainer.tasks.router_loss import router_weight, with_padding_mask
 from trainer.tasks.samples import generated_text, log_predictions
@@ -41,6 +44,7 @@ class Classification:
     The classes are on the logits' axis that the targets lack: the last, or axis 1. If both fit, `class_axis` must say.
     """
 
+    capturable = True
     class_axis: int | None = None
     z_loss: Any = 0.0
     _last_axis_wins_up_to = 2  # dimensions of the logits
@@ -55,15 +59,11 @@ class Classification:
         if model.training and (shares := targets_of(batch)).is_floating_point():  # (B, C), from data.mix_images
             logits = at_least_fp32(predict(model, batch))
             shares = F.pad(shares, (0, logits.shape[1] - shares.shape[1]))  # a head may have spare outputs
-            return (
-                F.cross_entropy(logits, shares, reduction="sum", label_smoothing=self.label_smoothing),
-                len(shares),
-                {},
-            )
+            return _cross_entropy(logits, shares, self.label_smoothing), len(shares), {}
         logits, targets = self._logits_and_targets(model, batch)  # (B, ..., C), (B, ...)
         rows, labels = logits.flatten(0, -2), targets.flatten()  # (N, C), (N,)
         smoothing = self.label_smoothing if model.training else 0.0
-        loss = F.cross_entropy(rows, labels, reduction="sum", label_smoothing=smoothing)
+        loss = _cross_entropy(rows, labels, smoothing)
         if model.training and self._has_z_loss():
             loss = loss + _z_loss(rows, labels, self.z_loss)
         if context is not None and context.collecting:
@@ -132,6 +132,7 @@ class LanguageModel(Classification):
     log-partition, in training only.
     """
 
+    capturable = True
     _last_axis_wins_up_to = 3
     _large_head = LargeHead()  # until `check_model` has examined a model
     _router_weight = 0.0
@@ -161,7 +162,7 @@ class LanguageModel(Classification):
         """As in transformers, it balances the experts within each micro-batch."""
         outputs, targets = call(model, with_padding_mask(batch)), self._aligned(targets_of(batch)).flatten().long()
         logits = at_least_fp32(outputs.logits).flatten(0, -2)  # (B T, V)
-        loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.label_smoothing)
+        loss = _cross_entropy(logits, targets, self.label_smoothing)
         loss = loss + _z_loss(logits, targets, self.z_loss) if self._has_z_loss() else loss
         router_loss = outputs.aux_loss * (count := (targets != IGNORE).sum())
         return loss + self._router_weight * router_loss, count, {"router_loss": router_loss}
@@ -176,8 +177,11 @@ class LanguageModel(Classification):
         return {"perplexity": math.inf if means["loss"] > 700 else math.exp(means["loss"])}
 
     def check_model(self, model: nn.Module, batch: Any, classes: int | None) -> None:
-        if isinstance(batch, PackedRows):
-            check_documents(model, batch)
+        if isinstance(batch, PackedRows) and (cause := mixes_documents(model, batch)):
+            raise UsageError(
+                f"data.mask_documents needs a model that starts anew where position_ids is 0, and this "
+                f"{type(model).__name__} {cause}. Leave the key out; a model of transformers needs use_cache=false."
+            )
         if self.class_axis != 1:
             self._large_head = LargeHead()
             self._large_head.examine(model, batch)
@@ -194,6 +198,20 @@ class LanguageModel(Classification):
                     "The data's labels equal its input_ids, so the model would learn to copy. "
                     "Set task.shift_labels=true to predict the next token."
                 )
+
+    def check_packing(self, model: nn.Module, batch: JoinedRows, is_required: bool) -> None:
+        """Raises the reason for which this model is to get padded rows, if there is one."""
+        name = type(model).__name__
+        if self._router_weight or self.shift_labels:
+            raise UsageError(
+                "the router's loss would count the fillers" if self._router_weight else "labels are shifted"
+            )
+        if is_transformers(model) and not teach_transformers(model):
+            raise UsageError(f"this {name} has other layers than those of attn_implementation=sdpa")
+        if cause := mixes_documents(model, batch):
+            raise UsageError(f"this {name} {cause}")
+        if not (is_required or takes_documents(model)):  # its attention would be over all rows at once
+            raise UsageError(f"the forward of this {name} has no parameter documents")
 
     def log_samples(self, run: Any, examples: Any) -> None:
         if text := generated_text(run.model, examples):
@@ -217,6 +235,8 @@ class LanguageModel(Classification):
 
 class MultiLabel:
     """Binary cross-entropy, averaged over every label. A target is 0 or 1, or -100 to leave that label out."""
+
+    capturable = True
 
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
         if has_no_labels(model, batch):
@@ -243,6 +263,8 @@ class MultiLabel:
 class Regression:
     """Squared error, averaged over every target value."""
 
+    capturable = True
+
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
         if has_no_labels(model, batch):
             return only_predict(model, batch, context, lambda outputs: outputs)
@@ -262,6 +284,14 @@ class Regression:
 
     def finalize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"rmse": math.sqrt(means["loss"])}
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: Any) -> Tensor:
+    """Summed, for logits (N, C). A ramp may have made `smoothing` a tensor, which torch would read on the host."""
+    if not isinstance(smoothing, Tensor):
+        return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    sharp, flat = (F.cross_entropy(logits, targets, reduction="sum", label_smoothing=end) for end in (0.0, 1.0))
+    return sharp.lerp(flat, smoothing.to(sharp))
 
 
 def _z_loss(logits: Tensor, targets: Tensor, weight: Any) -> Tensor:

@@ -20,6 +20,10 @@ def begin(part: str) -> None:
         _running.begin(part)
 
 
+def is_running() -> bool:
+    return _running is not None
+
+
 class Stopwatch:
     """Times the parts of one update, and names them in the trace.
 

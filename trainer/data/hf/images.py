@@ -10,7 +10,6 @@ import datasets
 import fsspec
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
 from trainer.data._checks import check
@@ -18,7 +17,7 @@ from trainer.data.hf.loading import Table
 from trainer.data.hf.stream import Streaming
 from trainer.data.images.files import ImageError, load_image
 from trainer.data.images.options import draw_held_out, facts, normalisation
-from trainer.data.images.transforms import Pipeline, build_pipelines
+from trainer.data.images.transforms import DecodedImages, Pipeline, build_pipelines
 from trainer.data.rows import Row
 from trainer.errors import RunError, UsageError
 from trainer.loading.datasets import Splits
@@ -62,15 +61,15 @@ class _Decoder:
         return self.numbers[label]
 
 
-class _Images(Dataset[tuple[Tensor, int]]):
-    def __init__(self, table: Table, rows: np.ndarray, decode: Any) -> None:
-        self._table, self._rows, self._decode = table, rows, decode
+class _Images(DecodedImages):
+    def __init__(self, table: Table, rows: np.ndarray, decode: _Decoder, pipeline: Pipeline) -> None:
+        self._table, self._rows, self._decode, self.pipeline = table, rows, decode, pipeline
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self._decode(self._table.row(int(self._rows[index])))
+        return self._decode(self.pipeline, self._table.row(int(self._rows[index])))
 
 
 def as_images(tables: list[Table], keys: Mapping[str, Any], val_fraction: float, streaming: Streaming | None) -> Splits:
@@ -98,9 +97,9 @@ def as_images(tables: list[Table], keys: Mapping[str, Any], val_fraction: float,
         *statistics,
         keys["erase_probability"],
     )
-    decoders = [partial(decoder, pipeline) for pipeline in (pipelines if like is None else pipelines[1:])]
     stated = facts(names, pipelines[0].channels, size, statistics if pipelines[0].normalises else None)
     if streaming:
+        decoders = [partial(decoder, pipeline) for pipeline in (pipelines if like is None else pipelines[1:])]
         return Splits(**vars(streaming.splits(tables, list, decoders, names)) | stated)
 
     labels = [
@@ -108,13 +107,13 @@ def as_images(tables: list[Table], keys: Mapping[str, Any], val_fraction: float,
         for t in tables
     ]
     if like is not None:
-        return Splits(None, test=_Images(tables[0], np.arange(len(labels[0])), decoders[0]), **stated)
+        return Splits(None, test=_Images(tables[0], np.arange(len(labels[0])), decoder, pipelines[1]), **stated)
     mask = draw_held_out(labels[0], 0 if tables[1:] else val_fraction, keys["split_seed"] or 0)
     train, val = np.flatnonzero(~mask), np.arange(len(labels[1])) if tables[1:] else np.flatnonzero(mask)
     some = [decoder.content(tables[0].row(int(row))) for row in train[:: -(-len(train) // _FINGERPRINT_IMAGES)]]
     return Splits(
-        train=_Images(tables[0], train, decoders[0]),
-        val=_Images(tables[-1], val, decoders[1]) if len(val) else None,
+        train=_Images(tables[0], train, decoder, pipelines[0]),
+        val=_Images(tables[-1], val, decoder, pipelines[1]) if len(val) else None,
         fingerprint=digest([names, labels, train, some]),
         description=f"{tables[0].name}: {len(train):,} + {len(val):,} held-out images of {len(names)} classes",
         **stated,

@@ -1,6 +1,8 @@
 """Images held in memory as bytes, and cropped, flipped and normalised a whole batch at a time."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,8 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from torch import Tensor
 
-from trainer.data.images.options import channel_statistics
-from trainer.loading.datasets import BatchedDataset
+from trainer.data.images.options import channel_statistics, normalisation_of
+from trainer.loading.datasets import BatchedDataset, Normalisation
 from trainer.loading.seeding import derive, seed_all
 from trainer.parallel.workarounds import image_memory_format
 
@@ -28,13 +30,14 @@ class InMemoryImages(BatchedDataset):
         std: Sequence[float],
         crop_padding: int = 0,
         flip: bool = False,
-        pipeline: Callable[[Image.Image], Tensor] | None = None,
+        pipeline: Any = None,
     ) -> None:
         self.images = np.ascontiguousarray(images)
         self.labels = labels.astype(np.int64)
         self.crop_padding = crop_padding
         self.flip = flip
-        self.pipeline = pipeline
+        self.pipeline, self.prefers_workers = pipeline, pipeline is not None
+        self._dtype: Any = np.float32
         self._channels_last = image_memory_format() == torch.channels_last
         _, height, width, channels = images.shape
         means, stds = channel_statistics(mean, std, channels)
@@ -45,6 +48,14 @@ class InMemoryImages(BatchedDataset):
     def __len__(self) -> int:
         return len(self.labels)
 
+    def as_bytes(self) -> "tuple[InMemoryImages, Normalisation] | None":
+        own = None, normalisation_of(1, self._scale[0, 0], self._shift[0, 0], 1)
+        if (offer := self.pipeline.as_bytes() if self.pipeline else own) is None:
+            return None
+        twin = copy.copy(self)
+        twin.pipeline, twin._dtype = offer[0], np.uint8
+        return twin, offer[1]
+
     def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, Tensor]:
         images = self.images[indices]  # (B, H, W, C)
         if self.flip:
@@ -52,13 +63,13 @@ class InMemoryImages(BatchedDataset):
             images[chosen] = _mirror(images[chosen])
         if self.crop_padding:
             images = _crop(images, self.crop_padding, seeds >> np.uint64(1))
-        inputs = images.astype(np.float32)
+        inputs = images.astype(self._dtype, copy=False)
         if self.pipeline:
             for row, image, seed in zip(inputs, images, seeds.tolist(), strict=True):
                 seed_all(derive("transform", seed))
                 picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
                 row[:] = self.pipeline(picture).permute(1, 2, 0).numpy()
-        else:
+        elif self._dtype == np.float32:
             inputs *= self._scale
             inputs -= self._shift
         pixels = torch.from_numpy(inputs).permute(0, 3, 1, 2)  # (B, C, H, W)

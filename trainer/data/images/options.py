@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from trainer.data._checks import check
 from trainer.errors import UsageError
+from trainer.loading.datasets import Normalisation
 
 
 def draw_held_out(labels: np.ndarray, val_fraction: float, split_seed: int) -> np.ndarray:
@@ -44,6 +46,11 @@ def channel_statistics(mean: Sequence[float], std: Sequence[float], channels: in
         )
 
     return per_channel("mean", mean), per_channel("std", std)
+
+
+def normalisation_of(*terms: Any) -> Normalisation:
+    """Takes its four terms, each as one number or one for each channel."""
+    return Normalisation(torch.from_numpy(np.stack(np.broadcast_arrays(*terms)).astype(np.float32))[..., None, None])
 
 
 def facts(class_names: list[str], channels: int, image_size: int, statistics: Any) -> dict[str, Any]:

@@ -1,17 +1,20 @@
 """The user's transforms, followed by normalisation, from a PIL image to a model's input."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import Dataset
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from trainer.data._checks import check
-from trainer.data.images.options import channel_statistics
+from trainer.data.images.options import channel_statistics, normalisation_of
 from trainer.errors import UsageError
+from trainer.loading.datasets import Normalisation
 
 Transforms = Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None
 
@@ -49,15 +52,22 @@ class Pipeline:
             example = self._transform(Image.new(mode, (image_size, image_size)))
         self.channels = len(example)
         self.normalises = example.dtype == torch.uint8
+        self.normalisation: Normalisation | None = None
         if self.normalises:
-            statistics = channel_statistics(mean, std, self.channels)
-            self.mean, self.std = (torch.tensor(values).view(-1, 1, 1) for values in statistics)  # (C, 1, 1)
+            self.normalisation = normalisation_of(255, 1, *channel_statistics(mean, std, self.channels))
 
     def __call__(self, image: Image.Image) -> Tensor:
         pixels = self._transform(image)  # (C, H, W)
-        if self.normalises:
-            pixels = pixels.float().div_(255).sub_(self.mean).div_(self.std)
+        pixels = pixels if self.normalisation is None else self.normalisation.of(pixels)
         return self.erase(pixels) if self.erase else pixels
+
+    def as_bytes(self) -> "tuple[Pipeline, Normalisation] | None":
+        """This pipeline without its normalisation, and that, if it is the last step."""
+        if self.normalisation is None or self.erase:
+            return None
+        twin = copy.copy(self)
+        twin.normalisation = None
+        return twin, self.normalisation
 
     def _transform(self, image: Any) -> Tensor:
         for step in self.steps:
@@ -71,6 +81,20 @@ class Pipeline:
                 f"a side, and gave {found}. Resize or crop to that size, or change data.image_size."
             )
         return image.as_subclass(Tensor)
+
+
+class DecodedImages(Dataset[tuple[Tensor, int]]):
+    """A data set that decodes each image as it is read, and passes it through its `pipeline`."""
+
+    pipeline: Pipeline
+    prefers_workers = True
+
+    def as_bytes(self) -> "tuple[DecodedImages, Normalisation] | None":
+        if (offer := self.pipeline.as_bytes()) is None:
+            return None
+        twin = copy.copy(self)
+        twin.pipeline = offer[0]
+        return twin, offer[1]
 
 
 def centre_crop(size: int, fraction: float) -> v2.Compose:

@@ -35,11 +35,15 @@ _SWINS: dict[str, tuple[float, dict[str, Any]]] = {
 
 
 class VisionTransformer(models.VisionTransformer):
+    capturable = True
+
     def no_weight_decay(self) -> set[str]:
         return {"class_token", "encoder.pos_embedding"}
 
 
 class SwinTransformer(models.SwinTransformer):
+    capturable = True
+
     def no_weight_decay_keywords(self) -> set[str]:
         return {"relative_position_bias_table"}
 
@@ -58,6 +62,7 @@ def resnet(
     check.choice("stem", stem, ["auto", "small", "imagenet"])
     small = image_size <= _SMALL_IMAGE if stem == "auto" else stem == "small"
     model = models.get_model(architecture, num_classes=num_classes)
+    vars(model)["capturable"] = True
     kernel, stride = (3, 1) if small else (7, 2)
     model.conv1 = nn.Conv2d(in_channels, 64, kernel, stride, padding=kernel // 2, bias=False)
     nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")

@@ -32,7 +32,7 @@ def _with_buffers(forward: Any, buffers: Buffers, /, *args: Any, **kwargs: Any) 
     """The second pass gets copies of the buffers that the first one found, so that statistics move once."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    if torch.compiler.is_compiling():  # the compiler cannot follow the exchange of buffers
+    if torch.compiler.is_compiling():  # as by the user's own code
         return torch.compiler.disable(_with_buffers)(forward, buffers, *args, **kwargs)
     contexts = contextlib.nullcontext(), _Rewound(buffers)
     return _checkpoint(forward, args, kwargs, context_fn=lambda: contexts)
