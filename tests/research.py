@@ -1,5 +1,6 @@
 """Tiny versions of what researchers bring: a diffusion loss, a GAN, whole-set metrics and hooks."""
 
+import functools
 import os
 import random
 import signal
@@ -170,7 +171,8 @@ def resnet():
 class Towers(nn.Module):
     def __init__(self, dropout=0.0, batchnorm=False):
         super().__init__()
-        norm = nn.BatchNorm1d if batchnorm else nn.LayerNorm
+        # Over two samples that happen to be close, the default eps would magnify rounding 300 times.
+        norm = functools.partial(nn.BatchNorm1d, eps=0.01) if batchnorm else nn.LayerNorm
         self.towers = nn.ModuleList(
             nn.Sequential(nn.Linear(n, 8, bias=False), norm(8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 4))
             for n in (5, 3)

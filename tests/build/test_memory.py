@@ -10,7 +10,7 @@ from helpers import GAN, assert_same_run, checkpoint, command, fit, hook, lines,
 from toys import plain_task
 
 import trainer
-from trainer.build import recompute
+from trainer.parallel import recompute
 
 NOISY = ["model=deep", "model.dropout=0.2", "model.batchnorm=true", "train.max_steps=4", "train.ema_decay=0.5"]
 CRAMPED = [*NOISY, "task=cramped", "train.effective_batch_size=20"]
@@ -163,21 +163,21 @@ def test_auto_knows_the_errors_of_the_driver_and_the_libraries(text):
     assert fit("run", "data=points", "model=small", "train.batch_size=auto", task=task)["micro_batch_size"] == 3
 
 
-def test_the_search_leaves_the_run_compiled(monkeypatch):
+def test_the_search_leaves_the_run_compiled():
     sizes = []
 
     def backend(graph, inputs):
         def run(*inputs):
-            sizes.append(size := next(len(x) for x in inputs if x.shape[1:] == (5,) and not x.requires_grad))
+            sizes.append(
+                size := next(len(x) for x in inputs if torch.is_tensor(x) and x.ndim == 2 and not x.requires_grad)
+            )
             if size > 3:
                 raise torch.OutOfMemoryError
             return graph(*inputs)
 
         return run
 
-    compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda module, dynamic: compile(module, backend=backend, dynamic=False))
     words = ["data=points", "model=small", "data.train.size=300", "train.effective_batch_size=240", "train.max_steps=2"]
-    with torch._dynamo.config.patch(recompile_limit=2):
+    with torch.compiler.set_stance(force_backend=backend):
         done = fit("run", *words, "train.batch_size=auto", "hardware.compile=true", task=plain_task)
     assert done["micro_batch_size"] == 3 and sizes[-160:] == [3] * 160

@@ -161,7 +161,6 @@ REFUSED = {
     "context noise and hooks": "reads context.step",
     "a stream with context noise": "reads context.step",
     "a loss over the whole batch": "draws from the GPU's generator",
-    "ramps and a late layer": "draws from the GPU's generator",
 }
 
 

@@ -32,7 +32,9 @@ def setenv(monkeypatch):
 
 
 def hardware(**keys):
-    return SimpleNamespace(**{"device": "auto", "precision": "auto", "threads": 1} | keys, deterministic=0, compile=0)
+    return SimpleNamespace(
+        **{"device": "auto", "precision": "auto", "threads": 1} | keys, deterministic=0, cuda_graph=0
+    )
 
 
 def pretend_gpus(monkeypatch, count, name="NVIDIA A100"):

@@ -21,7 +21,7 @@ SMALLER = {
     "n_embd: 512, n_head: 4": "n_embd: 8, n_head: 2",
     "warmup_steps: 2000": "warmup_steps: 2",
     "1.0e+12, effective_batch_size: 1024": "768, effective_batch_size: 8",
-    "compile: true": "precision: fp32",
+    "hardware: {": "hardware: {precision: fp32, ",
     "shard_size: 8": "shard_size: 2",
     "every: 500, keep_every: 10000": "every: 2, keep_every: 4",
     "step_00200000": "step_00000008",

@@ -89,7 +89,8 @@ def shown(command, capsys):
 def test_released_options_keep_their_keys_and_defaults(command, capsys):
     default, released = INTERFACE["configs"]["--cfg job"]["values"], INTERFACE["configs"][command]
     inherited = {key: value for key, value in default.items() if key not in released["lacks"]}
-    values = inherited | released["values"] | {"hardware.sync_batchnorm": "auto"}
+    values = inherited | released["values"]
+    values |= {f"hardware.{key}": "auto" for key in ("sync_batchnorm", "compile", "workers")}
     if "image_sets" in values.get("data._target_", ""):
         values["data.val_fraction"] = 0.1
     if not re.search("recipe=(elf|swin)|experiment=", command):  # the default is no longer a blr
