@@ -53,6 +53,7 @@ hardware:
   precision: auto  # fp32, or autocast in bf16 or fp16; auto is bf16 where it is native
   compile: auto  # torch.compile the model's blocks for training; auto does so on CUDA, for a run of three minutes or more
   cuda_graph: auto  # replay each update as one CUDA graph; auto needs a capturable model and task
+  float8: false  # train the blocks' large linear layers in float8 (the float8 extra)
   deterministic: false  # use only torch's deterministic kernels
   threads: null  # CPU threads per rank; null shares the cores out
   workers: auto  # loader processes per rank; auto is a GPU's spare cores for data that prefers workers, else 0
@@ -60,7 +61,8 @@ hardware:
   sync_batchnorm: auto  # BatchNorm over all ranks' samples; auto is on without a train.batch_size
   find_unused_parameters: true  # false makes a parameter without a gradient an error
   grad_dtype: null  # bf16 or fp16 halves the bytes of gradients that the ranks exchange
-  timeout: 7200  # seconds that a rank waits for the others
+  timeout: 7200  # seconds that a rank waits for others that prepare data, save or run a hook
+  collective_timeout: 600  # seconds after which an exchange of tensors counts as hung
   shard_size: null  # the ranks over which one copy of the model is sharded, or all
   shard_modules: null  # globs for the blocks to shard, recompute and compile; null takes the repeated ones
   recompute: false  # compute each block's activations again in the backward pass

@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import os
+import re
+import resource
 import signal
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import _bare_fsdp
 import numpy as np
@@ -94,6 +97,37 @@ def shards(root: Path, options: argparse.Namespace) -> None:
     compare("Sharding", cases, [*TINY, "hardware.processes=4"], options)
 
 
+def forecast(root: Path, options: argparse.Namespace) -> None:
+    """A GPT of 200M parameters in bf16: a rank's peak on each number of --shards, beside what its dry run says."""
+    run = ["model.n_layer=16", "model.n_embd=1024", "model.n_head=16"]
+    print(f"{'shards':>6}  {'dry run':>9}  {'measured':>9}  ratio")
+    for count in options.shards:
+        split = [f"hardware.processes={count}", "hardware.shard_size=all", "hardware.precision=bf16"]
+        split += ["train.batch_size=1", f"train.effective_batch_size={2 * count}", "train.max_steps=3"]
+        plan = subprocess.check_output([*TRAIN, *COMMON, *run, *split, "dry_run=true"], cwd=root, text=True)
+        number, unit = re.findall(r"([\d.]+) ([MG])B a rank in all", " ".join(plan.split()))[0]
+        planned = float(number) * {"M": 1e6, "G": 1e9}[unit] / MB
+        peak = _peak_of_a_rank([*run, *split], root) - _peak_of_a_rank([*TINY, *split], root)
+        print(f"{count:6}  {planned:6,.0f} MB  {peak:6,.0f} MB  {peak / planned:5.2f}")
+
+
+class ReportPeak:
+    """Ends the run before its checkpoint, whose copy of the state a GPU would not hold."""
+
+    def after_update(self, run: Any) -> None:
+        if run.step == 2:
+            print(f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}", flush=True)
+            raise RuntimeError("measured")
+
+
+def _peak_of_a_rank(overrides: list[str], root: Path) -> float:
+    """From its start through two updates. Freed tensors go back to the system, so that only live ones count."""
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "PYTHONPATH": str(Path(__file__).parent)}
+    words = [*TRAIN, *COMMON, *overrides, "hooks.peak._target_=benchmark_memory.ReportPeak"]
+    shown = subprocess.run(words, cwd=root, env=env, text=True, capture_output=True).stdout
+    return max(map(float, re.findall(r"peak ([\d.]+)", shown)))
+
+
 def recompute(root: Path, options: argparse.Namespace) -> None:
     """16 layers of width 128 on 512 tokens. Their weights, gradients and optimizer state, 50 MB, are in the peaks."""
     run = ["model.n_layer=16", "data.block_size=512", "train.effective_batch_size=16", "train.max_steps=3"]
@@ -118,7 +152,7 @@ def _sharded_seconds(width: int, steps: int, warmup: int) -> float:
 
 
 ROWS: dict[str, Callable[[Path, argparse.Namespace], None]] = {
-    row.__name__: row for row in (shards, loss, recompute, overhead)
+    row.__name__: row for row in (shards, forecast, loss, recompute, overhead)
 }
 
 
@@ -126,7 +160,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--widths", type=int, nargs="+", default=[128, 512], help="for the row overhead")
+    parser.add_argument("--widths", type=int, nargs="+", default=[16, 128, 512], help="for the row overhead")
+    parser.add_argument("--shards", type=int, nargs="+", default=[1, 2, 4, 8], help="for the row forecast")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--cap", type=int, default=12_000, metavar="MB", help="for all processes of one run")
     options = parser.parse_args()

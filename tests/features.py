@@ -56,6 +56,7 @@ FEATURES = {
     "chat": [*GPT, "data=chat", f"data.path={CHAT}", "data.block_size=48"],
     "packed chat rows": [*GPT, "data=chat", f"data.path={CHAT}", "data.block_size=48", "data.pack=true"],
     "a CUDA graph, where there can be one": [*GPT, "optimizer=gmuon", "hardware.cuda_graph=true"],
+    "float8": [*GPT, *GENTLE, "model.n_embd=16", "train.batch_size=2", "hardware.float8=true"],
     "images as bytes, from workers": [
         *("data=image_folder", f"data.path={IMAGES}", "data.image_size=8", "hardware.workers=1"),
         *("model=mlp", "model.width=4", *GENTLE),

@@ -93,3 +93,10 @@ def test_compiled_code_that_falls_back_to_eager_is_right_inside_the_guard_on_sha
     with NoNumbersFromShards():
         results = torch.compile(function, backend="eager")(torch.arange(2.0))
     torch.testing.assert_close(results, function(torch.arange(2.0)))
+
+
+def test_fake_tensors_follow_autocast_and_leave_real_ones_alone():
+    layer = nn.BatchNorm1d(2)
+    with torch_internals.fake_tensors(), torch.autocast("cpu", torch.bfloat16):
+        result = layer(torch.ones(10**10, 2)) @ torch.ones(2, 3)
+    assert result.shape == (10**10, 3) and result.dtype == torch.bfloat16 and not layer.running_mean.any()

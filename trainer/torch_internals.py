@@ -80,6 +80,11 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
     torch._dynamo.eval_frame.skip_code(function.__code__)
 
 
+def fake_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Inside, operations compute only shapes and dtypes. The meta device would do that too, but has no autocast."""
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def cpu_has_bf16() -> bool:
     """oneDNN's own answer would also be yes for processors on which it only emulates bf16."""
     if not hasattr(torch.cpu, "get_capabilities"):  # older versions have no public way to ask

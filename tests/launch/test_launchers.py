@@ -115,11 +115,19 @@ def test_every_rank_refuses_devices_that_do_not_go_together(devices, message, mo
 
 @pytest.mark.parametrize(
     ("name", "tflops"),
-    [("NVIDIA RTX A1000", None), ("NVIDIA A100-SXM4-80GB", 312), ("NVIDIA H100 PCIe", 756), ("NVIDIA H200", 989)],
+    [
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA H200", 989),
+        ("NVIDIA GB200", 2500),
+        ("NVIDIA B200", 2250),
+        ("NVIDIA A100-SXM4-80GB MIG 3g.40gb", 312 * 3 / 7),
+    ],
 )
 def test_a_gpus_peak_goes_by_its_whole_name(name, tflops, monkeypatch):
     pretend_gpus(monkeypatch, 1, name)
-    assert Device(torch.device("cuda"), "bf16", 1).peak_flops() == (tflops and tflops * 1e12)
+    assert Device(torch.device("cuda"), "bf16", 1).peak_flops() == (tflops and pytest.approx(tflops * 1e12))
 
 
 OLD_FLAGS = ["backends.cuda.matmul.allow_tf32", "backends.cudnn.allow_tf32", "get_float32_matmul_precision()"]

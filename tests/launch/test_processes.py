@@ -233,6 +233,14 @@ def test_a_rank_that_hangs_fails_the_run_in_one_line_after_the_timeout(at, capfd
     assert "Traceback" not in shown and summary("run")["status"] == "failed"
 
 
+@pytest.mark.slow
+def test_an_exchange_of_tensors_has_a_shorter_timeout_of_its_own(capfd):
+    hang = ["task=scripted", "task.at=3", "task.action=hang", "task.on_rank=1", "hardware.collective_timeout=3"]
+    assert command("hydra.run.dir=run", "hardware=ddp_cpu", *hang) == 1
+    shown = capfd.readouterr().err
+    assert shown.count("longer than hardware.collective_timeout=3 seconds") == shown.count("Error") == 1, shown
+
+
 @pytest.mark.parametrize("more", [["hardware=cpu"], ["hardware=ddp_cpu"], ["hardware=cpu", "data=stream"]], ids=str)
 def test_a_killed_loader_worker_gives_one_line(more):
     process = launch(*ENDLESS, "hardware.workers=1", "eval.every=10000", *more, env=SLOW)

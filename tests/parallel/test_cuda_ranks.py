@@ -1,4 +1,7 @@
-"""DDP and FSDP on CUDA: over NCCL with a rank on each GPU, or over gloo with two ranks that share the only one."""
+"""DDP and FSDP on CUDA, over NCCL with a rank on each GPU.
+
+With one GPU, two ranks share it over gloo for DDP. FSDP, which can crash over gloo there, gets an NCCL group of one.
+"""
 
 import subprocess
 import sys
@@ -9,7 +12,9 @@ import torch
 from helpers import ENV, GAN, checkpoint, fit, lines
 
 import trainer
+from trainer.launch import rank
 from trainer.parallel import ranks
+from trainer.parallel.fsdp.strategy import FSDP
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -25,8 +30,17 @@ CASES = {
 SPLITS = {"ddp": "hardware.shard_size=null", "fsdp": "hardware.shard_size=all"}
 
 
+def sharding_over_one_rank(ranks, device, hardware):
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    ranks._timeout_seconds = ranks.patience_seconds = 60
+    return FSDP(ranks, device, hardware, shards=1)
+
+
 def be_a_rank(split):
-    if torch.cuda.device_count() == 1:  # which NCCL refuses
+    if torch.cuda.device_count() == 1 and split == "fsdp":
+        rank.choose_strategy = sharding_over_one_rank
+    elif torch.cuda.device_count() == 1:  # which NCCL refuses
         start = torch.distributed.init_process_group
         torch.distributed.init_process_group = lambda backend, **options: start("gloo", **options)
         ranks._check_agreement = lambda introductions: None
@@ -38,7 +52,8 @@ def be_a_rank(split):
 
 @pytest.mark.parametrize("split", SPLITS)
 def test_ranks_give_one_gpus_run(split):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={max(2, torch.cuda.device_count())}"]
+    size = max(1 if split == "fsdp" else 2, torch.cuda.device_count())
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}"]
     subprocess.run([sys.executable, *torchrun, __file__, split], env=ENV, check=True, timeout=240)
     for case, overrides in CASES.items():
         fit(f"one_{case}", "hardware=gpu", *COMMON, *overrides, "hardware.compile=false")

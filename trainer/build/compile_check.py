@@ -93,7 +93,8 @@ class _Trial:
                 sums = Updater.accumulate(updater, [copy.deepcopy(batch)], self._contexts, None).sums  # no CUDA graph
             except Exception as error:
                 is_memory = is_out_of_memory(error) or isinstance(error, AnotherRankRanOut)
-                failure = is_memory, f"{type(error).__name__}: {str(error).strip().splitlines()[0]:.200}".rstrip(".")
+                first_line = str(error).strip().partition("\n")[0]
+                failure = is_memory, f"{type(error).__name__}: {first_line:.200}".rstrip(".: ")
                 is_agreed = isinstance(error, AnotherRankRanOut)
             has_failed = (failure and is_agreed) or strategy.any_rank_failed(failed_here=failure is not None)
         gradients = {f"the gradient of {name}": p.grad for p, name in updater.names.items() if p.grad is not None}

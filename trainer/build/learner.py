@@ -1,7 +1,10 @@
 """Builds the model and the task, and hands them to the strategy."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -10,11 +13,13 @@ from trainer.build.base_model import pair_with_base
 from trainer.build.carry import rescale
 from trainer.build.costs import costs_on_meta
 from trainer.build.model import build_model, is_on_meta
+from trainer.build.no_trace import leaving_no_trace
 from trainer.build.preflight import Preflight, is_lazy, run_preflight
 from trainer.build.pretrained import frozen_task_parts, pretrained_parameters
 from trainer.build.task import build_task, takes_model
 from trainer.build.widths import Pair
 from trainer.config.schema import Config
+from trainer.engine.context import MAIN, Context
 from trainer.engine.frozen_parts import FrozenParts
 from trainer.engine.learner import Learner
 from trainer.errors import UsageError
@@ -64,7 +69,9 @@ def build_learner(
     def transform() -> None:
         needs_ema_model = bool(config.hooks) and config.train.ema_decay is not None
         parts, bare = dict(learner.named_parts()), learner.unregistered_parameters()
-        learner.compiler = prepare(learner, model, parts, strategy, bare, needs_ema_model)
+        learner.compiler = prepare(
+            learner, model, parts, strategy, bare, needs_ema_model, _passes(config, learner, data)
+        )
         learner.rebind_task_buffers()
 
     if config.dry_run and "model" not in given and is_on_meta(learner):
@@ -87,3 +94,14 @@ def build_learner(
     return BuiltLearner(
         learner, preflight or run_preflight(config, learner, data, strategy.inference()), frozen_parts, pairs
     )
+
+
+def _passes(config: Config, learner: Learner, data: Data) -> Iterator[Callable[[], Any]]:
+    """A training pass of each phase, and one of an evaluation, where the model is now. None of them leaves a trace."""
+    (batch, ids), where = data.example, next(learner.parameters()).device
+    device = dataclasses.replace(learner.device, torch=where)
+    for training, phase in [*((True, phase) for phase in (MAIN, *config.phases)), (False, MAIN)]:
+        with leaving_no_trace(learner, set(learner.modules())):
+            learner.train_as_given() if training else learner.eval()
+            context = Context(0, config.train.max_steps or 1, training, phase, config.seed, ids, device)
+            yield functools.partial(learner, device.put(copy.deepcopy(batch)), context)

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from trainer.engine.state import TrainState
+from trainer.optim import _roles
 from trainer.optim.dtypes import DTYPES
 from trainer.optim.muon import MuonBase
 from trainer.parallel.device import planned_flops
@@ -30,9 +31,11 @@ def describe_memory(state: TrainState) -> Iterator[tuple[str, str]]:
     total, shown = sum(parts.values()), [f"{_size(size / shards)} {name}" for name, size in parts.items() if size]
     unknown = " and the optimizer's state" if None in states else ""
     yield "memory", f"{_size(total / shards)} a rank = {' + '.join(shown)}, without activations{unknown}"
-    if activations := state.activations_per_sample * (micro := state.plan.batch.micro):
-        both = _size(total / shards + activations)
-        yield "", f"about {_size(activations)} of activations for a micro-batch of {micro:,}, so {both} a rank in all"
+    activations = state.activations_per_sample * (micro := state.plan.batch.micro)
+    passing = {f"activations for a micro-batch of {micro:,}": activations, **_working_copies(state)}
+    if state.config.dry_run and (shown := [f"{_size(size)} of {name}" for name, size in passing.items() if size]):
+        in_all = f", so {_size(total / shards + sum(passing.values()))} a rank in all" if activations else ""
+        yield "", f"about {' and '.join(shown)}{in_all}"
     if state.config.dry_run and total > _WORTH_SHARDING and shards == 1:
         counts = [2**power for power in range(1, 12) if power == 1 or total / 2**power > _WORTH_SHARDING]
         yield "", f"with hardware=fsdp on {', '.join(f'{count} ranks {_size(total / count)}' for count in counts)}"
@@ -46,6 +49,24 @@ def describe_memory(state: TrainState) -> Iterator[tuple[str, str]]:
         }
         size = sum(t.nbytes for t in saved.values()) + parts["optimizer state"] + parts["EMA"]
         yield "checkpoint", f"{_size(size)} each" + (", without the optimizer's state" if unknown else "")
+
+
+def _working_copies(state: TrainState) -> dict[str, float]:
+    """What a pass holds of the weights beside their own memory."""
+    learner, is_mixed = state.learner, state.learner.device.precision != "fp32"
+    cast = {p for p in _roles.layouts(learner) if is_mixed and p.dtype == torch.float32}
+    if state.strategy.shards == 1:
+        return {"autocast's copies of the weights": 2 * sum(p.numel() for p in cast)}
+    blocks = [list(block.parameters()) for block in state.strategy.blocks.values()]
+    root = set(learner.parameters()).difference(*blocks)
+    # The root is whole throughout, with its gradients. Two blocks are, each also in the buffer that it arrives in.
+    size = sum(p.nbytes * (1 + 2 * p.requires_grad) + 2 * p.numel() * (p in cast) for p in root)
+
+    def of_block(block: list[torch.nn.Parameter]) -> int:
+        widths = ((p, 2 if is_mixed else p.element_size()) for p in block)
+        return sum(p.numel() * (3 * width + (width + 4) * p.requires_grad) for p, width in widths)
+
+    return {"gathered weights and their gradients": size + max(map(of_block, blocks), default=0)}
 
 
 def describe_time(state: TrainState) -> Iterator[tuple[str, str]]:

@@ -63,7 +63,7 @@ def run_preflight(
         seed_all(derive("probe", config.seed), device.torch)
         try:
             if check_model := own_method(learner.task, "check_model"):  # the task may keep what it learns
-                with leaving_no_trace(learner.model, constant):
+                with leaving_no_trace(learner.model, constant), torch.no_grad():  # a graph would keep weights whole
                     check_model(learner.model, device.put(copy.deepcopy(batch)), classes)
             was_lazy = any(map(is_lazy, learner.modules()))
             cleanup.enter_context(leaving_no_trace(learner, constant))

@@ -47,6 +47,7 @@ def depends_on(config: Config, batch: BatchSplit, learner: Learner, preflight: P
         "BatchNorm": len(synced) < len(norms),
         "dropout": _has_dropout(learner),
         "noise from a global generator": preflight.draws_globally,
+        "the scales of float8": config.hardware.float8,
         "a loss per micro-batch": getattr(learner.task, "per_micro_batch", False),
         (term := getattr(learner.task, "term_per_micro_batch", "")): bool(term),
     }

@@ -208,6 +208,7 @@ class Hardware(_Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     compile: bool | Literal["auto"]
     cuda_graph: Annotated[bool | Literal["auto"], Role.RECORDING]  # it changes no bit of the result
+    float8: Annotated[bool, Role.TRAINING]
     deterministic: bool
     threads: Annotated[Count, Field(le=1024)] | None
     workers: Annotated[Whole, Field(le=256)] | Literal["auto"]
@@ -216,6 +217,7 @@ class Hardware(_Section):
     find_unused_parameters: bool
     grad_dtype: Literal["fp32", "bf16", "fp16"] | None
     timeout: Positive
+    collective_timeout: Annotated[Positive, Role.RECORDING]
     shard_size: Count | Literal["all"] | None
     shard_modules: str | list[str] | None
     recompute: bool

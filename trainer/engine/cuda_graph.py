@@ -104,8 +104,8 @@ class GraphUpdater(Updater):
         return changed
 
     def _can_capture_step(self) -> bool:
-        needs_host = self.step_needs_host or self._unknown_count or self.loss_scale or self.spikes
-        needs_host = needs_host or has_step_hooks(self.optimizer)
+        reasons = self.step_needs_host, self._unknown_count, self.loss_scale, self.spikes
+        needs_host = any(reasons) or has_step_hooks(self.optimizer)
         return self.rates is not None and not needs_host and self._steady_updates >= _PLAIN_UPDATES
 
     def _replay_or_run(self, inputs: Inputs, sample_ids: np.ndarray, contexts: Contexts) -> Update:

@@ -48,7 +48,7 @@ class Evaluator:
     example: MicroBatch  # for a rank that has no batch of its own to make a pass with
 
     def __post_init__(self) -> None:
-        self._ranks = self.strategy.ranks
+        self._ranks, self._guard = self.strategy.ranks, self.strategy.forbid_partial_reads()
         self._finalize: Any = getattr(self.learner.task, "finalize", lambda means: None)
         self._finalizes_rows = finalizes_rows(self.learner.task)
         self._is_collecting = bool(self.metrics) or self.keeps_predictions or self._finalizes_rows
@@ -58,10 +58,11 @@ class Evaluator:
     ) -> Evaluation | None:
         """Returns None if the run was asked to stop meanwhile."""
         evaluation = Evaluation()
+        guard, self._guard = self._guard, contextlib.nullcontext()  # only the first evaluation pays for it
         self.learner.eval()
         try:
             for averaged in (None, ema) if ema else (None,):
-                with averaged.swapped_in() if averaged else contextlib.nullcontext():
+                with averaged.swapped_in() if averaged else contextlib.nullcontext(), guard:
                     for held_out in sets:
                         if (result := self._evaluate(held_out, step, stop_request)) is None:
                             return None
@@ -133,7 +134,7 @@ class Evaluator:
                 return
             filler = group[-1] if group else filler
             fillers = [copy.deepcopy(filler) for _ in range(passes - len(group))]
-            with self.strategy.inference():
+            with self.strategy.inference(is_repeated=True):
                 scores, used = self._call_task(group, fillers, contexts)
             rows = _record(scores, used, sums) if group else None
             if self._is_collecting:

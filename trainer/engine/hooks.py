@@ -130,7 +130,8 @@ class Hooks:
     def _call(self, event: str, name: str, run: RunView) -> dict[str, float]:
         failures, results = Failures(self._ranks), {}
         seed_all(derive("hook", self._seed, name, event, run.step), run.device)
-        with failures.catching(f"hooks.{name}.{event}"), self._strategy.inference(), torch.no_grad():
+        guard = self._strategy.forbid_partial_reads()
+        with failures.catching(f"hooks.{name}.{event}"), self._strategy.inference(), torch.no_grad(), guard:
             returned = getattr(self._hooks[name], event)(run)
             if event == "after_evaluation" and returned is not None:
                 if not isinstance(returned, Mapping):

@@ -343,6 +343,7 @@ class Loop:
                     f"Warning: a checkpoint cannot hold {left_out[0]}. All else is saved, and a resume starts that "
                     "anew."
                 )
+            self._ranks.barrier()  # the others wait here, where a slow disk is not taken for a collective that hangs
 
     def _check_finite(self) -> None:
         for phase in self._state.phases:

@@ -29,6 +29,7 @@ class Objective:
     def __init__(self, learner: Learner, strategy: Strategy, example: MicroBatch, flags: RequiresGrad) -> None:
         self._learner, self._strategy, self._example, self._flags = learner, strategy, example, flags
         self._statistics = RunningStatistics(learner, strategy.ranks)
+        self._norm_lockstep = learner.norm_sync.new_lockstep(strategy.ranks)
 
     def may_be_empty(self, passes: Passes) -> bool:
         """Whether the update may turn out to have nothing to count."""
@@ -37,16 +38,21 @@ class Objective:
     def accumulate(self, passes: Passes, contexts: Contexts, loss_weight: float, on_sums: OnSums) -> Sums:
         """Adds the gradient of `loss_weight` × this rank's summed loss to the parameters, and returns its sums.
 
-        With `on_sums`, the all-reduces may overlap the last backward pass: it gets the sums just before that pass.
-        Without, they must wait, as the update may be started again.
+        `on_sums` gets the sums just before the last backward pass, so that their all-reduce can overlap it.
         """
         self._flags.accept()
         self._statistics.begin(len(passes))
+        if self._norm_lockstep is not None:
+            self._norm_lockstep.begin("", always_agrees=False)
         try:
             with self._learner.compiler.training_passes():
                 return self._accumulate(passes, contexts, loss_weight, on_sums)
         finally:
             self._learner.norm_sync.end_passes()
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._learner.compiler.is_on
 
     def note(self) -> str | None:
         cause = self._learner.compiler.fell_back
@@ -63,7 +69,7 @@ class Objective:
     def _counting(self, own: MicroBatch | None) -> Iterator[None]:
         """Around a pass. One without samples of its own leaves the buffers as they were."""
         restore_buffers = None if own else self._learner.saved_buffers.snapshot()
-        self._learner.norm_sync.start_pass(self._strategy.ranks, has_samples=own is not None)
+        self._learner.norm_sync.start_pass(self._norm_lockstep, has_samples=own is not None)
         yield
         if restore_buffers is not None:
             restore_buffers()
@@ -92,10 +98,11 @@ class SumOverSamples(Objective):
     def _accumulate(self, passes: Passes, contexts: Contexts, loss_weight: float, on_sums: OnSums) -> Sums:
         sums: Sums = []
         for index, own in enumerate(passes):
-            report = on_sums if index == len(passes) - 1 else None
+            is_last = index == len(passes) - 1
+            report = on_sums if is_last else None
             has_targets = own is not None and self._learner.has_targets(own.data)
             with self._counting(own):
-                loss, count, metrics = self._forward(own or self._filler(passes), index, contexts, "", bool(report))
+                loss, count, metrics = self._forward(own or self._filler(passes), index, contexts, "", is_last)
                 if has_targets is None:
                     has_targets = bool(count > 0)  # if the count is a tensor, this waits for the device
                 if has_targets:
@@ -107,12 +114,12 @@ class SumOverSamples(Objective):
                         self._backward(loss, loss_weight if has_targets else 0.0, sums, report)
             if not is_done:  # a task may skip the model where nothing counts
                 with self._counting(None):
-                    loss, _, _ = self._forward(copy.deepcopy(self._example), index, contexts, "", bool(report))
+                    loss, _, _ = self._forward(copy.deepcopy(self._example), index, contexts, "", is_last)
                     self._backward(loss, 0.0, sums, report)
         return sums
 
     def _backward(self, loss: Tensor, weight: float, sums: Sums, report: OnSums) -> None:
-        self._learner.norm_sync.agree()
+        self._learner.norm_sync.end_forward()
         if report is not None:
             report(sums)
         self._strategy.backward(loss, weight)

@@ -27,6 +27,7 @@ from trainer.parallel.loss_scale import LossScale
 from trainer.parallel.strategy import Strategy
 from trainer.tracking import stopwatch
 
+_GUARDED_UPDATES = 3
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
@@ -83,12 +84,13 @@ class Updater:
     def __post_init__(self) -> None:
         # 0 until a loss or a gradient norm is not finite, and NaN from then on.
         self._nan_flag = torch.zeros((), device=self.strategy.device.torch)
+        self._steps = 0  # in this process
         is_capturable = self._nan_flag.is_cuda and is_declared(self.optimizer, "step")
         self.rates = DeviceRates(self.optimizer, self._nan_flag.device) if is_capturable else None
 
     def accumulate(self, passes: Passes, contexts: Contexts, stop_request: Callable[[], int] | None) -> Update:
         """Makes an update's passes. Without a `stop_request` nothing is all-reduced yet, so they can be redone."""
-        self.strategy.begin(self.phase)
+        self.strategy.begin(self.phase, may_be_redone=stop_request is None)
         for p in self.names:
             p.grad = None
         update = Update((self.loss_scale.value if self.loss_scale else 1.0) / self.expected_count)
@@ -97,7 +99,8 @@ class Updater:
         on_sums = None
         if stop_request is not None and self.strategy.allows_overlap:
             on_sums = functools.partial(self._start_all_reduces, update, stop_request)
-        update.sums = self.objective.accumulate(passes, contexts, update.loss_weight, on_sums)
+        with self._guarded():
+            update.sums = self.objective.accumulate(passes, contexts, update.loss_weight, on_sums)
         update.note = self.objective.note()
         return update
 
@@ -115,11 +118,17 @@ class Updater:
         else:
             self._normalise_and_clip(update, loss_sum, count, scale)
         if not update.skipped:
-            with self.rates.swapped_in() if self.rates else contextlib.nullcontext():
+            with self.rates.swapped_in() if self.rates else contextlib.nullcontext(), self._guarded():
                 self.optimizer.step()
+            self._steps += 1
         if update.skipped and update.restore_buffers is not None:
             update.restore_buffers()
         update.stop = reduced.stop_code()
+
+    def _guarded(self) -> contextlib.AbstractContextManager[Any]:
+        """Only the first updates pay for the guard. Compiled blocks have had it in their check."""
+        is_guarded = self._steps < _GUARDED_UPDATES and not self.objective.is_compiled
+        return self.strategy.forbid_partial_reads() if is_guarded else contextlib.nullcontext()
 
     def _start_all_reduces(self, update: Update, stop_request: Callable[[], int], sums: Sums) -> _AllReduces:
         """Starts the all-reduces of the stop flag and the loss totals, to overlap the last backward pass."""

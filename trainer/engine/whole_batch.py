@@ -48,7 +48,7 @@ class OverWholeBatch(Objective):
         comes_again = bool(cached and learned)
         role, self._learner.norm_sync.role = self._learner.norm_sync.role, None  # here each rank has all samples
         context = contexts.for_whole_batch(sample_ids)
-        loss, count, metrics = self._call(rows, context, "loss", is_last=on_sums is not None and not comes_again)
+        loss, count, metrics = self._call(rows, context, "loss", is_last=not comes_again)
         self._learner.norm_sync.role = role
         has_targets = bool(count > 0)
         sums: Sums = [({**metrics, "loss": loss.detach()}, count)] if has_targets and ranks.rank == 0 else []
@@ -60,7 +60,7 @@ class OverWholeBatch(Objective):
         strategy.backward(loss, has_targets * loss_weight / ranks.world_size)
         if comes_again and has_targets and rewind_buffers is not None:
             rewind_buffers()
-            self._take_back(cached, passes, contexts, overlaps=on_sums is not None)
+            self._take_back(cached, passes, contexts)
         if restore_buffers is not None:
             restore_buffers()
         return sums
@@ -72,7 +72,7 @@ class OverWholeBatch(Objective):
         batch = self._filler(passes) if own is None else copy.deepcopy(own) if comes_again else own  # it may be changed
         with self._counting(own):
             anchor, encoded = self._forward(batch, index, contexts, "encode", is_last)
-            self._learner.norm_sync.agree()
+            self._learner.norm_sync.end_forward()
         return anchor, self._learner.device.put(checked_rows(encoded, len(batch.sample_ids)))
 
     def _gathered(self, parts: list[Encoded], passes: Passes) -> tuple[Encoded, np.ndarray]:
@@ -95,11 +95,11 @@ class OverWholeBatch(Objective):
             whole[name] = others.index_copy(0, indices, rows)
         return whole, sample_ids
 
-    def _take_back(self, cached: list[Encoded], passes: Passes, contexts: Contexts, overlaps: bool) -> None:
+    def _take_back(self, cached: list[Encoded], passes: Passes, contexts: Contexts) -> None:
         """Encodes each micro-batch again, and backpropagates the gradient of its rows."""
         self._statistics.begin(len(passes))
         for index, before in enumerate(cached):
-            total, encoded = self._encode(passes, index, contexts, is_last=overlaps and index == len(cached) - 1)
+            total, encoded = self._encode(passes, index, contexts, is_last=index == len(cached) - 1)
             if not self._has_compared and passes[index]:
                 _check_repeated(before, encoded)
             for name, rows in before.items():

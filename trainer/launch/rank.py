@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ from trainer.parallel.choose import choose_strategy
 from trainer.parallel.device import timing_convolutions, use_device
 from trainer.parallel.launcher import RankInfo, submitit_job
 from trainer.parallel.ranks import Ranks
+from trainer.parallel.watchdog import stream_probe, watching
 from trainer.secrets import keyed_texts, redact
 from trainer.stop import Stop, catch_signals
 from trainer.storage.download import local_copy
@@ -79,7 +81,9 @@ class _Rank:
     def _build(self) -> TrainState:
         config, ranks, cleanup = self._job.config, self._ranks, self._cleanup
         device = cleanup.enter_context(use_device(config.hardware, self._info))
-        ranks.join(device, config.hardware.timeout)
+        ranks.join(device, config.hardware.timeout, config.hardware.collective_timeout)
+        if device.torch.type == "cuda" and ranks.world_size > 1:
+            cleanup.enter_context(watching(stream_probe(device.torch), ranks.collective_seconds, self._end_hung_run))
         if ranks.rank == 0 and self._start.in_place:
             self._folder = cleanup.enter_context(RunFolder(self._start.folder).lock())
         self._start, self._resumption = reopen(self._start, ranks, ranks.world_size)
@@ -159,17 +163,16 @@ class _Rank:
         writer = CheckpointWriter(folder, retention, self._ranks.rank, group, former_best, on_written)
         self._cleanup.callback(writer.close)
         loop = Loop(state, trackers, writer, redact(self._start.overrides), stop)
-        with state.strategy.forbid_partial_reads():
-            if config.eval.only:
-                source = self._start.source or local_copy(str(config.train.init_from))
-                stop_code = loop.evaluate_only(RunFolder(source) if is_run_folder(source) else None)
-            else:
-                stop_code = loop.train()
-            state.optimizer_averages.finish()
-            summary = {"status": "stopped" if stop_code else "finished", **state.summary()}
-            trackers.update_summary(summary)
-            if not stop_code:
-                log_samples(state, loop.view(), trackers)
+        if config.eval.only:
+            source = self._start.source or local_copy(str(config.train.init_from))
+            stop_code = loop.evaluate_only(RunFolder(source) if is_run_folder(source) else None)
+        else:
+            stop_code = loop.train()
+        state.optimizer_averages.finish()
+        summary = {"status": "stopped" if stop_code else "finished", **state.summary()}
+        trackers.update_summary(summary)
+        if not stop_code:
+            log_samples(state, loop.view(), trackers)
         trackers.finish(summary, folder.best_checkpoint(), stop.is_urgent)
         if self._uploader is not None:
             self._uploader.finish(stop.is_urgent)
@@ -181,6 +184,13 @@ class _Rank:
             take_trained_weights(self._job.given, folder.path)
         summary, path = strict_json(trackers.with_facts(summary)), self._folder.path if self._folder else None
         return Outcome(summary["status"], path, summary, stop_code, signals=frozenset(stop.signals))
+
+    def _end_hung_run(self) -> None:
+        """From the watchdog's thread, as the loop's own cannot be woken."""
+        outcome = self.fail(self._ranks.hung_error())
+        if not self._has_parent:
+            say(outcome.report, error=True)
+        os._exit(outcome.exit_status)
 
     def fail(self, error: Exception) -> Outcome:
         """Records the error, if the run has a folder by now."""

@@ -28,7 +28,7 @@ def log_samples(state: TrainState, run: RunView, trackers: Trackers) -> None:
     if not hasattr(state.learner.task, "log_samples"):
         return
     examples = Examples(state.data.spaced_batch, state.strategy.device.put, state.data.splits, state.config)
-    with state.strategy.inference(), torch.no_grad(), trackers.logging_samples():
+    with state.strategy.inference(), state.strategy.forbid_partial_reads(), torch.no_grad(), trackers.logging_samples():
         try:
             if state.ranks.rank == 0:
                 state.learner.task.log_samples(run, examples)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainer.errors import RunError, UsageError
+from trainer.errors import UsageError
+from trainer.parallel.lockstep import Lockstep
 from trainer.parallel.ranks import Ranks
 from trainer.torch_internals import BatchNorm
 
@@ -21,25 +22,35 @@ class NormSync:
     def __init__(self, root: nn.Module, converts: bool) -> None:
         """Without `converts`, only the layers that are `nn.SyncBatchNorm` already."""
         self.role: Literal["takes part", "sits out"] | None = None
-        self._ranks: Ranks | None = None  # only with a role, since layers are copied with this object
+        self.lockstep: Lockstep | None = None  # only with a role, since layers are copied with this object
         self.layers = [m for m in root.modules() if isinstance(m, BatchNorm if converts else nn.SyncBatchNorm)]
         for number, layer in enumerate(self.layers):  # a partial, unlike a closure, follows the layer into a deep copy
             layer.forward = functools.partial(_forward, layer.forward, number, self)  # type: ignore[method-assign]
 
-    def start_pass(self, ranks: Ranks, has_samples: bool) -> None:
-        if self.layers and ranks.world_size > 1:
-            self.role, self._ranks = "takes part" if has_samples else "sits out", ranks
+    def new_lockstep(self, ranks: Ranks) -> Lockstep | None:
+        """Its steps are the layers, and then the end of a forward pass. All ranks call this."""
+        if not self.layers or ranks.world_size == 1:
+            return None
+        advice = (
+            "The ranks have run different BatchNorm layers, by chance or by their data, so those cannot be "
+            "synchronised. Set train.batch_size, which gives the same run on any ranks without that."
+        )
+        lockstep = Lockstep(ranks, advice)
+        for number in range(len(self.layers)):
+            lockstep.new_step(f"run norm layer {number}")
+        lockstep.new_step("end a forward pass")
+        return lockstep
+
+    def start_pass(self, lockstep: Lockstep | None, has_samples: bool) -> None:
+        if lockstep is not None:
+            self.role, self.lockstep = "takes part" if has_samples else "sits out", lockstep
+
+    def end_forward(self) -> None:
+        if self.lockstep is not None:
+            self.lockstep.meet(len(self.layers))
 
     def end_passes(self) -> None:
-        self.role = self._ranks = None
-
-    def agree(self, number: int = -1) -> None:
-        """On the layer that all ranks have come to, or by default that their forward pass is over."""
-        if self._ranks is not None and self._ranks.all_reduce_max([number, -number]) != [number, -number]:
-            raise RunError(
-                "The ranks have run different BatchNorm layers, by chance or by their data, so those cannot be "
-                "synchronised. Set train.batch_size, which gives the same run on any ranks without that."
-            )
+        self.role = self.lockstep = None
 
     def takes_part(self) -> bool:
         return self.role == "takes part"
@@ -56,7 +67,8 @@ def _forward(forward: Callable[..., Tensor], number: int, sync: NormSync, /, x: 
 
 
 def _synchronised(forward: Any, number: int, sync: NormSync, /, x: Tensor, *args: Any, **keys: Any) -> Any:
-    sync.agree(number)
+    assert sync.lockstep is not None
+    sync.lockstep.reach(number)
     is_torchs = isinstance(layer := sync.layers[number], nn.SyncBatchNorm)
     if is_torchs and not x.is_cuda:
         forward, is_torchs = functools.partial(BatchNorm.forward, layer), False

@@ -18,6 +18,10 @@ _OPTIONS: dict[str, Any] = {"fallback_random": True}  # dropout then draws the m
 _active: "Compiler | None" = None
 
 
+def is_training_pass() -> bool:
+    return _active is not None
+
+
 def is_on() -> bool:
     """Whether this is a training pass of a run that compiles its blocks."""
     return _active is not None and _active.is_on

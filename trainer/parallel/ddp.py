@@ -59,17 +59,17 @@ class DDP(Strategy):
         if isinstance(optimizer, MuonBase):
             optimizer.distribute()
 
-    def begin(self, phase: str) -> None:
+    def begin(self, phase: str, may_be_redone: bool) -> None:
         if self._is_unfinished:  # DDP remembers which parameters had gradients until it has all-reduced them
             self.finish()
         self._wrapper, self._is_unfinished = self._wrappers[phase], True
         self._in_graph: set[Tensor] = set()
-        self._will_reduce = self._has_reduced = False
+        self._will_reduce, self._has_reduced, self._may_be_redone = False, False, may_be_redone
         # For a parameter without a gradient here, DDP would wait for the GPU to learn whether another rank has one.
         self._wrapper.ddp.module.spare.backward()
 
     def forward(self, *inputs: Any, is_last: bool) -> Any:
-        self._will_reduce = is_last and bool(self._wrapper.overlaps)
+        self._will_reduce = is_last and bool(self._wrapper.overlaps) and not self._may_be_redone
         with contextlib.nullcontext() if self._will_reduce else self._wrapper.ddp.no_sync():
             return self._wrapper.ddp(*inputs)
 

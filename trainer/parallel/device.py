@@ -25,7 +25,9 @@ PEAK_TFLOPS = {
     "H200 NVL": 835,
     "H100": 989,
     "H200": 989,
+    "GH200": 989,
     "B200": 2250,
+    "GB200": 2500,
     "A100": 312,
 }
 
@@ -61,7 +63,10 @@ class Device:
 
 
 def peak_flops_of(gpu: str) -> float | None:
-    return next((tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if re.search(rf"(?i){name}\b", gpu)), None)
+    """A MIG slice such as 3g.40gb has three of its card's seven parts."""
+    tflops = next((tflops for name, tflops in PEAK_TFLOPS.items() if re.search(rf"(?i)\b{name}\b", gpu)), None)
+    mig = re.search(r"MIG (?:(\d)c\.)?(\d)g\.", gpu)
+    return tflops and tflops * 1e12 * (int(mig[1] or mig[2]) / 7 if mig else 1)
 
 
 def planned_flops(hardware: Hardware) -> float:

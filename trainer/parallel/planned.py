@@ -1,6 +1,7 @@
 """The strategy of a dry run: one process that stands for any number of ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,10 +22,16 @@ class Planned(Strategy):
         self.uses_blocks, self.is_on_cuda = self.shards > 1, is_on_cuda
 
     def distribute(
-        self, module: nn.Module, blocks: Blocks, keep_replicated: Iterable[Tensor], ema_of: nn.Module | None
+        self,
+        module: nn.Module,
+        blocks: Blocks,
+        keep_replicated: Iterable[Tensor],
+        ema_of: nn.Module | None,
+        trial_passes: Iterable[Callable[[], Any]],
     ) -> None:
+        self.blocks = blocks
         if not any(p.is_meta for p in module.parameters()):
-            super().distribute(module, blocks, keep_replicated, ema_of)
+            super().distribute(module, blocks, keep_replicated, ema_of, trial_passes)
 
     def prepare_optimizer(self, optimizer: Optimizer, label: str) -> None:
         if self.shards > 1:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import os
 import re
 import time
@@ -20,6 +21,8 @@ from trainer.parallel.launcher import RankInfo, master_address, own_cores
 from trainer.torch_internals import abort_process_groups
 
 _RENDEZVOUS_SECONDS = 1800  # at most; ranks that start at all do so within minutes of each other
+_PATIENCE_SECONDS = 30
+_BEFORE_NCCL_SECONDS = 120  # in which our watchdog reports a hang, before NCCL's aborts the process
 # torch raises plain RuntimeErrors for these, in gloo's words, the store's or NCCL's.
 _TIMED_OUT = r"Timed out waiting \d+ms|timeout caused pair closure|[wW]ait timeout|collective operation timeout"
 _CUT_OFF = r"gloo.*Connection (closed|reset) by peer"
@@ -41,15 +44,19 @@ class Ranks:
         self._rank_info = rank_info
         self._store: Any = None
         self._cpu_group: Any = None
-        self._timeout_seconds = 0.0
+        self._timeout_seconds = self.collective_seconds = self.patience_seconds = 0.0
 
-    def join(self, device: Device, timeout_seconds: float = 7200) -> None:
-        """Meets the other ranks. From then on, a collective fails if one of them is `timeout_seconds` late."""
+    def join(self, device: Device, timeout_seconds: float = 7200, collective_seconds: float = 600) -> None:
+        """Meets the other ranks. From then on, each may be `timeout_seconds` late, or less where tensors travel."""
         if self.world_size == 1:
             return
-        self._timeout_seconds = timeout_seconds
+        self._timeout_seconds, self.collective_seconds = timeout_seconds, min(timeout_seconds, collective_seconds)
+        is_nccl = device.torch.type == "cuda"
+        # For ranks that were together at their last collective. A GPU's host may have run far ahead of it.
+        self.patience_seconds = min(self.collective_seconds / 2, math.inf if is_nccl else _PATIENCE_SECONDS)
+        self._tensor_timeout = timedelta(seconds=self.collective_seconds + is_nccl * _BEFORE_NCCL_SECONDS)
         _check_agreement(self._rendezvous(_introduce(device)))
-        backend, timeout = "nccl" if device.torch.type == "cuda" else "gloo", timedelta(seconds=timeout_seconds)
+        backend, timeout = "nccl" if is_nccl else "gloo", self._tensor_timeout
         dist.init_process_group(backend, store=self._store, rank=self.rank, world_size=self.world_size, timeout=timeout)
         self._cpu_group = self.new_cpu_group()
 
@@ -63,10 +70,7 @@ class Ranks:
 
         if shards == self.world_size:
             return DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("shards",))  # type: ignore[arg-type]
-        grid, timeout = (
-            torch.arange(self.world_size, device="cpu").view(-1, shards),
-            timedelta(seconds=self._timeout_seconds),
-        )
+        grid, timeout = torch.arange(self.world_size, device="cpu").view(-1, shards), self._tensor_timeout
         groups: Any = [dist.new_subgroups_by_enumeration(lines.tolist(), timeout)[0] for lines in (grid.T, grid)]
         return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("replicas", "shards"))
 
@@ -107,6 +111,9 @@ class Ranks:
         """Returns a RunError in place of torch's error for a rank that is late or gone, and any other as it is."""
         text = str(error) if self.world_size > 1 and isinstance(error, RuntimeError) else ""
         limit = f"hardware.timeout={self._timeout_seconds:g} seconds"
+        is_of_tensors = re.search(f"{self.collective_seconds * 1000:.0f}ms|timeout caused pair closure", text)
+        if is_of_tensors and self.collective_seconds < self._timeout_seconds:
+            return self.hung_error()
         if re.search(_TIMED_OUT, text):
             return RunError(
                 f"Rank {self.rank} waited for the others longer than {limit}. "
@@ -115,6 +122,12 @@ class Ranks:
         if re.search(_CUT_OFF, text):
             return RunError(f"Rank {self.rank} lost another rank, which has died or has given up after {limit}.")
         return error
+
+    def hung_error(self) -> RunError:
+        return RunError(
+            f"Rank {self.rank} waited for the others' tensors longer than hardware.collective_timeout="
+            f"{self.collective_seconds:g} seconds. A rank or the network hangs. If one is only slow, raise that key."
+        )
 
     def first_error(self, message: str) -> tuple[int, str]:
         """Returns the rank that failed first, and its message. The errors of the others only follow from it."""
@@ -172,19 +185,14 @@ class Ranks:
             dist.broadcast_object_list(values, src=0, group=self._cpu_group)
         return values[0]
 
-    @torch.no_grad()
     def broadcast_tensors(self, tensors: Iterable[Tensor], coalesce: bool = False) -> None:
         """Overwrites `tensors` with rank 0's. `coalesce` is for small ones: one broadcast per dtype."""
-        if self.world_size == 1:
-            return
-        bundles: dict[Any, list[Tensor]] = {}
-        for tensor in tensors:
-            bundles.setdefault(tensor.dtype if coalesce else id(tensor), []).append(tensor)
-        for bundle in bundles.values():
-            flat = torch.cat([tensor.reshape(-1) for tensor in bundle])
-            dist.broadcast(flat, 0)
-            parts = flat.split([tensor.numel() for tensor in bundle])
-            torch._foreach_copy_(bundle, [part.view(t.shape) for part, t in zip(parts, bundle, strict=True)])
+        if self.world_size > 1:
+            _in_bundles(tensors, coalesce, lambda flat: dist.broadcast(flat, 0))
+
+    def average_tensors(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrites small tensors with their means over the ranks, in one all-reduce per dtype."""
+        _in_bundles(tensors, True, lambda flat: dist.all_reduce(flat.div_(self.world_size)))
 
     @contextlib.contextmanager
     def rank_zero_first(self) -> Iterator[None]:
@@ -195,6 +203,17 @@ class Ranks:
         yield
         for _ in range(2 - turn):
             self.barrier()
+
+
+@torch.no_grad()
+def _in_bundles(tensors: Iterable[Tensor], coalesce: bool, collective: Callable[[Tensor], object]) -> None:
+    bundles: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        bundles.setdefault(tensor.dtype if coalesce else id(tensor), []).append(tensor)
+    for bundle in bundles.values():
+        collective(flat := torch.cat([tensor.reshape(-1) for tensor in bundle]))
+        parts = flat.split([tensor.numel() for tensor in bundle])
+        torch._foreach_copy_(bundle, [part.view(t.shape) for part, t in zip(parts, bundle, strict=True)])
 
 
 def _start_reduce(tensor: Tensor, operation: Any, group: Any) -> Callable[[], Tensor]:

@@ -32,6 +32,7 @@ class Strategy:
         self.world_size = ranks.world_size  # of the run, which a dry run only plans
         self.is_on_cuda = device.torch.type == "cuda"  # likewise
         self.notes: list[str] = []  # for the printed plan
+        self.blocks: Blocks = {}  # that are gathered one at a time
         self._modules: dict[str, nn.Module] = {}  # by phase
 
     # Building
@@ -45,12 +46,18 @@ class Strategy:
         return given
 
     def distribute(
-        self, module: nn.Module, blocks: Blocks, keep_replicated: Iterable[Tensor], ema_of: nn.Module | None
+        self,
+        module: nn.Module,
+        blocks: Blocks,
+        keep_replicated: Iterable[Tensor],
+        ema_of: nn.Module | None,
+        trial_passes: Iterable[Callable[[], Any]],
     ) -> None:
         """Moves `module` to the device, and shards it if the strategy does.
 
         `keep_replicated` are the parameters of a task that is not an `nn.Module`.
         `ema_of` is the part of `module` for which `ema_model` will be called, if any.
+        `trial_passes` call `module` as the run will, to show how it uses its weights.
         """
         module.to(self.device.torch)
 
@@ -69,12 +76,12 @@ class Strategy:
 
     # One update
 
-    def begin(self, phase: str) -> None:
-        """Starts an update of `phase`, or starts it again after `any_rank_failed`."""
+    def begin(self, phase: str, may_be_redone: bool) -> None:
+        """Starts an update of `phase`. One that `may_be_redone` is followed by `any_rank_failed`."""
         self._module = self._modules[phase]
 
     def forward(self, *inputs: Any, is_last: bool) -> Any:
-        """Calls the module, which returns its loss first. After `is_last`, the gradients' all-reduce may start."""
+        """Calls the module, which returns its loss first. After `is_last`, no further backward pass comes."""
         return self._module(*inputs)
 
     def can_backward(self, loss: Tensor) -> bool:
@@ -90,7 +97,7 @@ class Strategy:
         """Completes the all-reduce of the gradients."""
 
     def any_rank_failed(self, failed_here: bool) -> bool:
-        """Whether any rank ran out of memory. Call it before `finish`, in an update with no `is_last` pass."""
+        """Whether any rank ran out of memory. Call it before `finish`, in an update that may be redone."""
         return bool(self.ranks.all_reduce_max([failed_here])[0])
 
     def start_all_reduce(self, values: Sequence[Any]) -> Callable[[], Sequence[Any]]:
@@ -119,12 +126,15 @@ class Strategy:
         """Makes all copies of the parameters equal to the first."""
         self.ranks.broadcast_tensors(parameters)
 
-    def inference(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside, each rank may call the model as often as it likes, or not at all, but not train it."""
+    def inference(self, is_repeated: bool = False) -> contextlib.AbstractContextManager[Any]:
+        """Inside, each rank may call the model as often as it likes, or not at all, but not train it.
+
+        `is_repeated` says that the calls will probably be those of the last time that it said so.
+        """
         return contextlib.nullcontext()
 
     def forbid_partial_reads(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside, code that takes one rank's part of a parameter for the whole gets an error."""
+        """Inside, code that takes one rank's part of a parameter for the whole gets an error. It slows every call."""
         return contextlib.nullcontext()
 
     def new_checkpoint_group(self) -> Any:

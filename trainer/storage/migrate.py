@@ -23,6 +23,7 @@ _ADDED_KEYS: dict[str, Any] = {
     "eval": {"metrics": {}, "patience": None, "predictions": False, "at_start": False},
     "hardware": {
         "cuda_graph": False,
+        "float8": False,
         "timeout": 7200.0,
         "shard_size": None,
         "shard_modules": None,
@@ -65,6 +66,8 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(stored.get("eval"), Mapping) or "at_start" not in stored["eval"]:
         values |= {"data": _old_data(values["data"], "data", values["data"])} if "data" in values else {}
     data, hardware = values.get("data"), stored.get("hardware")
+    if isinstance(hardware, Mapping):
+        values["hardware"] = _filled(values["hardware"], {"collective_timeout": values["hardware"]["timeout"]})
     is_before_packing = isinstance(hardware, Mapping) and "cuda_graph" not in hardware
     if is_before_packing and isinstance(data, Mapping) and data.get("_target_") in _MAY_HAVE_CHAT_ROWS:
         values["data"] = _filled(data, {"pack": False})

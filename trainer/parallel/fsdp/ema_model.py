@@ -5,12 +5,11 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from trainer.optim.shards import is_sharded
 from trainer.parallel.blocks import Blocks
 from trainer.parallel.buffers import Buffers
 from trainer.parallel.ema_model import Averages, EmaModel, copy_with
-from trainer.parallel.fsdp.lockstep import Lockstep
-from trainer.parallel.fsdp.units import Slot, parameter_slots
+from trainer.parallel.fsdp.requests import Requests
+from trainer.parallel.fsdp.units import Slot, parameter_slots, whole_parameters
 
 MetaCopies = dict[nn.Module, nn.Module]  # for each module of a model, its copy on the meta device
 
@@ -24,17 +23,17 @@ def meta_copies(model: nn.Module) -> MetaCopies:
 class ShardedEmaModel(EmaModel):
     """A second model on the meta device. Each of its blocks all-gathers the averaged weights for as long as it runs."""
 
-    def __init__(self, model: nn.Module, ema: Averages, copies: MetaCopies, blocks: Blocks, lockstep: Lockstep) -> None:
+    def __init__(self, model: nn.Module, ema: Averages, copies: MetaCopies, blocks: Blocks, requests: Requests) -> None:
         super().__init__(model, ema)
         self._copies = copies
         self._outside_blocks = dict(parameter_slots(model))
         for block in filter(copies.__contains__, blocks.values()):
             slots = dict(parameter_slots(block))
             self._outside_blocks = {slot: p for slot, p in self._outside_blocks.items() if slot not in slots}
-            ask = lockstep.service(functools.partial(self._gather, slots))
+            ask = requests.offer(functools.partial(self._gather, slots))
             copies[block].register_forward_pre_hook(lambda *_, ask=ask: ask())
             copies[block].register_forward_hook(lambda *_, slots=slots: self._free(slots))
-        self._ask_for_rest = lockstep.service(functools.partial(self._gather, self._outside_blocks))
+        self._ask_for_rest = requests.offer(functools.partial(self._gather, self._outside_blocks))
 
     def acquire(self) -> nn.Module:
         self._ask_for_rest()
@@ -47,13 +46,9 @@ class ShardedEmaModel(EmaModel):
         return True
 
     def _gather(self, slots: dict[Slot, Tensor], is_wanted_here: bool) -> None:
-        whole = {}
-        for p in dict.fromkeys(slots.values()):
-            average = self._ema.average_of(p).detach()
-            whole[p] = nn.Parameter((average.full_tensor() if is_sharded(p) else average).to(p.dtype), False)  # type: ignore[attr-defined]
-        if is_wanted_here:
-            for (module, name), p in slots.items():
-                setattr(self._copies[module], name, whole[p])
+        whole = whole_parameters(slots, self._ema.average_of)
+        for (module, name), p in whole.items() if is_wanted_here else ():
+            setattr(self._copies[module], name, p)
 
     def _free(self, slots: dict[Slot, Tensor]) -> None:
         for (module, name), p in slots.items():

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from hydra.core.utils import env_override
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -75,3 +76,11 @@ class ShardedInit(DispatchMode):
             return converted
         self.was_read |= bool(thinned) and not (op.is_view or name.endswith("_like"))
         return op(*args, **kwargs)
+
+
+def complete_rows(matrix: Tensor, shards: dist.ProcessGroup) -> Tensor:
+    """The whole of a matrix of which each of these ranks has built its own rows."""
+    own, whole = slice(*row_bounds(len(matrix), shards.size())[shards.rank() :][:2]), torch.zeros_like(matrix)
+    whole[own] = matrix[own]
+    dist.all_reduce(whole, group=shards)
+    return whole

@@ -1,11 +1,13 @@
 """Which modules and parameters FSDP can take."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.optim.shards import is_sharded
 from trainer.parallel.blocks import Blocks
 
 Slot = tuple[nn.Module, str]  # where a parameter is registered: its module, and its name there
@@ -39,3 +41,12 @@ def unshardable(parameters: Sequence[Tensor]) -> set[Tensor]:
         sizes[p.dtype] += p.numel() if p.requires_grad and p.is_floating_point() else 0
     usual = max(sizes, key=sizes.__getitem__, default=None)
     return {p for p in parameters if not p.ndim or p.is_complex() or (p.requires_grad and p.dtype != usual)}
+
+
+def whole_parameters(slots: Mapping[Slot, Tensor], value_of: Callable[[Tensor], Any]) -> dict[Slot, nn.Parameter]:
+    """For each slot, the gathered value of its parameter. All ranks call this."""
+    whole = {}
+    for p in dict.fromkeys(slots.values()):
+        value = value_of(p).detach()
+        whole[p] = nn.Parameter((value.full_tensor() if is_sharded(p) else value).to(p.dtype), False)
+    return {slot: whole[p] for slot, p in slots.items()}
