@@ -137,7 +137,7 @@ def recompute(root: Path, options: argparse.Namespace) -> None:
 def overhead(root: Path, options: argparse.Namespace) -> None:
     """The four-layer GPT on two shards, at each of --widths."""
     for width in options.widths:
-        steps, warmup = (40, 10) if width < 256 else (6, 2)
+        steps, warmup = (200, 50) if width < 64 else (40, 10) if width < 256 else (6, 2)
         contenders = {"bare fully_shard": _bare_fsdp.seconds_per_update, "ours": _sharded_seconds}
         times = in_turn({name: partial(run, width, steps, warmup) for name, run in contenders.items()}, options.rounds)
         report(f"Two shards, width {width}: time per update", "s", times, "bare fully_shard")

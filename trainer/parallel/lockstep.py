@@ -47,8 +47,7 @@ class Lockstep:
 
     def meet(self, step: int, values: Sequence[int] = (), failed: bool = False) -> list[int]:
         """Waits for all ranks at `step`, however usual it is. Returns the largest of each value."""
-        message = torch.tensor([step, -step, failed, *values, *[0] * (self._values - len(values))], device="cpu")
-        work: Any = dist.all_reduce(message, dist.ReduceOp.MAX, self._group, async_op=True)
+        message, work = self._send(step, values, failed)
         if (usual := self._order.get(self._position, step)) == step:
             work.wait()
         else:
@@ -63,6 +62,18 @@ class Lockstep:
             raise self._disagreement(-negated_lowest, highest)
         self._order[self._position], self._position = step, self._position + 1
         return largest[: len(values)]
+
+    def tell(self, step: int, values: Sequence[int]) -> None:
+        """`meet`, for a rank that knows the result. Where the step is the usual one, it does not wait."""
+        if self._order.get(self._position) == step:
+            self._send(step, values, failed=False)
+            self._position += 1
+        else:
+            self.meet(step, values)
+
+    def _send(self, step: int, values: Sequence[int], failed: bool) -> tuple[torch.Tensor, Any]:
+        message = torch.tensor([step, -step, failed, *values, *[0] * (self._values - len(values))], device="cpu")
+        return message, dist.all_reduce(message, dist.ReduceOp.MAX, self._group, async_op=True)
 
     def _disagreement(self, one: int, other: int) -> RunError:
         steps = self._descriptions

@@ -296,7 +296,11 @@ class FSDP(Strategy):
             raise UsageError(_USED_OUTSIDE_FORWARD)
         whole = [self._gathered.get(p, p) for p in self._trained]
         # 0: no rank has used it; 1: only in a pass without targets; 2: in one with.
-        uses = self._lockstep.meet(self._end_of_forward, [(1 + has_targets) * (p in reached) for p in whole])
+        uses = [(1 + has_targets) * (p in reached) for p in whole]
+        if all(use == 2 for use in uses):  # so no other rank's can be higher
+            self._lockstep.tell(self._end_of_forward, uses)
+        else:
+            uses = self._lockstep.meet(self._end_of_forward, uses)
         for p, gathered, use in zip(self._trained, whole, uses, strict=True):
             if (use or self._has_deferred) and gathered is not p and gathered not in reached:
                 gathered.grad = torch.zeros(p.shape, dtype=gathered.dtype, device=p.device)
