@@ -16,6 +16,7 @@ class Store:
         self._app, self.port = moto.DomainDispatcherApplication(moto.create_backend_app), free_port()
         self.bucket, self.holds, self.is_holding = f"b{uuid.uuid4().hex}", None, threading.Event()
         self._released, self._connections = threading.Event(), []
+        self.refuses = None  # a function of the request
         self.url = f"s3://{self.bucket}/run"
         self.env = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
@@ -52,5 +53,8 @@ class Store:
             self.is_holding.set()
             self._released.wait()
             respond("503 Service Unavailable", [])
+            return []
+        if self.refuses and self.refuses(request):
+            respond("403 Forbidden", [])
             return []
         return self._app(request, respond)

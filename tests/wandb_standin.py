@@ -34,6 +34,7 @@ class Run:
     axes: dict = field(default_factory=dict)
     artifacts: list = field(default_factory=list)
     exit_code: int | None = None
+    is_preempting: bool = False
 
     def series(self, name):
         return [(row["step"], row[name]) for row in self.history if name in row]
@@ -66,6 +67,8 @@ def _read_run(file):
                 run.axes[record.metric.name or record.metric.glob_name] = record.metric.step_metric
             case "artifact":
                 run.artifacts.append(record.artifact)
+            case "preempting":
+                run.is_preempting = True
             case "exit":
                 run.exit_code = record.exit.exit_code
     return run

@@ -1,5 +1,6 @@
 """Token shards, and documents that are kept apart."""
 
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -144,3 +145,46 @@ def test_a_file_that_is_named_for_validation_is_not_replaced_by_its_sibling():
         np.random.default_rng(0).integers(50, size=count, dtype=np.uint16).tofile(name)
     assert "900 + 500 held-out" in tokens("ids.bin", val_path="other/train.bin").description
     assert "900 + 70 held-out" in tokens("ids.bin", val_path="other").description
+
+
+def write_megatron(stem, ids, code):
+    ids.tofile(f"{stem}.bin")
+    sizes = np.int32(len(ids)).tobytes() + np.int64([0, 0, 1]).tobytes()
+    Path(f"{stem}.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 1, 2) + sizes)
+
+
+def write_datatrove(stem, ids, _):
+    ids.tofile(f"{stem}.ds")
+    np.uint64([len(ids)]).tofile(f"{stem}.ds.index")
+    Path(f"{stem}.ds.loss").write_bytes(b"\1" * len(ids))
+    Path(f"{stem}.ds.metadata").write_text(f"org/tokenizer|{ids.itemsize}\n{len(ids)}\n1.5 kT")
+
+
+@pytest.mark.parametrize("path", ["shards", "shards/*"])
+@pytest.mark.parametrize(
+    ("write", "dtype", "code"),
+    [
+        (write_megatron, "int32", 4),
+        (write_megatron, "uint8", 1),
+        (write_datatrove, "uint32", 0),
+        (write_datatrove, "uint16", 0),
+    ],
+)
+def test_a_sidecar_gives_the_dtype(write, dtype, code, path):
+    ids = (IDS * np.uint32(4093) % min(np.iinfo(dtype).max, 2**20)).astype(dtype)  # wide ones also read well as uint16
+    Path("shards").mkdir()
+    for number, part in enumerate(np.split(ids, 2)):
+        write(f"shards/{number:05d}_shuffled", part, code)
+    ids.tofile("plain.bin")
+    found, plain = (tokens(*arguments, block_size=10) for arguments in ([path], ["plain.bin", dtype]))
+    torch.testing.assert_close(everything(found.train), everything(plain.train))
+
+
+def test_a_sidecar_that_cannot_be_followed_is_refused():
+    write_megatron("floats", IDS, 7)
+    write_datatrove("masked", IDS, 0)
+    tokens("masked.ds")
+    Path("masked.ds.loss").write_bytes(b"\1" * 1499 + b"\0")
+    for path, message in (("floats.bin", "no type of whole numbers"), ("masked.ds", "masks tokens")):
+        with pytest.raises(UsageError, match=message):
+            tokens(path)

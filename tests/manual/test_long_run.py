@@ -1,8 +1,10 @@
 """docs/long-runs.md, followed at a tiny size, with CPU ranks in the place of srun's."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +41,8 @@ def test_the_page_does_what_it_says(store, monkeypatch, capfd):
         assert large in page
         page = page.replace(large, small)
     experiment, *commands = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
-    plan, start, watch, go_on, anneal, exporting = (shlex.split(line.removeprefix("srun "))[1:] for line in commands)
+    words = (re.search(r"trainer-\w+ ([^&\n]*)", block)[1] for block in commands)
+    plan, start, watch, go_on, anneal, exporting = map(shlex.split, words)
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/big.yaml").write_text(experiment)
     for seed, folder in enumerate(["fineweb", "textbooks"]):
@@ -62,3 +65,17 @@ def test_the_page_does_what_it_says(store, monkeypatch, capfd):
     assert train(anneal) == 0 and summary("runs/annealed")["tokens"] == 8 * (8 * 8 + 6 * 16)
     assert export(exporting) == 0
     torch.testing.assert_close(load_file("big.safetensors"), checkpoint("runs/annealed")["model"], rtol=0, atol=0)
+
+
+def test_the_batch_script_requeues_its_job_once_the_run_has_saved():
+    script = re.search(r"#!/bin/bash.*?(?=```)", (ROOT / "docs/long-runs.md").read_text(), re.DOTALL)[0]
+    slurm = """
+        srun() { trap 'sleep 0.3; echo saved; exit 138' USR1; echo $BASHPID > step; kill -USR1 $$
+            while :; do sleep 0.05; done; }
+        scancel() { kill -USR1 "$(cat step)"; }
+        scontrol() { echo "$@"; }
+    """
+    done = subprocess.run(
+        ["bash", "-c", slurm + script], env=os.environ | {"SLURM_JOB_ID": "7"}, capture_output=True, timeout=60
+    )
+    assert done.stdout == b"saved\nrequeue 7\n"

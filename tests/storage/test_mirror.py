@@ -1,15 +1,33 @@
 """`checkpoint.mirror`, through s3fs against an S3 server."""
 
+import asyncio
+import collections
 import json
+import multiprocessing
 import os
 import shutil
 import signal
+import sys
+import time
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
-from forked import launch
-from helpers import TOY, assert_same_run, checkpoint, command, fit, hook, summary, wait_for
+from forked import Forked, launch
+from helpers import (
+    LOOPBACK,
+    TORCHRUN,
+    TOY,
+    assert_same_run,
+    checkpoint,
+    command,
+    fit,
+    free_port,
+    hook,
+    summary,
+    wait_for,
+)
 
 import trainer
 from trainer.errors import UsageError
@@ -161,3 +179,88 @@ def test_a_run_that_was_thought_dead_leaves_the_mirror_to_its_successor():
     uploader.finish(hurry=False)
     assert "taken" in said[-1]
     torch.testing.assert_close(trainer.load(url).state_dict(), checkpoint("new")["model"], rtol=0, atol=0)
+
+
+def test_expired_credentials_are_read_again_and_each_missed_checkpoint_is_told(store, monkeypatch):
+    monkeypatch.setattr("trainer.storage.uploader._LONGEST_PAUSE", 0.1)
+    monkeypatch.setattr("trainer.storage.uploader._FIRST_PAUSE", 0.1)
+    store.refuses = lambda request: "Credential=test/" in request["HTTP_AUTHORIZATION"]
+    fit("run", "train.max_steps=4")
+    uploader = Uploader(Mirror(store.url), RunFolder(Path("run")), (said := []).append)
+    uploader.offer()
+    wait_for(lambda: len(said) == 1)
+    shutil.copy("run/checkpoints/step_00000004.pt", "run/checkpoints/step_00000008.pt")
+    uploader.offer()
+    wait_for(lambda: len(said) == 2)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "renewed")
+    wait_for(lambda: said[-1] == "The mirror has caught up.")
+    uploader.finish(hurry=False)
+    store.refuses = None
+    assert "step_00000008.pt" in listed(store)
+
+
+@pytest.mark.slow
+def test_only_the_file_that_failed_is_sent_again(store):
+    fit("run", "train.max_steps=4", "hardware=fsdp_cpu")
+    sent = collections.Counter()
+
+    def fails_once(request):
+        sent[path := request["PATH_INFO"]] += request["REQUEST_METHOD"] == "PUT"
+        return path.endswith("step_00000004/__1_0.distcp") and sent[path] == 1
+
+    store.refuses = fails_once
+    Uploader(Mirror(store.url), RunFolder(Path("run")), print).finish(hurry=False)
+    assert sorted(count for path, count in sent.items() if "/checkpoints/" in path and count) == [1] * 7 + [2]
+    assert listed(store) == ["best", "step_00000004"]
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_a_store_that_deletes_nothing_is_told_of_and_gets_the_new_checkpoints(store, is_silent, monkeypatch, capsys):
+    words = [f"checkpoint.mirror={store.url}", "checkpoint.keep=1"]
+    fit("run", "train.max_steps=4", *words)
+    store.refuses = lambda request: request["REQUEST_METHOD"] == "DELETE"
+    if is_silent:  # as s3fs is about the keys of a folder
+        monkeypatch.setattr("s3fs.S3FileSystem._rm_file", lambda *_, **__: asyncio.sleep(0))
+    trainer.fit(["resume=run", "train.max_steps=8"])
+    assert "Allow deleting there" in capsys.readouterr().out and listed(store)[-1] == "step_00000008.pt"
+
+
+@pytest.fixture
+def ftp_url(tmp_path):
+    pytest.importorskip("pyftpdlib")
+    from pyftpdlib import authorizers, handlers, servers
+
+    (home := tmp_path / "ftp").mkdir()
+    (users := authorizers.DummyAuthorizer()).add_user("ada", "secret", str(home), "elradfmwMT")
+    server = servers.FTPServer(("127.0.0.1", 0), type("Handler", (handlers.FTPHandler,), {"authorizer": users}))
+    (process := multiprocessing.get_context("fork").Process(target=server.serve_forever)).start()  # it changes folder
+    yield f"ftp://ada:secret@127.0.0.1:{server.address[1]}/run", home / "run"
+    process.kill()
+    server.close_all()
+
+
+def test_a_store_that_cannot_copy_gets_each_new_best(ftp_url, capsys):
+    url, there = ftp_url
+    for steps in (4, 8, 12):
+        again = ["resume=auto", f"train.max_steps={steps}", "scheduler=constant", f"checkpoint.mirror={url}"]
+        assert fit("run", *again)["best"]["step"] == steps
+        assert (there / "checkpoints/best.pt").read_bytes() == Path("run/checkpoints/best.pt").read_bytes()
+    assert "Warning" not in capsys.readouterr().out and not list(there.glob("checkpoints/*.next"))
+    torch.testing.assert_close(trainer.load(url).state_dict(), checkpoint("run")["model"], rtol=0, atol=0)
+
+
+def resume_without_locks(url):
+    filelock.FileLock = lambda *_, **__: filelock.SoftFileLock(f"lock{os.getpid()}.{time.monotonic()}")
+    trainer.fit([f"resume={url}", "hydra.run.dir=found", "train.max_steps=8"])
+
+
+@pytest.mark.slow
+def test_a_launchers_ranks_download_a_run_once_where_no_lock_reaches_the_others(store):
+    fit("lost", "train.max_steps=4", f"checkpoint.mirror={store.url}")
+    fetched = []
+    store.refuses = lambda request: request["REQUEST_METHOD"] == "GET" and fetched.append(request["PATH_INFO"])
+    launcher = [*TORCHRUN, "--nproc-per-node=3", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    code = f"import runpy; runpy.run_path({__file__!r})['resume_without_locks']({store.url!r})"
+    process = Forked([*launcher, "--no-python", sys.executable, "-c", code], LOOPBACK | store.env)
+    assert process.wait(timeout=200) == 0, process.shown()
+    assert summary("found")["step"] == 8 and sum(path.endswith("step_00000004.pt") for path in fetched) == 1

@@ -104,7 +104,8 @@ def test_released_options_keep_their_keys_and_defaults(command, capsys):
 
 @pytest.mark.parametrize("command", INTERFACE["hydra"])
 def test_released_launcher_and_sweeper_keep_their_defaults(command, capsys):
-    assert_holds(shown(command, capsys), INTERFACE["hydra"][command])
+    raised = {"max_num_timeout": 1000} if "slurm_requeue" in command else {}  # as the changelog says
+    assert_holds(shown(command, capsys), INTERFACE["hydra"][command] | raised)
 
 
 BROKEN = "task=tempered task._target_=released_code.broken_task"

@@ -282,7 +282,15 @@ def test_in_a_hurry_no_upload_is_waited_for_and_nothing_is_lost(tmp_path, online
     sync_as_told(said)
     (uploaded,) = online.runs.values()
     assert steps_of(uploaded)[-3:] == [1, 2, 3] and uploaded.summary["status"] == "stopped"
-    assert online.uploads["best.pt"] == WEIGHTS
+    assert "best.pt" not in online.uploads  # the requeued job sends it at its end
+
+
+@pytest.mark.parametrize(("status", "exit_code"), [("stopped", 1), ("finished", 0), ("failed", 1)])
+def test_a_stopped_run_is_marked_as_preempting_so_that_no_sweep_takes_its_score(tmp_path, status, exit_code):
+    run = open_run(tmp_path / "run", [], mode="offline")
+    run.finish({"status": status}, None, hurry=False)
+    (saved,) = read_offline(tmp_path / "run")
+    assert (saved.is_preempting, saved.exit_code) == (status == "stopped", exit_code)
 
 
 def test_in_a_hurry_an_offline_run_is_recorded_once(tmp_path):

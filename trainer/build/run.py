@@ -50,7 +50,10 @@ def build(start: Start, given: Mapping[str, Any], strategy: Strategy, resumed: R
     chosen_on = resumed.state["progress"].get("compile_chosen_on") if resumed and keeps_compile else None
     if chosen_on not in (None, device.torch.type):
         config = config.with_values({"hardware.compile": "auto"})
-    initial = None if resumed or config.train.init_from is None else _read_initial(config.train.init_from)
+    initial = None
+    if not resumed and config.train.init_from is not None:
+        with ranks.rank_zero_first():
+            initial = _read_initial(config.train.init_from)
     data = Data(config, given, ranks, device)
     if initial is not None:
         saved, names = initial[1], ("alphabet", *(("class_names", "mean", "std") if config.eval.only else ()))

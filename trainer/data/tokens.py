@@ -1,4 +1,4 @@
-"""`data=tokens`: token ids that are already on disk, as nanoGPT's train.bin and val.bin, or llm.c's shards."""
+"""`data=tokens`: token ids that are already on disk, from nanoGPT, llm.c, Megatron or datatrove."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from trainer.data.pickles import load_inert
 from trainer.data.text.files import find_files, split_of
 from trainer.data.text.token_cache import prepared
 from trainer.data.text.token_files import TokenFiles
-from trainer.data.text.token_formats import locate_ids
+from trainer.data.text.token_formats import SIDECAR_SUFFIXES, locate_ids, sidecars
 from trainer.data.text.tokenizers import Characters, Tokenizer, named_tokenizer, tokenizer_name
 from trainer.data.text.tokenizers import end_token as end_token_of
 from trainer.data.text.windows import TokenSpan, check_window_keys, hold_out, whole_windows, window_splits
@@ -135,9 +135,12 @@ def _by_split(path: Any, with_sibling: bool = True) -> dict[str | None, list[Pat
         val = source.with_name("val.bin")
         has_val = with_sibling and source.name == "train.bin" and val.exists()
         return {None: [source], "val": [val]} if has_val else {None: [source]}
-    files = [file for file in find_files(source) if not source.is_dir() or file.suffix in (".bin", ".npy")]
+    files = [file for file in find_files(source) if not source.is_dir() or file.suffix in (".bin", ".ds", ".npy")]
+    files = [file for file in files if file.suffix not in SIDECAR_SUFFIXES]
     if not files:
-        raise UsageError(f"{source} has no train.bin, and no shards named *.bin. Set data.path to files of token ids.")
+        raise UsageError(
+            f"{source} has no train.bin, and no shards named *.bin or *.ds. Set data.path to files of token ids."
+        )
     files.sort(key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
     root, splits = Path(os.path.commonpath([file.parent for file in files])), dict[str | None, list[Path]]()
     for file in files:
@@ -190,7 +193,8 @@ def _scanned(files: list[Path], dtype: str) -> _Scanned:
             "digest": digest.hexdigest(),
         }
 
-    facts = prepared(["shards", dtype, *map(str, files)], files, scan).facts
+    read = [*files, *(sidecar for file in files for sidecar in sidecars(file))]
+    facts = prepared(["shards", dtype, *map(str, files)], read, scan).facts
     return _Scanned(
         TokenFiles(files, [range(*span) for span in facts["spans"]], facts["dtype"]), facts["largest"], facts["digest"]
     )

@@ -148,8 +148,9 @@ def prepare(
                     "Under a launcher, resume=URL needs a folder that all ranks know. Add hydra.run.dir=FOLDER."
                 )
             folder = folder if not RunFolder(folder).holds_run() else make_unique(folder)
-        request = recovered(request, folder, lambda asked: resolve(asked)[0])
-        start = decide(request, folder, is_named, sweep is not None, composer.request)
+        with _first_rank_first(request):
+            request = recovered(request, folder, lambda asked: resolve(asked)[0])
+            start = decide(request, folder, is_named, sweep is not None, composer.request)
     if start.finished is not None:
         if is_rank_zero():
             if (url := start.config.checkpoint.mirror) and not start.config.dry_run:  # it may have been out of reach
@@ -158,6 +159,17 @@ def prepare(
             say(f"Finished already: {folder}" if sweep else f"Nothing to do: the run in {folder} is finished.")
         return Outcome("finished", start.folder, start.finished)
     return Job(start, caller.command, caller.given, sweep, HydraJob.current(caller.sets_up_logging))
+
+
+def _first_rank_first(request: Request) -> contextlib.AbstractContextManager[None]:
+    """A launcher's ranks take turns, so that a run is fetched from its mirror once."""
+    rank_info = launcher_rank()
+    if asked_resume(request) is None or rank_info is None or rank_info.world_size == 1:
+        return contextlib.nullcontext()
+    from trainer.parallel.ranks import in_turns
+
+    seconds = merge(request, strict=False).values["hardware"]["timeout"]
+    return in_turns(rank_info, seconds if isinstance(seconds, int | float) else 7200)
 
 
 def preview(request: Request, composer: Composer) -> Config:

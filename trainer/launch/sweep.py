@@ -54,6 +54,8 @@ class _Grid:
         hydra = config.hydra
         hydra.mode = RunMode.MULTIRUN
         self._is_submitted = "submitit" in hydra.launcher._target_  # its jobs run elsewhere, and write to logs
+        if "signal_delay_s" in hydra.launcher:  # or a short job would be told to save as it starts
+            hydra.launcher.signal_delay_s = min(hydra.launcher.signal_delay_s, hydra.launcher.timeout_min * 30)
         configured = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
         overrides = composer.parse([*configured, *plain_list(hydra.overrides.task)])
         self._swept = [o.get_key_element().lstrip("+~") for o in overrides if o.is_sweep_override()]
@@ -153,7 +155,11 @@ class _Grid:
         task.fail_fast = any(config.sweep.fail_fast for config in configs)
         task.swept = self._naming_keys()
         if self._is_submitted:
-            say(f"Submitting {len(jobs)} job(s). Their logs are in {self._config.hydra.launcher.submitit_folder}")
+            launcher = self._config.hydra.launcher
+            say(f"Submitting {len(jobs)} job(s). Their logs are in {launcher.submitit_folder}")
+            if (times := launcher.get("max_num_timeout")) is not None:
+                hours = (times + 1) * launcher.timeout_min / 60
+                say(f"Each may run for {hours:,.4g} hours, as hydra.launcher.max_num_timeout allows {times} requeues.")
         try:
             results = launch(jobs, first)
         except Exception as error:  # as when there is no sbatch, or a job is killed

@@ -205,6 +205,25 @@ class Ranks:
             self.barrier()
 
 
+@contextlib.contextmanager
+def in_turns(rank_info: RankInfo, timeout_seconds: float) -> Iterator[None]:
+    """`rank_zero_first` for work that comes before the config, which names the device. The ranks join for it alone."""
+    ranks, mistake = Ranks(rank_info), None
+    try:
+        ranks.join(Device(torch.device("cpu"), "fp32", 1), timeout_seconds, timeout_seconds)
+        with ranks.rank_zero_first():
+            try:
+                yield
+            except UsageError as error:  # the others get their turn to find it too
+                mistake = error
+    except RuntimeError as error:
+        raise ranks.explain_timeout(error) from None
+    finally:
+        ranks.leave(failed=False)
+    if mistake is not None:
+        raise mistake
+
+
 @torch.no_grad()
 def _in_bundles(tensors: Iterable[Tensor], coalesce: bool, collective: Callable[[Tensor], object]) -> None:
     bundles: dict[Any, list[Tensor]] = {}

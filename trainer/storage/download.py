@@ -57,6 +57,6 @@ def existing_marker(mirror: Mirror) -> Marker:
 
 
 def one_at_a_time(folder: Path) -> filelock.BaseFileLock:
-    """The ranks of a launcher all come here, and the first downloads."""
+    """For separate commands on one machine. The ranks of one run take turns without it."""
     folder.mkdir(parents=True, exist_ok=True)
     return filelock.FileLock(folder / ".fetch.lock")

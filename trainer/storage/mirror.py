@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -71,17 +72,32 @@ class Mirror:
     """The files at a URL. Every error of the store comes as `Unreachable`."""
 
     def __init__(self, url: str) -> None:
-        import fsspec
+        from fsspec.core import get_filesystem_class, split_protocol
 
-        self.url = redact(url)
+        self.url, self._url = redact(url), url
+        protocol = split_protocol(url.rpartition("::")[2])[0] or "file"
         try:
-            self._store, root = fsspec.url_to_fs(url, use_listings_cache=False)
+            get_filesystem_class(protocol)
         except (ImportError, ValueError) as error:
             raise UsageError(
                 f"Cannot use {self.url}: {str(error).rstrip('.')}. For s3://, install the s3 extra."
             ) from None
-        self._root = root.rstrip("/")
-        self._is_local = "file" in self._store.protocol
+        self._is_local = protocol in ("file", "local")
+        self._opened: tuple[Any, str] | None = None
+
+    @property
+    def _store(self) -> Any:
+        return self._open()[0]
+
+    @property
+    def _root(self) -> str:
+        return self._open()[1].rstrip("/")
+
+    def _open(self) -> tuple[Any, str]:
+        import fsspec
+
+        self._opened = self._opened or fsspec.url_to_fs(self._url, use_listings_cache=False, skip_instance_cache=True)
+        return self._opened
 
     def refuse_if_inside(self, folder: Path) -> None:
         if self._is_local and Path(self._root).resolve().is_relative_to(folder.resolve()):
@@ -112,31 +128,42 @@ class Mirror:
 
     def write(self, name: str, content: bytes | Path) -> None:
         """Whole or not at all. An object store does that by itself."""
-        target = f"{self._root}/{name}"
-        folder, _, last = target.rpartition("/")
-        first = f"{folder}/.{last}.partial" if self._is_local else target
         with self._asking():
+            first = target = f"{self._root}/{name}"
             if not self._is_object_store():
+                folder, _, last = target.rpartition("/")
                 self._store.makedirs(folder, exist_ok=True)
+                first = f"{folder}/.{last}.partial"
             if isinstance(content, Path):
                 self._store.put_file(str(content), first)
             else:
                 self._store.pipe_file(first, content)
             if first != target:
+                if "smb" in self._store.protocol and self._store.exists(target):  # where a move replaces nothing
+                    self._store.rm_file(target)
                 self._store.mv(first, target)
 
     def commit(self, marker: Marker) -> None:
         self.write(MARKER, msgspec.json.encode(marker))
 
     def remove(self, name: str) -> None:
-        with self._asking(), contextlib.suppress(FileNotFoundError):
-            self._store.rm(f"{self._root}/{name}", recursive=True)
-
-    def copy(self, source: str, target: str) -> None:
         with self._asking():
-            if not self._is_object_store():
-                self._store.makedirs(f"{self._root}/{target}".rpartition("/")[0], exist_ok=True)
-            self._store.cp_file(f"{self._root}/{source}", f"{self._root}/{target}")
+            if self._store.isdir(path := f"{self._root}/{name}"):
+                self._store.rm(path, recursive=True)
+            elif self._store.exists(path):
+                self._store.rm_file(path)
+            if self._store.exists(path):  # s3fs does not report it
+                raise PermissionError(f"it has not deleted {name}")
+
+    def copy(self, source: str, target: str, content: Path) -> None:
+        """`content` is the same file here, for a store that cannot copy."""
+        try:
+            with self._asking(passing=NotImplementedError):
+                if not self._is_object_store():
+                    self._store.makedirs(f"{self._root}/{target}".rpartition("/")[0], exist_ok=True)
+                self._store.cp_file(f"{self._root}/{source}", f"{self._root}/{target}")
+        except NotImplementedError:
+            self.write(target, content)
 
     def fetch(self, marker: Marker, folder: Path, checkpoints: list[str], records: bool = True) -> None:
         """Downloads those checkpoints that `folder` lacks, and the other files. The summary comes last."""
@@ -171,9 +198,13 @@ class Mirror:
 
     def _download(self, name: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with self._asking(passing=FileNotFoundError):
-            self._store.get_file(f"{self._root}/{name}", str(partial := path.with_name(f".{path.name}.partial")))
-        partial.replace(path)
+        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")  # machines may share a cache
+        try:
+            with self._asking(passing=FileNotFoundError):
+                self._store.get_file(f"{self._root}/{name}", str(partial))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def _check_names(self, names: list[str]) -> None:
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
@@ -190,6 +221,7 @@ class Mirror:
         except passing:
             raise
         except Exception as error:  # each store has its own
+            self._opened = None  # its connection may be cut, or its credentials may have been renewed
             raise Unreachable(
                 f"Cannot reach {self.url} ({redact(str(error)).rstrip('.') or type(error).__name__})."
             ) from None

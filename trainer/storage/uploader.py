@@ -56,6 +56,9 @@ class Uploader:
         self._mirrored_step = 0
         self._writer = ""  # its name in the marker, once it has put it there
         self._sent: dict[str, tuple[int, int]] = {}  # the other files, with their size and time
+        self._arrived: set[tuple[str, int]] = set()  # the files of checkpoints that the marker does not list yet
+        self._outdated: set[str] = set()  # places of checkpoints that are still to be deleted
+        self._warned_at: int | None = None  # the step
         threading.Thread(target=self._work, daemon=True).start()
 
     def offer(self, retention: Retention | None = None) -> None:
@@ -140,13 +143,11 @@ class Uploader:
             error = ""
         except (UsageError, OSError) as failure:
             error = str(failure)
-        if bool(error) != bool(self._error) and not self._is_closed:
-            self._say(
-                f"Warning: {error} Training goes on, and the upload will be tried again."
-                if error
-                else "The mirror has caught up."
-            )
-        self._error = error
+        if error and self._warned_at != offer.newest_step and not self._is_closed:  # once for each checkpoint
+            self._say(f"Warning: {error} Training goes on, and the upload will be tried again.")
+        elif self._error and not (error or self._is_closed):
+            self._say("The mirror has caught up.")
+        self._error, self._warned_at = error, offer.newest_step if error else None
         return error
 
     def _upload(self, offer: _Offer) -> None:
@@ -170,14 +171,15 @@ class Uploader:
         needed = [name for name in new if step_of(Path(name)) in (None, offer.newest_step)]
         self._send_checkpoints(offer, needed, marker)
         self._send_records(marker)
-        self._commit(marker, offer.retention)
+        self._commit(marker, offer)
         if offer.summary is not None:
             mirror.write(RunFolder.SUMMARY, offer.summary)
         self._mirrored_step = marker.newest_step
         for name in sorted(set(new) - set(needed)):
             if self._waiting is None or offer.retention.spares(Path(name)):  # the others can wait for the next offer
                 self._send_checkpoints(offer, [name], marker)
-                self._commit(marker, offer.retention)
+                self._commit(marker, offer)
+        self._remove_outdated(marker)
 
     def _send_checkpoints(self, offer: _Offer, names: list[str], marker: Marker) -> None:
         for name in names:
@@ -187,7 +189,9 @@ class Uploader:
             listed = marker.checkpoints.get(name)
             where = f"{name}.next" if listed and listed.where == name else name
             for inner, file in files.items():
-                self._mirror.write(_inside(where, inner), file)
+                if (key := (_inside(where, inner), written_at(path))) not in self._arrived:
+                    self._mirror.write(key[0], file)
+                    self._arrived.add(key)
             marker.checkpoints[name] = Copied(
                 where, written_at(path), {n: file.stat().st_size for n, file in files.items()}
             )
@@ -209,24 +213,35 @@ class Uploader:
                 inner = top.glob("*.json" if top.name == RunFolder.WANDB else "**/*") if top.is_dir() else [top]
                 yield from (path for path in inner if path.is_file() and path.name[0] != "." and top.name[0] != ".")
 
-    def _commit(self, marker: Marker, retention: Retention) -> None:
-        """Moves the marker, and only then removes what it no longer lists."""
-        gone = {path.name for path in retention.outdated(marker.steps)}
+    def _commit(self, marker: Marker, offer: _Offer) -> None:
+        """Moves the marker. What it no longer lists is removed later."""
+        gone = {path.name for path in offer.retention.outdated(marker.steps)}
         by_age = sorted(marker.checkpoints, key=lambda name: marker.checkpoints[name].written)
         latest = {name.removesuffix(".pt"): name for name in by_age}  # a file may have replaced a folder
         gone |= marker.checkpoints.keys() - {*latest.values()}
-        places = [marker.checkpoints.pop(name).where for name in gone]
+        self._outdated |= {marker.checkpoints.pop(name).where for name in gone}
         self._mirror.commit(marker)
+        self._arrived.clear()
         for name, copied in marker.checkpoints.items():
-            if copied.where != name:  # it takes its own name, now that nothing counts on what has had it
-                self._mirror.remove(_inside(name))
+            path = offer.checkpoints.get(name)
+            if copied.where != name and path and written_at(path) == copied.written:
+                with contextlib.suppress(Unreachable):  # it takes its own name, now that nothing counts on that
+                    self._mirror.remove(_inside(name))
                 for inner in copied.sizes:
-                    self._mirror.copy(_inside(copied.where, inner), _inside(name, inner))
-                places.append(copied.where)
+                    self._mirror.copy(_inside(copied.where, inner), _inside(name, inner), path / inner)
+                self._outdated.add(copied.where)
                 copied.where = name
                 self._mirror.commit(marker)
-        for place in places:
-            self._mirror.remove(_inside(place))
+
+    def _remove_outdated(self, marker: Marker) -> None:
+        """A store that refuses still gets the new checkpoints."""
+        self._outdated -= {copied.where for copied in marker.checkpoints.values()}
+        try:
+            for place in sorted(self._outdated):
+                self._mirror.remove(_inside(place))
+                self._outdated.remove(place)
+        except Unreachable as error:
+            self._say(f"Warning: {error} It keeps {len(self._outdated)} old checkpoint(s). Allow deleting there.")
 
 
 def _inside(checkpoint: str, file: str = "") -> str:

@@ -28,6 +28,7 @@ from trainer.storage import checkpoint
 from trainer.storage.run_folder import RunFolder
 from trainer.tracking.tracker import EVALUATION_PREFIXES, RunInfo, Tracker
 
+_HURRIED_SECONDS = 20.0  # while Slurm waits to requeue the job
 _LOCAL_SECONDS = 60.0  # to import the client and write its files, on a busy machine
 _CHECKPOINT_SECONDS_PER_PARAMETER = 8e-6  # weights, EMA and optimizer state, 16 bytes, at 2 MB/s
 _BACKLOG_SECONDS_PER_BYTE = 1e-5
@@ -100,13 +101,13 @@ class WandbTracker(Tracker):
 
     def finish(self, summary: Mapping[str, Any], best_checkpoint: Path | None, hurry: bool) -> None:
         self.update_summary(summary)
-        upload = None
-        if self._queue and best_checkpoint and self._settings["upload_best"]:
+        upload, comes_back = None, hurry and summary.get("status") == "stopped"  # and uploads its best then
+        if self._queue and best_checkpoint and self._settings["upload_best"] and not comes_back:
             try:
                 upload = checkpoint.for_upload(best_checkpoint.absolute(), self._home)
             except (UsageError, OSError, RuntimeError) as error:
                 self._say_once(f"W&B could not log the best checkpoint: {error}")
-        self._send("finish", (summary.get("status") == "failed", upload, summary.get("best")))
+        self._send("finish", (summary.get("status"), upload, summary.get("best")))
         if self._queue:
             with self._warn_on_error(), self._cleanup:
                 self._say_how_to_sync(self._close(self._queue.tell(), hurry))
@@ -115,6 +116,7 @@ class WandbTracker(Tracker):
     def _close(self, queue_bytes: int, hurry: bool) -> Path | None:
         """Waits until a client has recorded the whole run, and returns that client's folder."""
         seconds = sum(self._timeouts) + _LOCAL_SECONDS + _BACKLOG_SECONDS_PER_BYTE * queue_bytes
+        seconds = _HURRIED_SECONDS if hurry else seconds
         client = self._client or self._launch("client.log", "offline" if hurry else self._mode)
         if not hurry or client.is_offline():
             client.stop_after(seconds)

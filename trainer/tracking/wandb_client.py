@@ -22,6 +22,7 @@ from typing import Any
 import wandb
 
 _ORPHAN_SECONDS = 15.0
+_stopped_by_wandb = threading.Event()
 
 
 def _main() -> None:
@@ -48,7 +49,7 @@ def _main() -> None:
                 with _optional(name):
                     is_reserved = name == "step" or name.startswith("_")
                     run.log({"step": step, f"media/{name}" if is_reserved else name: _media(content)})
-            case "finish", (failed, checkpoint, best):
+            case "finish", (status, checkpoint, best):
                 if checkpoint:
                     with _optional("the best checkpoint"):
                         name = re.sub(r"[^\w.-]", "-", f"best-{run.id}", flags=re.ASCII)
@@ -56,7 +57,10 @@ def _main() -> None:
                         add: Any = artifact.add_dir if checkpoint.is_dir() else artifact.add_file
                         add(str(checkpoint), name=checkpoint.name, skip_cache=True)
                         run.log_artifact(artifact, aliases=["best"])
-                run.finish(exit_code=int(failed))
+                is_preempted = status == "stopped" and not _stopped_by_wandb.is_set()
+                if is_preempted:  # so a sweep queues it again, and does not take its score for final
+                    run.mark_preempting()
+                run.finish(exit_code=int(is_preempted or status == "failed"))
                 return
 
 
@@ -76,7 +80,7 @@ def _messages(trainer_pid: int) -> Iterator[tuple[str, Any]]:
         except (EOFError, pickle.UnpicklingError):  # the message is not all there yet
             if killed:
                 yield "summary", {"status": "failed", "error": "The training process was killed."}
-                yield "finish", (True, None, None)
+                yield "finish", ("failed", None, None)
             queue.seek(position)
             time.sleep(0.05)
 
@@ -87,6 +91,12 @@ def _follow_trainer_out(trainer_pid: int) -> None:
         time.sleep(1)
     time.sleep(_ORPHAN_SECONDS)
     os._exit(1)
+
+
+def _stop_trainer(trainer_pid: int) -> None:
+    _stopped_by_wandb.set()
+    if os.getppid() == trainer_pid:
+        os.kill(trainer_pid, signal.SIGINT)
 
 
 def _open_run(job: dict[str, Any]) -> Any:
@@ -110,7 +120,7 @@ def _open_run(job: dict[str, Any]) -> Any:
         silent=False,  # the trainer reads our output for the client's errors
         quiet=True,
         finish_timeout_raises=True,
-        stop_fn=lambda: os.kill(job["pid"], signal.SIGINT) if os.getppid() == job["pid"] else None,
+        stop_fn=lambda: _stop_trainer(job["pid"]),
         x_stats_pid=job["pid"],
         x_save_requirements=False,  # it reads every installed package; summary.json has the versions
     )

@@ -4,4 +4,5 @@ defaults:
 
 gpus_per_node: ${hardware.processes}
 cpus_per_task: 8
-max_num_timeout: 20
+max_num_timeout: 1000
+signal_delay_s: 300  # for the save

@@ -1,6 +1,8 @@
-"""Tells raw token ids from the files that only contain them, and finds the ids behind llm.c's header."""
+"""Tells raw token ids from files that only contain them, and reads the headers of llm.c, Megatron and datatrove."""
 
 import re
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,9 @@ from trainer.errors import UsageError
 _HEAD_BYTES = 4096
 _LLM_C_HEADER_BYTES = 1024  # int32: a date as the magic number, a version, the number of ids, then zeros
 _LLM_C_WIDTHS = {20240520: 2, 20240801: 4}
+_MEGATRON_MAGIC = b"MMIDIDX\0\0"  # then a version of 8 bytes, and the code of the dtype
+_MEGATRON_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+SIDECAR_SUFFIXES = (".idx", ".index", ".metadata", ".loss")
 # How each kind of file starts. The patterns are long, because any two bytes are also an id.
 _SIGNATURES = {
     "a .npy file": rb"\x93NUMPY",
@@ -30,12 +35,13 @@ _UTF16_TEXT = re.compile(rb"\xff\xfe(?:[^\0]\0){4}|\xfe\xff(?:\0[^\0]){4}")
 
 
 def locate_ids(file: Path, dtype: str, is_one_of_many: bool = False) -> tuple[str, range]:
-    """The type of the ids in `file`, which a header overrules, and their positions in it."""
+    """The type of the ids in `file`, which a header or a sidecar overrules, and their positions in it."""
     try:
+        dtype = _stated_beside(file, dtype)
         with file.open("rb") as stream:
             head = stream.read(_HEAD_BYTES)
     except OSError as error:
-        raise UsageError(f"Cannot read {file} ({error.strerror}).") from None
+        raise UsageError(f"Cannot read {error.filename or file} ({error.strerror}).") from None
     size, width = file.stat().st_size, np.dtype(dtype).itemsize
     start, magic = 0, int.from_bytes(head[:4], "little")
     if magic in _LLM_C_WIDTHS or (20240000 < magic < 21000000 and head[64:_LLM_C_HEADER_BYTES].count(0) == 960):
@@ -53,6 +59,32 @@ def locate_ids(file: Path, dtype: str, is_one_of_many: bool = False) -> tuple[st
     if size <= start:
         raise UsageError(f"{file} is empty. Prepare it again.")
     return dtype, range(start // width, size // width)
+
+
+def sidecars(file: Path) -> list[Path]:
+    """The files that describe this one: Megatron's index, or datatrove's metadata and loss mask."""
+    names = [f"{file}.metadata", f"{file}.loss"] if file.suffix == ".ds" else [file.with_suffix(".idx")]
+    return [path for path in map(Path, names) if path.is_file() and path != file]
+
+
+def _stated_beside(file: Path, dtype: str) -> str:
+    stated: str | None = dtype
+    for sidecar in sidecars(file):
+        with sidecar.open("rb") as stream:
+            head = stream.read(_HEAD_BYTES)
+            if sidecar.suffix == ".metadata" and (size := re.match(rb".*\|([24])\s", head)):
+                stated = f"uint{8 * int(size[1])}"
+            elif sidecar.suffix == ".idx" and head.startswith(_MEGATRON_MAGIC):
+                stated = _MEGATRON_DTYPES.get(int.from_bytes(head[17:18], "little"))
+            elif sidecar.suffix == ".loss" and any(
+                0 in part for part in chain([head], iter(partial(stream.read, 2**22), b""))
+            ):
+                raise UsageError(
+                    f"{sidecar} masks tokens, and data=tokens would train on them. Move that file away to do so."
+                )
+        if stated is None:
+            raise UsageError(f"{sidecar} names no type of whole numbers. It is damaged, or {file} holds no token ids.")
+    return dtype if np.dtype(stated).itemsize == np.dtype(dtype).itemsize else str(stated)
 
 
 def _refuse_other_formats(file: Path, head: bytes, width: int) -> None:
