@@ -54,7 +54,7 @@ def _ranks_are_forked():
     import forked
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trainer.launch.local_ranks.start_rank", forked.ForkedRank)
+        patch.setattr("trainer.launch.spawn.start_rank", forked.ForkedRank)
         yield
 
 

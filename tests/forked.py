@@ -24,11 +24,11 @@ from pathlib import Path
 import pytest
 from helpers import ENV, ROOT, TOY, wait_for
 
-from trainer.launch import rank_main
-from trainer.stop import SIGNALS
+from trainer.launch import spawned
+from trainer.parallel.stop import SIGNALS
 
 FORGOTTEN = {"trainer", "hydra", "hydra_plugins", "omegaconf", "submitit", "toys"}
-RANK_MAIN = "trainer.launch.rank_main"
+RANK_MAIN = "trainer.launch.spawned"
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["tests.preload"])
 
@@ -57,7 +57,7 @@ def _call(function, arguments, env, outputs):
 
 
 class ForkedRank:
-    """What `local_ranks.start_rank` returns, for the ranks of a run that is made in the tests' own process."""
+    """What `spawn.start_rank` returns, for the ranks of a run that is made in the tests' own process."""
 
     def __init__(self, pipe, env):
         self._process = start_process(_be_rank, pipe, env)
@@ -76,7 +76,7 @@ def _be_rank(pipe, env):
     os.dup2(pipe.fileno(), 0)
     pipe.close()
     os.environ.update(env)
-    rank_main.main()
+    spawned.main()
 
 
 def launch(*overrides, before=(), env=None, **options):
@@ -173,7 +173,7 @@ def _become_python(words, env, keep=(), forget=True):
             sys.argv = ["-c", *words[2:]]
             exec(words[1], {"__name__": "__main__"})
         elif words == ["-m", RANK_MAIN]:
-            rank_main.main()
+            spawned.main()
         elif words[0] == "-m":
             sys.argv = words[1:]
             runpy.run_module(words[1], run_name="__main__", alter_sys=True)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import yaml
 
-from trainer.report.command import main
+from trainer.cli.report import main
 
 OPTIMIZERS = {
     "adamw": {"_target_": "torch.optim.AdamW", "betas": [0.9, 0.95], "weight_decay": 0.1},

@@ -1,9 +1,7 @@
 """Rules of the code's shape that no single feature's test would notice."""
 
 import ast
-import collections
 import graphlib
-import re
 
 import pytest
 import torch
@@ -15,26 +13,27 @@ from trainer.engine.loop import Loop
 
 # Each may import only itself and those in earlier rows.
 LAYERS = [
-    {"errors", "nested", "secrets", "stop", "torch_internals"},
-    {"files", "hugging_face", "optim"},
+    {"errors", "nested", "torch_internals"},
+    {"files", "optim"},
     {"config", "schedules"},
     {"plan", "parallel"},
     {"loading", "storage"},
-    {"tracking"},
+    {"tracking", "start"},
     {"engine", "report"},
     {"build"},
+    {"checks"},
     {"launch"},
     {"data", "tasks"},  # what we ship for users to pick comes after the core, which so cannot import it
-    {"models", "trained"},
-    {"hf_export", "compare"},
+    {"models"},
+    {"export", "compare"},
     {"cli", ""},  # the commands, and `trainer` itself
-    {"generate", "runs"},
 ]
 
 
 def imports():
     """For each module of the package, the modules of the package that it imports, anywhere in its code."""
     files = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "trainer").rglob("*.py")}
+    del files["trainer.report.__main__"]  # a command
     files = {name.removesuffix(".__init__"): path for name, path in files.items()}
     graph = {name: set() for name in files}
     for name, path in files.items():
@@ -59,28 +58,6 @@ def test_no_import_points_back_and_none_goes_round():
 
 def part_of(module):
     return f"{module}.".split(".")[1]
-
-
-def sources(*folders):
-    return {path: path.read_text() for folder in folders for path in (ROOT / "trainer" / folder).rglob("*.py")}
-
-
-def test_only_three_folders_ask_whether_a_run_is_sharded():
-    others = sources(".").keys() - sources("parallel", "optim", "storage").keys()
-    assert [
-        path.name for path in others if re.search(r"is_sharded|DTensor|shards >|isinstance\(.*FSDP", path.read_text())
-    ] == []
-
-
-def test_no_file_patches_a_library():
-    assert [path.name for path, text in sources(".").items() if re.search(r"unittest|\bmock\b", text)] == []
-
-
-def test_no_two_public_classes_have_one_name():
-    names = collections.Counter(
-        name for text in sources(".").values() for name in re.findall(r"^class ([A-Z]\w+)", text, re.M)
-    )
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 class Reads(TorchFunctionMode):

@@ -8,7 +8,7 @@ from pathlib import Path
 from forked import launch
 from helpers import ENV, command, fit, wait_for
 
-from trainer.runs import main
+from trainer.cli.runs import main
 
 
 def listed(capsys, *folders):
@@ -36,6 +36,6 @@ def test_a_damaged_run_does_not_hide_the_others_and_torch_is_not_imported():
     fit("good"), fit("bad")
     Path("bad/summary.json").write_text('{"status": "fini')
     Path("bad/config.yaml").write_text("[")
-    code = "import sys, trainer.runs as r; r.main([]); assert not {'torch', 'hydra'} & sys.modules.keys()"
+    code = "import sys, trainer.cli.runs as r; r.main([]); assert not {'torch', 'hydra'} & sys.modules.keys()"
     shown = subprocess.run([sys.executable, "-c", code], env=ENV, check=True, capture_output=True, text=True).stdout
     assert "finished" in shown and "unknown" in shown

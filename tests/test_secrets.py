@@ -9,7 +9,7 @@ from helpers import TESTS, TOY, command, fit
 
 import trainer
 from trainer import UsageError
-from trainer.secrets import redact
+from trainer.config.secrets import redact
 
 SECRET = "s3cr3t-0f-the-t3st"
 MODEL = ["model._target_=test_secrets.gated_model", "train.time_limit=1e-6"]

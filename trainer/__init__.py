@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from omegaconf import DictConfig
     from torch import nn
 
-    from trainer.trained import Info
+    from trainer.export.load import Info
 
 __all__ = ["UsageError", "fit", "load", "load_info"]
 
@@ -40,7 +40,7 @@ def fit(
     Hydra job, such a run is written into that job's output folder. A given `model` or `task` (trained in
     place) or data set replaces the configured one. A mistake raises `UsageError`; a failed run raises its error.
     """
-    from trainer.launch.api import fit  # here, so that `trainer.optim` imports no Hydra
+    from trainer.launch.fit import fit  # here, so that `trainer.optim` imports no Hydra
 
     return fit(overrides, {"model": model, "train": train_data, "val": val_data, "test": test_data, "task": task})
 
@@ -53,13 +53,13 @@ def load(path: str | Path, ema: bool = False, base: str | Path | None = None, mo
     `module` names another module to return, such as `task.teacher`.
     The data is not needed, and the random state is left as it was.
     """
-    from trainer.trained import read_run, trained_model
+    from trainer.export.load import read_run, trained_model
 
     return trained_model(*read_run(path, base), ema, module)
 
 
 def load_info(path: str | Path) -> "Info":
     """Returns what using that model takes, as a dict: its tokenizer, or class names, image size and normalisation."""
-    from trainer.trained import Info, read_run
+    from trainer.export.load import Info, read_run
 
     return Info(*read_run(path))

@@ -8,3 +8,4 @@ betas: [0.95, 0.95]  # decays of the first and second moment
 eps: 1.0e-8  # added to the root of the second moment
 precondition_frequency: 10  # updates between two refreshes of the eigenbasis
 max_precondition_dim: 10000  # a longer side, such as a vocabulary, is not rotated
+scaling_rule: {batch: sqrt}  # for lr_scaling.base; none is known for the width

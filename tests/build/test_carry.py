@@ -12,7 +12,7 @@ from torch import nn
 
 import trainer
 from trainer import UsageError
-from trainer.cli import export
+from trainer.cli.export import main as export
 from trainer.models.gpt import GPT
 
 WIDE = ["model=gpt", "model.n_layer=3", "model.n_embd=64", "model.n_head=2", "log.sample_tokens=0"]
@@ -133,7 +133,7 @@ def test_flops_are_counted_alike_in_any_precision_and_without_allocating(monkeyp
     per_token = 3 * 12 * 64**2 + 64 * 11 + 3 * 2 * 6 * 64  # the blocks, the head, and attention over 6 tokens
     expected = pytest.approx(6 * per_token * 6 * 8 * 12)
     assert fit("run", *WIDE)["flops"] == expected == fit("a", *WIDE, "hardware.precision=bf16", "dry_run=true")["flops"]
-    monkeypatch.setattr("trainer.build.model._DRY_RUN_BYTES", 10_000)
+    monkeypatch.setattr("trainer.launch.unallocated._DRY_RUN_BYTES", 10_000)
     assert fit("a", *WIDE, "dry_run=true")["flops"] == expected
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import trainer
 from trainer import UsageError
-from trainer.cli import export
+from trainer.cli.export import main as export
 from trainer.loading.order import Order
 
 TEST = toys.Points(13, seed=2)

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import trainer
 from trainer import UsageError
-from trainer.report.command import main as report
+from trainer.cli.report import main as report
 
 SPLIT = ["train.effective_batch_size=8", "train.batch_size=4"]
 

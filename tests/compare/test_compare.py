@@ -13,8 +13,8 @@ from helpers import ROOT, assert_same_run, command, fit, summary, wait_for
 from scipy import stats
 
 from trainer.cli import train
+from trainer.cli.report import main as report
 from trainer.compare.tuning import Tuning
-from trainer.report.command import main as report
 
 COMPARE = ["-m", "hydra/sweeper=compare", "hydra.sweep.dir=which"]
 SHORT = ["train.max_steps=4", "eval.every=null", "checkpoint.every=null", "log.every=4"]

@@ -12,8 +12,8 @@ from scipy import stats
 
 import trainer
 from trainer.cli import train
+from trainer.cli.report import main as report
 from trainer.report import forecast, speedup
-from trainer.report.command import main as report
 
 GPT = [
     "model=gpt",

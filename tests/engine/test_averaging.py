@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from toys import Points
 
 import trainer
-from trainer.storage.weights import export
+from trainer.export.safetensors import export
 
 TEST = "data.test={_target_:toys.Points,size:21,seed:1}"  # the validation set again
 WHOLE_BATCH = ["data.train.size=8", "train.clip_grad_norm=null", "scheduler=noop", "optimizer.lr=0.05"]

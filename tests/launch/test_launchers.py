@@ -17,11 +17,11 @@ from submitit.core.submission import process_job
 from submitit.core.utils import DelayedSubmission, JobPaths
 
 from trainer import UsageError
-from trainer.launch import gpu_share as share
+from trainer.launch import sweep_gpus as share
 from trainer.parallel.device import Device, use_device
 from trainer.parallel.launcher import RankInfo, launcher_rank
 from trainer.parallel.ranks import Ranks
-from trainer.stop import Stop, catch_signals
+from trainer.parallel.stop import Stop, catch_signals
 
 STEP = {"SLURM_PROCID": 0, "SLURM_NTASKS": 4, "SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_ID": 0, "SLURM_JOB_ID": 7}
 
@@ -205,7 +205,7 @@ def test_only_slurms_warnings_are_urgent(monkeypatch):
 
 def test_the_sigterm_that_ends_slurms_grace_time_does_not_cut_the_save_short(monkeypatch):
     quits, heard = [], []
-    monkeypatch.setattr("trainer.stop._ECHO_SECONDS", {signal.SIGTERM: 0.0})
+    monkeypatch.setattr("trainer.parallel.stop._ECHO_SECONDS", {signal.SIGTERM: 0.0})
     monkeypatch.setattr(os, "_exit", quits.append)
     monkeypatch.setattr(os, "isatty", lambda _: False)
     for expected in ([143], []):

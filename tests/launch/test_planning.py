@@ -19,7 +19,7 @@ UNITS = {"kB": 1e3, "MB": 1e6, "GB": 1e9}
 def plan(monkeypatch, capsys):
     def run(*overrides):
         with monkeypatch.context() as patch:
-            patch.delattr("trainer.launch.local_ranks.start_rank")
+            patch.delattr("trainer.launch.spawn.start_rank")
             patch.delattr(subprocess, "Popen")
             assert command(*overrides, "dry_run=true") == 0
         assert not list(Path().iterdir())

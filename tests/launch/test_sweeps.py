@@ -17,7 +17,7 @@ from forked import launch
 from helpers import assert_same_run, column, command, fit, summary, wait_for
 
 from trainer.cli import train
-from trainer.report.command import main as report
+from trainer.cli.report import main as report
 
 SWEEP = ["-m", "hydra.sweep.dir=sweep"]
 DIVERGING = ["optimizer=sgd", "train.clip_grad_norm=null"]

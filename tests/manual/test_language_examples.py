@@ -13,8 +13,8 @@ from helpers import ROOT, lines, summary
 from language_parts import save_model, save_tokenizer
 
 import trainer
-from trainer.cli import export
-from trainer.generate import main as generate
+from trainer.cli.export import main as export
+from trainer.cli.generate import main as generate
 
 transformers = pytest.importorskip("transformers")
 QUIET = ["hardware=cpu", "hardware.precision=fp32", "wandb.mode=disabled", "hydra.run.dir=run"]

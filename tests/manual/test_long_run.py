@@ -13,8 +13,9 @@ import torch
 from helpers import ROOT, checkpoint, hook, lines, summary
 from safetensors.torch import load_file
 
-from trainer.cli import export, train
-from trainer.runs import main as runs
+from trainer.cli import train
+from trainer.cli.export import main as export
+from trainer.cli.runs import main as runs
 
 SMALLER = {
     "block_size: 4096, vocab_size: 50304": "block_size: 8, vocab_size: 40",

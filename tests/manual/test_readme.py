@@ -12,12 +12,13 @@ import torch
 import yaml
 from helpers import ROOT, summary
 
-from trainer.cli import export, train
+from trainer.cli import train
+from trainer.cli.export import main as export
+from trainer.cli.generate import main as generate
+from trainer.cli.report import main as report
+from trainer.cli.runs import main as runs
 from trainer.config.layers import flatten
 from trainer.data.text import python_source
-from trainer.generate import main as generate
-from trainer.report.command import main as report
-from trainer.runs import main as runs
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 SMALL = ["eval.max_samples=8", "log.sample_tokens=4", "wandb.mode=disabled"]

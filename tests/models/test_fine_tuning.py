@@ -13,9 +13,10 @@ from helpers import ROOT, checkpoint, column, fit, options, summary
 from language_parts import CHAT, ROWS, answer_loss, save_model, save_tokenizer, write_rows
 
 import trainer
-from trainer.cli import export, train
+from trainer.cli import train
+from trainer.cli.export import main as export
+from trainer.cli.generate import main as generate
 from trainer.errors import UsageError
-from trainer.generate import main as generate
 from trainer.models.hf import hf_causal_lm
 from trainer.parallel.fsdp.sharded_init import ShardedInit
 
@@ -162,7 +163,7 @@ def test_a_dry_run_of_a_large_model_needs_no_weights(capsys):
     save_tokenizer("large")
     transformers.LlamaConfig(vocab_size=280, hidden_size=4096, num_hidden_layers=3).save_pretrained("large")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trainer.build.model._DRY_RUN_BYTES", 2**20)
+        patch.setattr("trainer.launch.unallocated._DRY_RUN_BYTES", 2**20)
         tune("run", "large", "model.lora_rank=4", "model.lora_target_modules=[q_proj]", "dry_run=true")
     assert "98,304" in capsys.readouterr().out  # 3 layers × 2 × 4 × 4,096
 

@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 import trainer
 from trainer import UsageError
-from trainer.cli import export
-from trainer.generate import main as generate
+from trainer.cli.export import main as export
+from trainer.cli.generate import main as generate
 from trainer.models.hf import hf_causal_lm
 from trainer.parallel.fsdp.sharded_init import ShardedInit
 

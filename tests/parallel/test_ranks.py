@@ -14,7 +14,7 @@ import toys
 from helpers import assert_close_runs, assert_same_run, checkpoint, column, command, fit, summary
 
 import trainer
-from trainer.launch.gpu_share import share_of
+from trainer.launch.sweep_gpus import share_of
 from trainer.parallel.launcher import first_host, launcher_rank, master_address
 
 TWO = "hardware=ddp_cpu"

@@ -27,13 +27,13 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import trainer
+from trainer.export.safetensors import export
 from trainer.models.gpt import GPT
 from trainer.models.hf import hf_causal_lm
 from trainer.parallel.blocks import find_blocks
 from trainer.parallel.fsdp.sharded_init import ShardedInit
 from trainer.storage import checkpoint as store
 from trainer.storage import shards
-from trainer.storage.weights import export
 
 pytestmark = pytest.mark.slow
 THREE = ["hardware=fsdp_cpu", "hardware.processes=3"]
@@ -236,7 +236,7 @@ def test_a_dry_run_tells_the_memory_of_a_model_that_it_does_not_allocate(capsys)
     sizes = ["model=gpt", "model.n_layer=32", "model.n_embd=4096", "model.n_head=32", "train.ema_decay=0.9"]
     sizes += ["optimizer.momentum_dtype=bf16"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trainer.build.model._DRY_RUN_BYTES", 2**20)
+        patch.setattr("trainer.launch.unallocated._DRY_RUN_BYTES", 2**20)
         assert command(*sizes, "dry_run=true") == 0
     shown = " ".join(capsys.readouterr().out.split())
     # 32 × 12 × 4096² = 6.44e9 parameters, at 4 + 4 + (2 + 4) + 4 bytes.

@@ -8,7 +8,7 @@ import sys
 import pytest
 from report_runs import run_report, write_run, write_seeds
 
-from trainer.report.command import main
+from trainer.cli.report import main
 
 
 def column(report, name):

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from report_runs import write_run, write_seeds
 
-from trainer.report.command import main
+from trainer.cli.report import main
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import trainer
 from trainer import UsageError
-from trainer.cli import export
+from trainer.cli.export import main as export
 from trainer.errors import RunError
 
 CLASSES = [*POINTS, "task=classification"]

@@ -19,8 +19,9 @@ from hydra.utils import get_object
 from safetensors.torch import load_file
 
 import trainer
-from trainer.cli import export, train
-from trainer.report.command import main as report
+from trainer.cli import train
+from trainer.cli.export import main as export
+from trainer.cli.report import main as report
 
 RELEASE = TESTS / "fixtures" / "release_0_1"
 EXPECTED = RELEASE / "expected"

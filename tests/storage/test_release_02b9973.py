@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from test_release import NOT_REPEATABLE, assert_holds, flat, lines, summary
 
 import trainer
-from trainer.cli import export, train
-from trainer.report.command import main as report
+from trainer.cli import train
+from trainer.cli.export import main as export
+from trainer.cli.report import main as report
 
 RELEASE = TESTS / "fixtures" / "release_02b9973"
 EXPECTED = RELEASE / "expected"

@@ -12,7 +12,7 @@ from test_release import NOT_REPEATABLE, assert_holds, flat, lines, summary
 from test_release_02b9973 import assert_exports
 
 from trainer.cli import train
-from trainer.report.command import main as report
+from trainer.cli.report import main as report
 
 RELEASE = TESTS / "fixtures" / "release_7943b0c"
 EXPECTED = RELEASE / "expected"

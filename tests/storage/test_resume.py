@@ -18,7 +18,7 @@ from helpers import TESTS, TOY, assert_same_run, checkpoint, column, command, fi
 
 import trainer
 from trainer import UsageError
-from trainer.cli import export
+from trainer.cli.export import main as export
 from trainer.errors import RunError
 
 HARD = [

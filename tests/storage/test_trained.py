@@ -16,9 +16,9 @@ from torch import nn
 
 import trainer
 from trainer import UsageError
-from trainer.cli import export
+from trainer.cli.export import main as export
+from trainer.cli.generate import main as generate_command
 from trainer.config.instantiate import without_pretrained
-from trainer.generate import main as generate_command
 from trainer.models.vision import architectures
 from trainer.storage.weights import load_weights
 from trainer.tasks.generate import generate

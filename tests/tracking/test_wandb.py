@@ -23,8 +23,8 @@ from helpers import ROOT
 from PIL import Image
 from wandb_standin import KEY, ForkedHere, forked_clients, read_offline, run_info, server, wait_until  # noqa: F401
 
+from trainer.config.secrets import redact
 from trainer.errors import UsageError
-from trainer.secrets import redact
 from trainer.tracking.wandb import WandbTracker
 
 pytestmark = pytest.mark.usefixtures("server", "forked_clients")

@@ -1,13 +1,10 @@
 """Builds the model and the task of a run's base, to pair the run's own with."""
 
-import contextlib
-
 from torch import Tensor
 
 from trainer.build.carry import base_sizes
-from trainer.build.model import instantiate_model, on_meta_if_large
+from trainer.build.model import build_task, instantiate_model
 from trainer.build.pretrained import stated_by
-from trainer.build.task import build_task
 from trainer.build.widths import Pair, check_multipliers, pair_up
 from trainer.config.instantiate import locate, parameters, without_pretrained
 from trainer.config.layers import combine
@@ -30,9 +27,8 @@ def pair_with_base(config: Config, learner: Learner, data: Data) -> dict[Tensor,
         )
     has_own = "_target_" in task_node and any(True for _ in learner.task_module.parameters())
     try:
-        with on_meta_if_large() if config.dry_run else contextlib.nullcontext():
-            model = instantiate_model(config, without_pretrained(model_node, for_checkpoint=False))
-            task = as_module(build_task(data.with_sizes(task_node, "task"), model)) if has_own else None
+        model = instantiate_model(config, without_pretrained(model_node, for_checkpoint=False))
+        task = as_module(build_task(data.with_sizes(task_node, "task"), model)) if has_own else None
     except UsageError as error:
         raise UsageError(f"The model of lr_scaling.base cannot be built. {error}") from None
     pairs = pair_up(learner.model, model)

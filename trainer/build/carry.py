@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.build.optimizer import Groups
+from trainer.build.optimizer import Groups, scaling_rule
 from trainer.build.widths import Pair
 from trainer.config.instantiate import locate, parameters
 from trainer.config.schema import BaseRun, Config, Optimizer, Rule
@@ -15,7 +15,7 @@ from trainer.engine.phase import Carried
 from trainer.errors import UsageError
 from trainer.parallel.strategy import Strategy
 from trainer.plan.run import Plan
-from trainer.plan.scaling import Factors, Growth, family_of, has_width_rule, width_factors
+from trainer.plan.scaling import ADAM, Factors, Growth, width_factors
 
 _KINDS = {"input": "inputs and vectors", "hidden": "hidden matrices", "head": "heads"}
 
@@ -26,16 +26,14 @@ def base_sizes(config: Config) -> BaseRun | None:
     return config.lr_scaling.base or (BaseRun(model=default.model) if default and default.model else None)
 
 
-def with_default_base(config: Config) -> Config:
-    """A new run whose model knows at which size the default learning rates are right carries them from there."""
-    optimizer = config.optimizer
-    if optimizer.default_lr is None:
-        return config
-    can_carry = has_width_rule(family_of(optimizer.node)) and "_target_" in config.model and not config.phases
+def default_base(config: Config) -> dict[str, Any] | None:
+    """The sizes at which the default learning rate is right, if the model knows them and the run takes that rate."""
+    optimizer, rule = config.optimizer, scaling_rule(config.optimizer, "optimizer")
+    can_carry = rule and rule.hidden is not None and "_target_" in config.model and not config.phases
     is_default = optimizer.uses_default_lr and not absolute_lr_key(config.scheduler.node)
     is_wanted = can_carry and is_default and config.lr_scaling.base is None
     sizes = getattr(locate(config.model, "model"), "default_base", None) if is_wanted else None
-    return config.with_values({"optimizer.default_lr.model": sizes and sizes(config.model)})
+    return sizes and sizes(config.model)
 
 
 def absolute_lr_key(scheduler: Any) -> str | None:
@@ -50,7 +48,7 @@ def absolute_lr_key(scheduler: Any) -> str | None:
 @torch.no_grad()
 def rescale(pairs: Mapping[Tensor, Pair], kept: Collection[Tensor], strategy: Strategy) -> None:
     """Gives the first weights the spread that follows from their partners'. Constants, such as gains, stay."""
-    own = [p for p, pair in pairs.items() if p not in kept and p.is_floating_point() and not pair.partner.is_meta]
+    own = [p for p in pairs if p not in kept and p.is_floating_point()]
     if not own:
         return
     for p, shard, sums in zip(own, strategy.local_shards(own), strategy.sum_over_shards(own, _sums), strict=True):
@@ -85,10 +83,10 @@ def carry_groups(
 
     Without `lr_scaling.base` only the peak learning rate is a default, so decay, eps and other rates stay as given.
     """
-    family = family_of(settings.node)
+    scaling = scaling_rule(settings, key)
     if not (pairs or plan.base):
         return groups, {}
-    if family is None or (pairs and not has_width_rule(family)):
+    if scaling is None or (pairs and scaling.hidden is None):
         raise UsageError(
             f"lr_scaling.base has no rule for the width under {settings.node['_target_']}, only for the batch and the "
             "length. Use adamw, schedule_free or one of the Muons, or tune at the run's own width."
@@ -97,14 +95,14 @@ def carry_groups(
     result: Groups = []
     carried: dict[str, Carried] = {}
     for group in groups:
-        rule, is_muon = rule_of.get(group["params"][0]), group.get("algorithm") == "muon"
-        has_own_lr = (rule and rule.lr is not None) or (not is_muon and settings.node.get("adamw_lr") is not None)
+        rule, is_adam = rule_of.get(group["params"][0]), group.get("algorithm") == "adam"
+        has_own_lr = (rule and rule.lr is not None) or (is_adam and settings.node.get("adamw_lr") is not None)
         follows_width = plan.base is not None or not has_own_lr
         parts: dict[Growth | None, list[int]] = {}
         for index, p in enumerate(group["params"]):
             parts.setdefault(pairs[p].growth if p in pairs else None, []).append(index)
         for growth, indices in parts.items():
-            of_width = width_factors(growth, family if is_muon else "adam") if growth and follows_width else Factors()
+            of_width = width_factors(growth, ADAM if is_adam else scaling) if growth and follows_width else Factors()
             name = group["name"] + (f"_{growth.role}" if len(parts) > 1 and growth and growth.role != "input" else "")
             name += f"_{len(result)}" * (name in carried)
             on = {"lr": plan.lr_factor * of_width.lr}

@@ -14,25 +14,19 @@ from trainer.config.instantiate import instantiate, locate, parameters, required
 from trainer.engine.learner import Learner
 from trainer.errors import UsageError, passed_through_users_code
 from trainer.optim._base import BaseOptimizer
-from trainer.optim.dtypes import fastest_dtype
 from trainer.optim.groups import param_groups
-from trainer.optim.muon import MuonBase
+from trainer.plan.scaling import ADAM
 
 Groups = list[dict[str, Any]]
 
 
-def is_muon(settings: schema.Optimizer, key: str) -> bool:
+def scaling_rule(settings: schema.Optimizer, key: str) -> schema.ScalingRule | None:
+    """The one that the config or the target states. torch's own optimizers cannot."""
     target = locate(settings.node, key)
-    return isinstance(target, type) and issubclass(target, MuonBase)
-
-
-def settle_ns_dtype(settings: schema.Optimizer, key: str, precision: str, device: torch.device) -> dict[str, str]:
-    """The value for an `ns_dtype` of `auto`. It is saved, so that a resumed run keeps the choice."""
-    if is_muon(settings, key):
-        default = parameters(locate(settings.node, key))["ns_dtype"].default
-        if settings.node.get("ns_dtype", default) == "auto":
-            return {f"{key}.ns_dtype": "fp32" if precision == "fp32" else fastest_dtype(device)}
-    return {}
+    if settings.scaling_rule is None and hasattr(target, "scaling_rule"):
+        return (stated := target.scaling_rule(settings.node)) and schema.ScalingRule(**stated)
+    of_torch = {torch.optim.AdamW: ADAM, torch.optim.SGD: schema.ScalingRule(batch="linear")}
+    return settings.scaling_rule or of_torch.get(target)
 
 
 def first_matches(rules: Sequence[schema.Rule], names: Mapping[Tensor, list[str]]) -> dict[Tensor, schema.Rule]:
@@ -46,7 +40,7 @@ def build_groups(
     settings: schema.Optimizer, key: str, no_decay: bool, rules: Sequence[schema.Rule], learner: Learner, lr: float
 ) -> tuple[Groups, set[Tensor]]:
     """Groups of the parameters that require gradients now, and those of them with a decay of their own."""
-    muon, names = is_muon(settings, key), learner.parameter_names()
+    target, names = locate(settings.node, key), learner.parameter_names()
     try:
         groups = param_groups(
             learner.model,
@@ -59,8 +53,7 @@ def build_groups(
                 for r in rules
                 if not r.optional or first_matches([r], names)
             ],
-            matrices=(settings.node.get("matrices") or "hidden") if muon else None,
-            adamw_lr=settings.node.get("adamw_lr") if muon else None,
+            **(target.group_options(settings.node) if hasattr(target, "group_options") else {}),
         )
     except ValueError as error:
         raise UsageError(str(error)) from None

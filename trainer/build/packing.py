@@ -3,21 +3,22 @@
 import torch
 from torch import nn
 
-from trainer.build.no_trace import leaving_no_trace, unsaved_modules
 from trainer.config.instantiate import own_method
 from trainer.config.schema import Config
 from trainer.engine.context import MAIN, Context
 from trainer.engine.learner import Learner
+from trainer.engine.no_trace import leaving_no_trace, unsaved_modules
+from trainer.engine.state import TrainState
 from trainer.errors import UsageError
 from trainer.loading.data import Data
 from trainer.loading.datasets import PaddedRows
-from trainer.parallel.strategy import Strategy
 
 _ROWS = 4
 
 
-def choose_packing(config: Config, learner: Learner, data: Data, strategy: Strategy, notes: list[str]) -> None:
+def choose_packing(state: TrainState) -> None:
     """Sets `learner.packs_rows`. All ranks call this."""
+    config, learner, data, strategy = state.config, state.learner, state.data, state.strategy
     setting, has_rows = data.pack, isinstance(data.example.data, PaddedRows)
     if setting is True and not has_rows:
         raise UsageError("data.pack=true is for rows of several lengths, as data=chat has. Leave it out.")
@@ -33,7 +34,7 @@ def choose_packing(config: Config, learner: Learner, data: Data, strategy: Strat
     causes = [cause for own in strategy.ranks.all_gather(causes) for cause in own]
     if causes and setting is True:
         raise UsageError(f"data.pack=true cannot be used, since {causes[0]}. Leave it out.")
-    notes += [f"the rows are padded and not packed, since {cause}" for cause in causes[:1]]
+    state.notes += [f"the rows are padded and not packed, since {cause}" for cause in causes[:1]]
     learner.packs_rows = not causes
 
 

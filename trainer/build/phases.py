@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from trainer.build.carry import absolute_lr_key, carry_groups
-from trainer.build.learner import BuiltLearner
-from trainer.build.model import is_on_meta
-from trainer.build.optimizer import build_groups, build_optimizer, first_matches
+from trainer.build.optimizer import build_groups, build_optimizer, first_matches, scaling_rule
 from trainer.build.scheduler import build_schedule
+from trainer.build.speed import choose_graph
+from trainer.build.widths import Pair
 from trainer.config.schema import Config, Rule, Scheduler
 from trainer.engine.context import MAIN
 from trainer.engine.cuda_graph import GraphUpdater
@@ -20,41 +20,34 @@ from trainer.engine.objective import Objective, SumOverSamples
 from trainer.engine.phase import Phase, config_key, train_only
 from trainer.engine.requires_grad import RequiresGrad
 from trainer.engine.spikes import Spikes
+from trainer.engine.state import TrainState
 from trainer.engine.update import Updater
 from trainer.engine.whole_batch import OverWholeBatch
 from trainer.errors import UsageError, suggest
 from trainer.loading.data import Data
 from trainer.parallel.loss_scale import LossScale
 from trainer.parallel.strategy import Strategy
-from trainer.plan.run import Plan, given_lr, plan_phase
+from trainer.plan.run import given_lr, plan_phase
+from trainer.start.resume import Resume
 from trainer.storage import migrate
-from trainer.storage.reopen import Resumption
 
 CONSTANT_SCHEDULER = {"_target_": "trainer.schedules.noop", "interval": "step"}
 
 
-def build_phases(
-    config: Config,
-    plan: Plan,
-    built: BuiltLearner,
-    strategy: Strategy,
-    data: Data,
-    resumed: Resumption | None,
-    notes: list[str],
-    replays: bool = False,
-) -> list[Phase]:
-    """A phase is built while only its parameters require gradients. `replays` is for a CUDA graph."""
-    hardware, device, learner = config.hardware, strategy.device, built.learner
+def build_phases(state: TrainState, pairs: Mapping[Tensor, Pair], resumed: Resume | None) -> list[Phase]:
+    """A phase is built while only its parameters require gradients."""
+    config, plan, strategy, data, learner = state.config, state.plan, state.strategy, state.data, state.learner
+    hardware, device = config.hardware, strategy.device
     names = {p: aliases for p, aliases in learner.parameter_names().items() if p.requires_grad}
     rule_of = first_matches(config.param_groups.rules, names)
     frozen = {p for p, rule in rule_of.items() if rule.frozen}
     trained = {p: aliases for p, aliases in names.items() if p not in frozen}
-    expected_count = strategy.ranks.broadcast(built.preflight.count_per_sample) * plan.batch.effective
+    expected_count = state.trial.count_per_sample * plan.batch.effective
     all_names = learner.parameter_names()
     untrained = [p for p in all_names if p not in trained]
 
     make_updater: Any = Updater
-    if replays:
+    if choose_graph(state):
         is_required = hardware.cuda_graph is True
         make_updater = partial(
             GraphUpdater, learner=learner, is_required=is_required, step_needs_host=config.log.diagnostics
@@ -62,20 +55,20 @@ def build_phases(
     phases = []
     for name, parameters in _share_out(config, trained).items():
         settings: Any = config if name == MAIN else config.phases[name]
-        own_plan = plan if name == MAIN else plan_phase(config, plan, settings)
-        key, label, lr = config_key(name, "optimizer"), _label(config, name, "optimizer"), own_plan.peak_lr
+        key, label = config_key(name, "optimizer"), _label(config, name, "optimizer")
+        own_plan = plan if name == MAIN else plan_phase(config, plan, settings, scaling_rule(settings.optimizer, key))
 
         train_only([*parameters, *(frozen if name == MAIN else ())], list(names))
         rules = [rule for rule in config.param_groups.rules if _concerns(rule, name, parameters, rule_of)]
         base_lr = given_lr(config, settings.optimizer, plan.batch.effective)[0]
         fresh, own_decay = build_groups(settings.optimizer, key, config.param_groups.no_decay, rules, learner, base_lr)
-        fresh, carried = carry_groups(fresh, built.pairs, rule_of, settings.optimizer, key, own_plan)
+        fresh, carried = carry_groups(fresh, pairs, rule_of, settings.optimizer, key, own_plan)
         groups = fresh
         if resumed and name == MAIN:
             groups = migrate.param_groups(groups, resumed.state["optimizer"]["param_groups"])
         if groups is not fresh:
-            notes.append("the parameters stay in the optimizer's groups that this run began with")
-        optimizer = build_optimizer(settings.optimizer, key, label, groups, lr)
+            state.notes.append("the parameters stay in the optimizer's groups that this run began with")
+        optimizer = build_optimizer(settings.optimizer, key, label, groups, own_plan.peak_lr)
         strategy.prepare_optimizer(optimizer, label)
 
         scheduler, label = (
@@ -90,8 +83,7 @@ def build_phases(
         schedule = build_schedule(
             scheduler, config_key(name, "scheduler"), label, own_plan, optimizer, config.eval.mode
         )
-        if not is_on_meta(learner):
-            strategy.add_phase(name, learner)
+        strategy.add_phase(name, learner)
         updater = make_updater(
             phase=name,
             objective=_objective(config, learner, strategy, data, RequiresGrad(all_names, parameters, untrained)),

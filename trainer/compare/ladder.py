@@ -20,7 +20,7 @@ Compose = Callable[[tuple[str, ...]], tuple[Config, Request]]
 
 def planned(lines: Sequence[str], compose: Compose) -> dict[str, Any]:
     """The summary of a dry run. It is made in this process, which so has to import torch."""
-    from trainer.launch.planning import plan_here
+    from trainer.launch.dry_run import plan_here
 
     config, request = compose(tuple(lines))
     return plan_here(
@@ -45,7 +45,7 @@ def carried_to(text: str, candidate: Candidate, compose: Compose, loader: Config
     changed = [key for key in before | after if before.get(key) != after.get(key)]
     for key in changed:
         is_of_result = key.startswith(("data.", "optimizer.", "lr_scaling.", "eval.me", "eval.mo", "eval.max", "seed"))
-        if key in ("choices.model", "choices.task") or (is_of_result and role_of(key) is not Role.FREE):
+        if key in ("choices.model", "choices.task") or (is_of_result and role_of(key) is not Role.EXECUTION):
             raise UsageError(
                 f"it changes {key.removeprefix('choices.')}. A larger run has the same model, data, objective and "
                 "optimizer, at other sizes, with another batch or for another length."

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from trainer import secrets
 from trainer.compare.candidate import Candidate, Trial, key_of
+from trainer.config import secrets
 from trainer.config.roles import role_of
 from trainer.config.schema import Config
 from trainer.errors import UsageError

@@ -17,18 +17,17 @@ from trainer.compare.ladder import Compose, carried_to, planned
 from trainer.config.adopt import adopt
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import as_hydra_config, grid
-from trainer.config.layers import Request, flatten, merge
+from trainer.config.layers import Request, flatten, leaves, merge
 from trainer.config.overrides import parse_lines
 from trainer.config.schema import Config
+from trainer.config.secrets import redact
 from trainer.errors import UsageError, suggest
-from trainer.launch.job import preview
-from trainer.launch.sweep_size import MAX_JOBS, count_grid
+from trainer.launch.sweep import MAX_JOBS, count_grid
 from trainer.plan.run import given_lr, plan_batch
 from trainer.report.text import counted, listed
 from trainer.report.trials import ForecastRun, read_trials
-from trainer.secrets import redact
+from trainer.start.decide import preview
 from trainer.storage import migrate
-from trainer.storage.stored_config import leaves
 
 
 class _Settings(pydantic.BaseModel, extra="forbid", strict=True):
@@ -206,7 +205,7 @@ def _compose(hydra_config: DictConfig, loader: ConfigLoader, lines: Sequence[str
         else:  # a user's own application, which will hand this config to trainer.fit
             job = loader.load_sweep_config(hydra_config, list(lines))
             composer, request = adopt(job, job.hydra)
-        return preview(request, composer), request
+        return preview(request, composer.request), request
 
 
 def _starts(config: Config, tune: list[str], name: str) -> dict[str, float]:

@@ -13,12 +13,12 @@ from trainer.compare.ledger import Ledger, Result
 from trainer.compare.plan import ComparisonPlan
 from trainer.compare.tuning import Point, Tuning
 from trainer.config.overrides import quote
+from trainer.config.secrets import redact
 from trainer.errors import RunError, UsageError
 from trainer.launch.job import Outcome, command_words, is_rank_zero
-from trainer.report.command import report_comparison
 from trainer.report.text import assignments, counted, measured
 from trainer.report.trials import ForecastRun, Purpose, Tuned, short_name
-from trainer.secrets import redact
+from trainer.report.write import report_comparison
 from trainer.storage.run_folder import RunFolder
 from trainer.tracking.console import say, table
 

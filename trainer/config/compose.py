@@ -30,8 +30,8 @@ from trainer.config.layers import (
 )
 from trainer.config.overrides import parse_lines
 from trainer.config.schema import Config
+from trainer.config.secrets import redact
 from trainer.errors import UsageError, suggest
-from trainer.secrets import redact
 
 DEFAULTS = "trainer_defaults"
 _OURS = {*Config.model_fields, "per_option", "from_scratch"}

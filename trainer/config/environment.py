@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.secrets import is_credential, is_path, keyed_texts, looks_random, redact, with_reference
+from trainer.config.secrets import is_credential, is_path, keyed_texts, looks_random, redact, with_reference
 
 _VARIABLE = re.compile(r"""\$\{oc\.env:\s*['"]?(\w+)""")
 _NEVER_SECRET = ("eval.metric", "eval.mode", "._target_", ".interval")  # and read from a stored config as they stand

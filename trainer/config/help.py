@@ -12,8 +12,8 @@ from trainer.config.compose import DEFAULTS, Composer
 from trainer.config.layers import GROUPS, OPTION_GROUPS, Request, flatten, merge
 from trainer.config.reference import described_keys
 from trainer.config.schema import Config
+from trainer.config.secrets import redact
 from trainer.errors import UsageError, suggest
-from trainer.secrets import redact
 
 _EXAMPLES = """\
   {0} optimizer=gmuon scheduler=cosine

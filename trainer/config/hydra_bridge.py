@@ -46,10 +46,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from trainer.config import CONF
 from trainer.config.layers import LAYER_GROUPS, nested
+from trainer.config.secrets import redact
 from trainer.config.yaml_files import read_yaml
 from trainer.errors import UsageError
 from trainer.files import read_file
-from trainer.secrets import redact
 
 T = TypeVar("T")
 Launch = Callable[[Sequence[Sequence[str]], int], Sequence[JobReturn]]

@@ -22,6 +22,7 @@ OPEN_KEYS += (
     "ramps.",
     "lr_scaling.base.",
     "task.z_loss.",
+    "optimizer.scaling_rule.",
 )
 # What the engine reads from an option, whether its file has these keys or not.
 _ENGINE_KEYS: dict[str, dict[str, Any]] = {
@@ -76,6 +77,14 @@ class Request:
     stated_in_base: set[str] = field(default_factory=set)  # the keys of `base` that a file of the user's states
     notes: list[str] = field(default_factory=list)
     cache: dict[str, Any] = field(default_factory=dict)  # what resolvers such as ${now:...} have answered already
+
+    @property
+    def resume(self) -> str | None:
+        """The value of that key, which is needed before the config can be put together."""
+        values = [self.base.get("resume")]
+        values += [layer.values["resume"] for layer in self.layers if "resume" in layer.values]
+        values += [typed.value for typed in self.typed if typed.key == "resume"]
+        return None if values[-1] is None else str(values[-1])
 
 
 @dataclass
@@ -134,6 +143,15 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value by its dotted key, in which a list's items have numbers."""
+    if not isinstance(value, Mapping | list | tuple):
+        yield key.removeprefix("."), value
+        return
+    for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        yield from leaves(item, f"{key}.{name}")
 
 
 def nested(key: str, value: Any) -> Any:

@@ -16,12 +16,10 @@ from trainer.config.base_run import resolved_base
 from trainer.config.direction import direction, unknown_direction
 from trainer.config.environment import taken_from_environment
 from trainer.config.layers import Merged, Request, Typed, flatten, merge
-from trainer.config.own_tokenizer import use_own_tokenizer
+from trainer.config.lora_base import with_base
 from trainer.config.schema import Config, switched_on, validate
 from trainer.errors import UsageError
 from trainer.files import is_url
-
-_MAX_PROCESSES = 256
 
 
 def resolve(request: Request) -> tuple[Config, list[str]]:
@@ -31,7 +29,7 @@ def resolve(request: Request) -> tuple[Config, list[str]]:
     return finish(merged, request.typed)
 
 
-def finish(merged: Merged, typed: list[Typed], is_stored: bool = False) -> tuple[Config, list[str]]:
+def finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
     """Resolves the interpolations of the merged layers, and checks the result.
 
     Paths are relative to the working directory, and the user's code is imported from there.
@@ -43,7 +41,7 @@ def finish(merged: Merged, typed: list[Typed], is_stored: bool = False) -> tuple
         values["lr_scaling"]["base"] = resolved_base(
             merged.values, values, lambda other: _portable(_interpolated(replace(merged, values=other)), "")
         )
-    use_own_tokenizer(values, is_stored or any(entry.key == "data.tokenizer" for entry in typed))
+    values = with_base(values, (isinstance(values["model"], dict) and values["model"].get("name")) or None)
     if isinstance(data := values["data"], dict):
         try:
             data["val_sets"] = switched_on(data.get("val_sets"))
@@ -176,10 +174,6 @@ def _check_together(config: Config, typed: set[str]) -> None:
         )
     if "lr_scaling.length_exponent" in typed and not ((base := config.lr_scaling.base) and base.train.names_a_length):
         raise UsageError("lr_scaling.length_exponent has no effect without a length in lr_scaling.base.train. Add one.")
-    if config.hardware.processes != "auto" and config.hardware.processes > _MAX_PROCESSES and not config.dry_run:
-        raise UsageError(
-            f"hardware.processes={config.hardware.processes} is not valid: a machine may have up to {_MAX_PROCESSES}."
-        )
     if "hardware.loss_scale" in typed and config.hardware.precision != "fp16":
         raise UsageError(
             f"hardware.loss_scale has no effect with hardware.precision={config.hardware.precision}. "

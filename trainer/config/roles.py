@@ -16,7 +16,7 @@ def role_of(key: str) -> Role:
     if key.startswith("choices."):
         return _role_of_choice(key.removeprefix("choices."))
     section: Any = Config
-    role, parts = Role.OWN, key.split(".")
+    role, parts = Role.EXECUTION, key.split(".")
     while section is not None and parts and parts[0] in section.model_fields:
         field = section.model_fields[parts.pop(0)]
         for tag in field.metadata:
@@ -30,11 +30,15 @@ def role_of(key: str) -> Role:
     return role
 
 
+def is_users_own(key: str) -> bool:
+    """Such a key acts only through the keys that interpolate it."""
+    name = key.removeprefix("choices.")
+    return name not in GROUPS if name != key else key.partition(".")[0] not in Config.model_fields
+
+
 def _role_of_choice(group: str) -> Role:
     """An option's name changes nothing by itself. Its keys are judged one by one."""
-    if group not in GROUPS:
-        return Role.OWN
-    return role_of(group) if role_of(group) in (Role.SCHEDULE, Role.RECORDING) else Role.FREE
+    return role_of(group) if group in GROUPS and role_of(group) in (Role.SCHEDULE, Role.RECORDING) else Role.EXECUTION
 
 
 def _is_section(annotation: Any) -> bool:

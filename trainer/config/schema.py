@@ -20,26 +20,21 @@ class Role(enum.Enum):
     BRANCH = enum.auto()  # can change only where a run branches from a checkpoint
     SCHEDULE = enum.auto()  # learning rate, length and schedule: can change under a schedule that keeps no state
     TRAINING = enum.auto()  # can change, and takes effect in further updates or evaluations
-    TEST = enum.auto()  # can change, and needs no further update
-    START = enum.auto()  # says how a command starts, so a resume does not compare it
-    # Free to change on a resume, as it leaves the result alone. The report still tells such runs apart.
-    FREE = enum.auto()
-    OWN = enum.auto()  # a user's own key, which acts only through the keys that interpolate it
+    EXECUTION = enum.auto()  # how and where it is computed: can change, and may move rounding, dropout or BatchNorm
     # Bookkeeping: it makes no other setting.
-    RECORDING = enum.auto()  # where and how often the run is recorded
-    OUTPUT = enum.auto()  # what further evaluations write
+    RECORDING = enum.auto()  # what is recorded, where and how often
     COMMAND = enum.auto()  # belongs to one command, and a resume does not inherit it
 
     @property
     def is_bookkeeping(self) -> bool:
-        return self in (Role.RECORDING, Role.OUTPUT, Role.COMMAND)
+        return self in (Role.RECORDING, Role.COMMAND)
 
 
 class Arguments:
     """The roles of an option's arguments, by glob. The first match counts."""
 
     def __init__(self, roles: Mapping[str, Role]) -> None:
-        self.roles = {**roles, "cache_dir": Role.FREE, "*.cache_dir": Role.FREE}
+        self.roles = {**roles, "cache_dir": Role.EXECUTION, "*.cache_dir": Role.EXECUTION}
 
 
 def _not_bool(value: Any) -> Any:
@@ -99,11 +94,21 @@ class DefaultRate(_Section):
     model: Annotated[dict[str, Any] | None, Role.FIXED] = None  # the sizes that it is carried from; the run fills it in
 
 
+class ScalingRule(_Section):
+    """How an optimizer's best learning rate moves with the batch, and with m, the growth of a layer's fan-in."""
+
+    batch: Literal["linear", "sqrt"] = "sqrt"
+    hidden: NonNegative | None = None  # it falls as m^-hidden for a hidden matrix. None: no rule for the width
+    head: NonNegative = 1
+    eps: bool = False  # whether eps falls as 1/m, as Adam's does
+
+
 class Optimizer(_Option):
     lr: Annotated[NonNegative | None, Role.SCHEDULE]
     blr: Annotated[Positive | None, Role.SCHEDULE]
     weight_decay: Annotated[NonNegative | None, Role.TRAINING]
     default_lr: Annotated[DefaultRate | None, Role.SCHEDULE] = None
+    scaling_rule: ScalingRule | None = None  # for a target that does not state its own
 
     @property
     def uses_default_lr(self) -> bool:
@@ -118,8 +123,8 @@ _OPTIMIZER = Arguments({"adamw_lr": Role.SCHEDULE} | dict.fromkeys(("betas", "ep
 # The fingerprint judges data that has moved.
 _DATA = Arguments(
     dict.fromkeys(("*all_files", "*max_left_out"), Role.RECORDING)  # they say what is refused, and change no data
-    | {"pack": Role.FREE, "test.*": Role.TEST, "test_path": Role.TEST, "val_sets.*": Role.TRAINING}
-    | dict.fromkeys(("*path", "*root", "*dir", "*folder", "*chat_template"), Role.FREE)
+    | {"pack": Role.EXECUTION, "test.*": Role.TRAINING, "test_path": Role.TRAINING, "val_sets.*": Role.TRAINING}
+    | dict.fromkeys(("*path", "*root", "*dir", "*folder", "*chat_template"), Role.EXECUTION)
 )
 
 
@@ -148,14 +153,14 @@ class Train(_Section):
     max_epochs: Annotated[Positive | None, Role.SCHEDULE]
     max_tokens: Annotated[Count | None, Role.SCHEDULE]
     effective_batch_size: Annotated[Count | None, Role.BRANCH]
-    batch_size: Annotated[Count | Literal["auto"] | None, Role.FREE]
-    grad_accum: Annotated[Count | None, Role.FREE]
+    batch_size: Annotated[Count | Literal["auto"] | None, Role.EXECUTION]
+    grad_accum: Annotated[Count | None, Role.EXECUTION]
     drop_last: bool
     clip_grad_norm: Annotated[Positive | None, Role.TRAINING]
     ema_decay: Annotated[Decay | None, Role.TRAINING]
     skip_spikes: Annotated[Positive | None, Role.TRAINING]
     time_limit: Annotated[Positive | None, Role.COMMAND]
-    init_from: Annotated[str | None, Role.START]
+    init_from: Annotated[str | None, Role.EXECUTION]
 
 
 class BaseTrain(_Section):
@@ -227,15 +232,15 @@ class Hardware(_Section):
 
 
 class Eval(_Section):
-    every: Annotated[Count | None, Role.FREE]
+    every: Annotated[Count | None, Role.EXECUTION]
     metric: str
     mode: Literal["min", "max"]
-    batch_size: Annotated[Count | None, Role.FREE]
+    batch_size: Annotated[Count | None, Role.EXECUTION]
     max_samples: Count | None
-    only: Annotated[bool, Role.START]
+    only: Annotated[bool, Role.EXECUTION]
     metrics: Annotated[dict[str, Node], _Named]
     patience: Count | None
-    predictions: Annotated[bool, Role.OUTPUT]
+    predictions: Annotated[bool, Role.RECORDING]
     at_start: Annotated[bool | Literal["auto"], Role.RECORDING]
 
 
@@ -272,8 +277,8 @@ class Config(_Section):
 
     model_config = ConfigDict(extra="allow")
 
-    choices: Annotated[dict[str, str | None], Role.FREE]
-    from_env: Annotated[dict[str, dict[str, Any]], Role.FREE]  # see environment.py
+    choices: Annotated[dict[str, str | None], Role.EXECUTION]
+    from_env: Annotated[dict[str, dict[str, Any]], Role.EXECUTION]  # see environment.py
     seed: Annotated[Whole, Field(lt=2**63), Role.FIXED]
     resume: Annotated[str | None, Role.COMMAND]
     dry_run: Annotated[bool, Role.COMMAND]
@@ -282,7 +287,7 @@ class Config(_Section):
     model: Annotated[dict[str, Any], Role.FIXED, Arguments({})]
     data: Annotated[dict[str, Any], Role.BRANCH, _DATA]
     task: Annotated[dict[str, Any], Role.FIXED, Arguments(dict.fromkeys(("class_axis", "z_loss"), Role.TRAINING))]
-    hardware: Annotated[Hardware, Role.FREE]
+    hardware: Annotated[Hardware, Role.EXECUTION]
     train: Annotated[Train, Role.FIXED]
     lr_scaling: Annotated[LrScaling, Role.SCHEDULE]
     param_groups: Annotated[ParamGroups, Role.FIXED]
@@ -324,7 +329,7 @@ def _explain(errors: list[Any]) -> str:
             "phases": PhaseSettings,
             "ramps": RampSettings,
         }
-        section: Any = DefaultRate if "default_lr" in path else named.get(path[0])
+        section: Any = {"default_lr": DefaultRate, "scaling_rule": ScalingRule}.get(path[-2]) or named.get(path[0])
         section = section or Config.model_fields[path[0]].annotation
         return f"Unknown key {key}.{suggest(path[-1], section.model_fields)}"
     if first["type"] == "value_error" and isinstance(first["input"], Mapping):

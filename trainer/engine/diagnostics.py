@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from trainer.engine.phase import Phase, group_names
-from trainer.optim.muon import MuonBase
 from trainer.parallel.strategy import Strategy
 
 _WAIT_SHARE, _WAIT_SECONDS, _WAIT_UPDATES = 0.2, 0.5, 5
@@ -65,15 +64,13 @@ class DataWait:
 
 @contextlib.contextmanager
 def measure_update(phase: Phase, line: dict[str, Any], strategy: Strategy) -> Iterator[None]:
-    """Adds to `line`, per group, the update's RMS over the weights', and Muon's distance from orthogonal."""
+    """Adds to `line`, per group, the update's RMS over the weights', and what the optimizer measures itself."""
     optimizer = phase.optimizer
     before = [[p.detach().clone() for p in group["params"]] for group in optimizer.param_groups]
-    if isinstance(optimizer, MuonBase):
-        optimizer.measure_orthogonality = True
-    yield
+    diagnosing: Any = optimizer.diagnosing() if hasattr(optimizer, "diagnosing") else contextlib.nullcontext({})
+    with diagnosing as measures:
+        yield
     for name, group, old in zip(group_names(optimizer), optimizer.param_groups, before, strict=True):
         change = [p.detach() - was for p, was in zip(group["params"], old, strict=True)]
         line[phase.label("update_ratio", name)] = float(strategy.norm(change) / strategy.norm(old))
-    if isinstance(optimizer, MuonBase):
-        optimizer.measure_orthogonality = False
-        line |= {phase.label("orthogonality_error", name): float(v) for name, v in optimizer.orthogonality.items()}
+    line |= {phase.label(kind, name): float(value) for kind in measures for name, value in measures[kind].items()}

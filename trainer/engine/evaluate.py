@@ -53,6 +53,11 @@ class Evaluator:
         self._finalizes_rows = finalizes_rows(self.learner.task)
         self._is_collecting = bool(self.metrics) or self.keeps_predictions or self._finalizes_rows
 
+    def keep_together(self, samples: int) -> None:
+        """For a loss that couples the samples of a pass: each pass gets the same ones on any ranks."""
+        if not self.learner.is_whole_batch:
+            self.batch_size = self.group_size = samples
+
     def __call__(
         self, sets: Sequence[HeldOut], ema: Ema | None, step: int, stop_request: Callable[[], int]
     ) -> Evaluation | None:

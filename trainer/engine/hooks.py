@@ -107,9 +107,9 @@ class Hooks:
     """Calls the hooks in order, on every rank, without gradients and with random generators seeded for each call."""
 
     def __init__(self, hooks: Mapping[str, Any], seed: int, strategy: Strategy, flags: RequiresGrad) -> None:
-        self._hooks, self._seed, self._strategy, self._ranks = hooks, seed, strategy, strategy.ranks
+        self.by_name, self._seed, self._strategy, self._ranks = hooks, seed, strategy, strategy.ranks
         self._flags = flags
-        self._listeners = {e: [name for name, hook in self._hooks.items() if hasattr(hook, e)] for e in EVENTS}
+        self._listeners = {e: [name for name, hook in self.by_name.items() if hasattr(hook, e)] for e in EVENTS}
         # For each event and hook, the step of its last call and what it returned. A resumed run repeats no call.
         self._done: dict[str, tuple[int, dict[str, float]]] = {}
         self.stopped_by: str | None = None
@@ -132,7 +132,7 @@ class Hooks:
         seed_all(derive("hook", self._seed, name, event, run.step), run.device)
         guard = self._strategy.forbid_partial_reads()
         with failures.catching(f"hooks.{name}.{event}"), self._strategy.inference(), torch.no_grad(), guard:
-            returned = getattr(self._hooks[name], event)(run)
+            returned = getattr(self.by_name[name], event)(run)
             if event == "after_evaluation" and returned is not None:
                 if not isinstance(returned, Mapping):
                     raise UsageError(f"it returned a {type(returned).__name__}. Return a dict of numbers, or nothing.")
@@ -149,20 +149,24 @@ class Hooks:
         return self._ranks.broadcast(results) if event == "after_evaluation" else results
 
     def own_states(self) -> dict[str, Any]:
-        return {name: hook.state_dict() for name, hook in self._hooks.items() if hasattr(hook, "load_state_dict")}
+        return {name: hook.state_dict() for name, hook in self.by_name.items() if hasattr(hook, "load_state_dict")}
 
     def state_dict(self) -> dict[str, Any]:
         """All ranks call this, and rank 0's result has every rank's states."""
-        return {"names": list(self._hooks), "done": self._done, "ranks": self._ranks.gather(on_host(self.own_states()))}
+        return {
+            "names": list(self.by_name),
+            "done": self._done,
+            "ranks": self._ranks.gather(on_host(self.own_states())),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any], step: int, repeats_calls: bool) -> None:
         """On another number of ranks, each gets rank 0's states. A new hook is first called after the next update."""
         if not repeats_calls:
-            self._done = {f"after_update/{name}": (step, {}) for name in self._hooks.keys() - state["names"]}
+            self._done = {f"after_update/{name}": (step, {}) for name in self.by_name.keys() - state["names"]}
             self._done |= state["done"]
         states = state["ranks"][self._ranks.rank if len(state["ranks"]) == self._ranks.world_size else 0]
-        for name in states.keys() & self._hooks.keys():
-            hook = self._hooks[name]
+        for name in states.keys() & self.by_name.keys():
+            hook = self.by_name[name]
             hook.load_state_dict(revived(states[name], hook.state_dict(), self._strategy.device.torch))
 
 

@@ -17,6 +17,7 @@ from trainer.parallel.buffers import Buffers
 from trainer.parallel.compiling import Compiler
 from trainer.parallel.device import Device
 from trainer.parallel.running_statistics import has_statistics
+from trainer.torch_internals import BatchNorm
 
 _LENGTH_MULTIPLE = 64  # cuDNN's attention plans anew for each length
 Scores = tuple[Tensor, Any, dict[str, Any]]  # the sum of the loss, what it counts, and the sums of other metrics
@@ -145,6 +146,10 @@ class Learner(nn.Module):
         self._kept_in_eval = list(kept)
         self.train()
         return [name for name, module in self.named_parts() if has_statistics(module) and not module.training]
+
+    def batchnorms(self) -> list[nn.Module]:
+        """Those that normalise by their batch now."""
+        return [module for module in self.modules() if isinstance(module, BatchNorm) and module.training]
 
     def named_parts(self) -> Iterator[tuple[str, nn.Module]]:
         yield from self.model.named_modules()

@@ -20,7 +20,7 @@ from trainer.errors import RunError
 from trainer.loading.data import HeldOut
 from trainer.loading.seeding import derive, seed_all
 from trainer.parallel.failures import ErrorOnAllRanks
-from trainer.stop import Stop
+from trainer.parallel.stop import Stop
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.writer import CheckpointWriter
 from trainer.tracking.profile import Profile
@@ -42,7 +42,9 @@ class Loop:
         self._trained = [p for phase in state.phases for p in phase.parameters]
         self._step_keys = {phase.name: derive("step", state.config.seed, phase.name) for phase in state.phases}
         self._starts = {step for phase in state.phases for step in phase.starts.values()}
-        mfu_per_sample = state.flops_per_sample / ((self._device.peak_flops() or math.inf) * self._ranks.world_size)
+        mfu_per_sample = state.trial.flops_per_sample / (
+            (self._device.peak_flops() or math.inf) * self._ranks.world_size
+        )
         tokens_per_sample = state.data.splits.sizes.get("block_size")
         self._speed = Speedometer(state.progress.train_seconds, tokens_per_sample, mfu_per_sample)
         self._data_wait = DataWait(state.data.may_want_workers, self._device.torch, trackers.say)

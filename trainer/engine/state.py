@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trainer.config.schema import Config
+from trainer.config.secrets import redact
 from trainer.engine.averaging import Ema, OptimizerAverages
 from trainer.engine.evaluate import Evaluator
 from trainer.engine.frozen_parts import FrozenParts
 from trainer.engine.hooks import Hooks
 from trainer.engine.learner import Learner
-from trainer.engine.metrics import Means, merged
+from trainer.engine.metrics import Means
 from trainer.engine.phase import Phase
 from trainer.engine.ramps import Ramp
 from trainer.loading.data import Data
@@ -27,10 +29,8 @@ from trainer.parallel.ema_model import EmaModel
 from trainer.parallel.strategy import Strategy
 from trainer.plan.batch import BatchSplit
 from trainer.plan.run import Plan
-from trainer.secrets import redact
 from trainer.storage import checkpoint
-from trainer.storage.reopen import Resumption
-from trainer.storage.snapshot import lacks_anything, revived, snapshot
+from trainer.storage.snapshot import snapshot
 from trainer.storage.weights import load_weights, state_of
 
 
@@ -66,38 +66,46 @@ class Progress:
         return is_best
 
 
-@dataclass
+@dataclass(frozen=True)
+class TrialPass:
+    """What a pass over a small batch has shown. The defaults stand for a model that has not been tried."""
+
+    count_per_sample: float = 1.0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    collected: dict[str, Tensor] | None = None
+    draws_globally: bool = False  # noise from a global generator, although dropout is off
+    changing: list[str] = field(default_factory=list)  # the buffers and frozen parameters that a training pass changes
+    flops_per_sample: float = 0.0  # of a training pass; 0 if they cannot be counted
+
+
 class TrainState:
-    """Everything that `build` makes and the loop works with.
+    """Everything that the loop works with. `build/settle.py` makes it, and `build/run.py` adds the parts."""
 
-    `config` is the composed one with the values that only the data or the hardware could settle. It is what is saved.
-    """
-
-    config: Config
-    plan: Plan
-    strategy: Strategy
-    data: Data
     learner: Learner
     frozen_parts: FrozenParts
+    trial: TrialPass
+    pretrained: set[Tensor]  # the parameters that start from trained weights
     phases: list[Phase]  # `main` first
+    optimizer_averages: OptimizerAverages
     ema: Ema | None
     ema_model: EmaModel | None  # for hooks
     evaluator: Evaluator
     hooks: Hooks
-    progress: Progress
-    flops_per_sample: float  # of a training pass; 0 if unknown
-    activations_per_sample: float  # in bytes; 0 but in a dry run
-    evaluates_at_start: bool
     ramps: list[Ramp]
-    depends_on: str  # what of the hardware or the split would make it another run, for the printed plan
-    notes: list[str]  # for the printed plan
-    log_sums: Means = field(default_factory=Means)  # this rank's sums since the last line of metrics
-    passes: Passes = field(default_factory=list)  # this rank's, of the update that is being made
+    batches: Any  # an iterator of this rank's `Passes`
 
-    def __post_init__(self) -> None:
-        self.ranks = self.strategy.ranks
-        self.batches = self.data.training_batches(self.plan, self.progress.position)
-        self.optimizer_averages = OptimizerAverages((phase.optimizer for phase in self.phases), self.strategy)
+    def __init__(self, config: Config, plan: Plan, data: Data, strategy: Strategy, progress: Progress) -> None:
+        self.config, self.plan, self.data, self.progress = config, plan, data, progress
+        self.strategy, self.ranks = strategy, strategy.ranks
+        self.has_other_data = False  # than the checkpoint that it branches from
+        self.notes: list[str] = []  # for the printed plan
+        self.log_sums = Means()  # this rank's sums since the last line of metrics
+        self.passes: Passes = []  # this rank's, of the update that is being made
+
+    @property
+    def evaluates_at_start(self) -> bool:
+        setting, is_pretrained = self.config.eval.at_start, any(p.requires_grad for p in self.pretrained)
+        return bool(self.data.validations) and (is_pretrained if setting == "auto" else setting)
 
     def resplit(self, batch: BatchSplit) -> None:
         """Cuts this update's samples, and those of all later ones, into other micro-batches."""
@@ -120,7 +128,7 @@ class TrainState:
         origin = self.plan.origin
         samples = origin.samples + (since := (self.plan.max_steps - origin.step) * self.plan.batch.effective)
         tokens = round(origin.tokens + since * (self.data.tokens_per_sample or 0))
-        flops = samples * self.flops_per_sample
+        flops = samples * self.trial.flops_per_sample
         return {name: count for name, count in {"samples": samples, "tokens": tokens, "flops": flops}.items() if count}
 
     def summary(self) -> dict[str, Any]:
@@ -219,30 +227,3 @@ class TrainState:
             "world_size": self.ranks.world_size,
             "micro_batch_size": self.plan.batch.micro,
         }
-
-    def restore(self, resumption: Resumption, has_other_data: bool) -> None:
-        """Puts back all but the raw weights and the progress, which the run was built with."""
-        state, rank = resumption.state, self.ranks.rank
-        if not self.config.dry_run:  # which reads no tensors, as they may be too many for one machine
-            self.load_ema(state)
-        if "training_weights" in state and not self.config.dry_run:
-            self.load_weights(state["training_weights"] | {"frozen_parts": state["frozen_parts"]}, str(resumption.path))
-        for phase in self.phases:
-            saved = state["phases"].get(phase.name, state)
-            if self.config.dry_run:
-                saved = saved | {"optimizer": saved["optimizer"] | {"state": {}}}
-            if self.progress.origin != state["progress"].get("origin", self.progress.origin) or has_other_data:
-                saved = saved | {"spikes": []}  # of another batch or other data
-            phase.load_state_dict(saved, resumption.changed_settings)
-            old, new = phase.schedule.lr_of(saved["optimizer"]["param_groups"]), phase.schedule.lr()
-            if not (math.isclose(old, new, rel_tol=1e-6) or resumption.eval_only):
-                self.notes.append(f"the learning rate ({phase.label('lr')}) jumps from {old:.3g} to {new:.3g}")
-        windows = state["window"]
-        if len(windows) != self.ranks.world_size:
-            windows = [merged(windows), *({} for _ in range(self.ranks.world_size))]
-        self.log_sums = Means(windows[rank])
-        self.hooks.load_state_dict(state["hooks"], self.progress.step, repeats_calls=resumption.eval_only)
-        if isinstance(self.batches, StreamBatches) and not (
-            resumption.eval_only or has_other_data or self.config.dry_run
-        ):
-            self.batches.resume(revived(state["stream"]), is_complete=not lacks_anything(state["stream"]))

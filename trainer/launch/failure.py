@@ -3,12 +3,12 @@
 import traceback
 from typing import Any
 
+from trainer.config.secrets import redact
 from trainer.errors import RunError, UsageError
 from trainer.launch.job import Outcome
 from trainer.loading.workers import explain_worker_death
 from trainer.parallel.failures import ErrorOnAllRanks
 from trainer.parallel.ranks import Ranks
-from trainer.secrets import redact
 
 
 def failure(error: Exception, ranks: Ranks, step: int | None) -> Outcome:

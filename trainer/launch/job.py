@@ -15,16 +15,13 @@ from typing import Any, Literal
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import HydraJob
 from trainer.config.layers import BESIDE_GIVEN_DATA, Request, Typed, merge
-from trainer.config.resolve import resolve
 from trainer.config.schema import Config
 from trainer.errors import UsageError
 from trainer.files import is_url, make_unique
 from trainer.parallel.launcher import RankInfo, launcher_rank
-from trainer.stop import QUIET, Stop
-from trainer.storage.download import local_copy
+from trainer.parallel.stop import QUIET, Stop
+from trainer.start.decide import Start, decide
 from trainer.storage.mirror import Mirror
-from trainer.storage.recover import recovered
-from trainer.storage.resume import Start, asked_resume, decide, resolve_saved, saved_run
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.uploader import Uploader
 from trainer.tracking.console import say
@@ -140,44 +137,24 @@ def prepare(
 
     `is_named` says that the user chose the folder's name, which is then never given a number.
     """
+    started = time.time()
     with contextlib.chdir(composer.cwd):  # typed paths start there, also under hydra.job.chdir
         request = _with_own_mirror(_with_given(request, caller), folder, sweep)
-        if is_url(asked_resume(request)) and not is_named:
+        if is_url(request.resume) and not is_named:
             if launcher_rank() is not None:
                 raise UsageError(
                     "Under a launcher, resume=URL needs a folder that all ranks know. Add hydra.run.dir=FOLDER."
                 )
             folder = folder if not RunFolder(folder).holds_run() else make_unique(folder)
-        with _first_rank_first(request):
-            request = recovered(request, folder, lambda asked: resolve(asked)[0])
-            start = decide(request, folder, is_named, sweep is not None, composer.request)
+        start = decide(request, folder, is_named, sweep is not None, composer.request)
     if start.finished is not None:
         if is_rank_zero():
-            if (url := start.config.checkpoint.mirror) and not start.config.dry_run:  # it may have been out of reach
+            if url := start.config.checkpoint.mirror:  # it may have been out of reach
                 with RunFolder(start.folder).lock() as finished:
                     Uploader(Mirror(url), finished, say).finish(hurry=False)
             say(f"Finished already: {folder}" if sweep else f"Nothing to do: the run in {folder} is finished.")
         return Outcome("finished", start.folder, start.finished)
-    return Job(start, caller.command, caller.given, sweep, HydraJob.current(caller.sets_up_logging))
-
-
-def _first_rank_first(request: Request) -> contextlib.AbstractContextManager[None]:
-    """A launcher's ranks take turns, so that a run is fetched from its mirror once."""
-    rank_info = launcher_rank()
-    if asked_resume(request) is None or rank_info is None or rank_info.world_size == 1:
-        return contextlib.nullcontext()
-    from trainer.parallel.ranks import in_turns
-
-    seconds = merge(request, strict=False).values["hardware"]["timeout"]
-    return in_turns(rank_info, seconds if isinstance(seconds, int | float) else 7200)
-
-
-def preview(request: Request, composer: Composer) -> Config:
-    """The config that a request will run with, as far as that is known without its folder."""
-    resume = asked_resume(request)
-    if resume is None or resume == "auto":
-        return resolve(request)[0]
-    return resolve_saved(request, *saved_run(local_copy(resume, with_checkpoints=False)), composer.request)[0]
+    return Job(start, caller.command, caller.given, sweep, HydraJob.current(caller.sets_up_logging), started)
 
 
 def _with_own_mirror(request: Request, folder: Path, sweep: SweepMember | None) -> Request:

@@ -10,27 +10,34 @@ from typing import Any
 
 import torch
 
-from trainer.build.describe import describe, identify_given
+from trainer.build.restore import read_initial, restore
 from trainer.build.run import build
+from trainer.build.settle import settle
+from trainer.checks.compiled import compile_if_right
+from trainer.checks.run import check_data, check_parts, check_passes
+from trainer.config import secrets
+from trainer.config.instantiate import instantiate
+from trainer.config.schema import Config
+from trainer.config.secrets import keyed_texts, redact
 from trainer.engine.auto_batch import is_out_of_memory, out_of_memory_error
 from trainer.engine.loop import Loop
+from trainer.engine.samples import log_samples
 from trainer.engine.state import TrainState
 from trainer.errors import RunError
+from trainer.launch.describe import describe, identify_given
 from trainer.launch.failure import failure
 from trainer.launch.given_model import keeping_forwards, take_trained_weights
 from trainer.launch.job import Job, Outcome
-from trainer.launch.samples import log_samples
-from trainer.launch.trackers import chosen_trackers
 from trainer.parallel.choose import choose_strategy
 from trainer.parallel.device import timing_convolutions, use_device
 from trainer.parallel.launcher import RankInfo, submitit_job
 from trainer.parallel.ranks import Ranks
+from trainer.parallel.stop import Stop, catch_signals
+from trainer.parallel.strategy import Strategy
 from trainer.parallel.watchdog import stream_probe, watching
-from trainer.secrets import keyed_texts, redact
-from trainer.stop import Stop, catch_signals
+from trainer.start.decide import Start
 from trainer.storage.download import local_copy
 from trainer.storage.mirror import Mirror, Unreachable
-from trainer.storage.reopen import reopen
 from trainer.storage.run_folder import Retention, RunFolder, is_run_folder, strict_json, tested_step
 from trainer.storage.uploader import Uploader, check_owner
 from trainer.storage.writer import CheckpointWriter
@@ -40,6 +47,7 @@ from trainer.tracking.folder import FolderTracker
 from trainer.tracking.provenance import add_stretch, provenance
 from trainer.tracking.tracker import RunInfo
 from trainer.tracking.trackers import Trackers
+from trainer.tracking.wandb import WandbTracker
 
 Notify = Callable[[str, Any], None]
 
@@ -52,6 +60,18 @@ def run_rank(job: Job, rank_info: RankInfo, stop: Stop, notify: Notify = lambda 
             return rank.run()
         except Exception as error:
             return rank.fail(error)
+
+
+def set_up(start: Start, given: Mapping[str, Any], strategy: Strategy) -> TrainState:
+    """From what the command asks for to a run that is ready for its next update. It writes nothing."""
+    initial, state = read_initial(start, strategy.ranks), settle(start, given, strategy)
+    check_data(state, start, initial)
+    build(state, given, start.resume, initial)
+    check_parts(state, start)
+    check_passes(state)
+    compile_if_right(state)
+    restore(state, start.resume, initial)
+    return state
 
 
 class _Rank:
@@ -86,7 +106,7 @@ class _Rank:
             cleanup.enter_context(watching(stream_probe(device.torch), ranks.collective_seconds, self._end_hung_run))
         if ranks.rank == 0 and self._start.in_place:
             self._folder = cleanup.enter_context(RunFolder(self._start.folder).lock())
-        self._start, self._resumption = reopen(self._start, ranks, ranks.world_size)
+        secrets.remember(config.model_dump())
         # Made before there is a folder, so that a mistake in their settings leaves none.
         self._chosen_trackers = chosen_trackers(config) if ranks.rank == 0 else []
         if ranks.rank == 0 and (url := self._start.config.checkpoint.mirror) and not config.eval.only:
@@ -99,7 +119,7 @@ class _Rank:
         given |= trained if self._has_parent else strategy.adopt(trained)
         self._trains_copies = any(given[part] is not own for part, own in trained.items())
         cleanup.enter_context(keeping_forwards(trained.values()))
-        self._state = state = build(self._start, given, strategy, self._resumption)
+        self._state = state = set_up(self._start, given, strategy)
         cleanup.callback(lambda: state.batches.close())
         if state.learner.compiler.is_on:
             cleanup.callback(torch.compiler.reset)  # or a sweep's jobs would use up the limit of graphs
@@ -121,7 +141,7 @@ class _Rank:
             self._cleanup.enter_context(catch_signals(self._stop.on_signal))
         if self._folder is not None:
             self._notify("folder", self._folder.path)
-            self._folder.tidy(self._resumption.damaged if self._resumption and start.in_place else [])
+            self._folder.tidy(start.resume.damaged if start.resume and start.in_place else [])
 
     def _start_trackers(self, state: TrainState) -> Trackers:
         start, sweep, folder = self._start, self._job.sweep, self._folder
@@ -153,7 +173,7 @@ class _Rank:
     def _train(self, state: TrainState, trackers: Trackers) -> Outcome:
         config, folder, stop = state.config, trackers.folder, self._stop
         group = state.strategy.new_checkpoint_group()
-        former_best = self._resumption.best_step if self._resumption and state.progress.best is None else None
+        former_best = self._start.resume.best.step if self._start.resume and state.progress.best is None else None
         retention = Retention(config.checkpoint.keep, config.checkpoint.keep_every)
         if self._mirror is not None:
             self._uploader = Uploader(self._mirror, folder, trackers.say)
@@ -164,7 +184,7 @@ class _Rank:
         self._cleanup.callback(writer.close)
         loop = Loop(state, trackers, writer, redact(self._start.overrides), stop)
         if config.eval.only:
-            source = self._start.source or local_copy(str(config.train.init_from))
+            source = local_copy(str(config.resume if self._start.resume else config.train.init_from))
             stop_code = loop.evaluate_only(RunFolder(source) if is_run_folder(source) else None)
         else:
             stop_code = loop.train()
@@ -241,3 +261,8 @@ def _closing_words(job: Job, state: TrainState, summary: Mapping[str, Any], fold
             f"The test is of the best weights, those of step {tested}. Loading or exporting the run gives those."
         )
     return "\n".join([*lines, f"Run folder: {folder}"])
+
+
+def chosen_trackers(config: Config) -> list[Any]:
+    own = [] if config.tracker is None else [instantiate(config.tracker, "tracker")]
+    return [WandbTracker(config.wandb.model_dump()), *own]

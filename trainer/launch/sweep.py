@@ -22,17 +22,18 @@ from trainer.config.hydra_bridge import Launch, as_hydra_config, grid, literal, 
 from trainer.config.layers import LENGTHS
 from trainer.config.resolve import resolve
 from trainer.config.schema import Config
+from trainer.config.secrets import redact
 from trainer.errors import RunError, UsageError
-from trainer.launch.job import Caller, Outcome, is_rank_zero, preview
+from trainer.launch.job import Caller, Outcome, is_rank_zero
 from trainer.launch.output_folder import claimed, configured_folder
 from trainer.launch.sweep_job import SweepTask, leave_marker
-from trainer.launch.sweep_size import count_grid, refuse_too_many
 from trainer.launch.sweep_table import JobResult, closing_table
-from trainer.secrets import redact
-from trainer.stop import QUIET, Stop, catch_signals, read_marker
-from trainer.storage.resume import asked_resume
+from trainer.parallel.stop import QUIET, Stop, catch_signals, read_marker
+from trainer.start.decide import preview
 from trainer.storage.run_folder import RunFolder, is_run_folder
 from trainer.tracking.console import say
+
+MAX_JOBS = 10_000
 
 
 def sweep_for(composer: Composer, config: DictConfig, lines: Sequence[str], command: str) -> "_Grid":
@@ -59,7 +60,7 @@ class _Grid:
         configured = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
         overrides = composer.parse([*configured, *plain_list(hydra.overrides.task)])
         self._swept = [o.get_key_element().lstrip("+~") for o in overrides if o.is_sweep_override()]
-        resume = asked_resume(composer.request(lines))
+        resume = composer.request(lines).resume
         self._resumes = resume is not None or "resume" in self._swept or self._always_resumes
 
         with as_hydra_config(config, stand_in=True):
@@ -179,11 +180,11 @@ class _Grid:
 
     def _check(self, lines: Sequence[str]) -> Config:
         request = self._composer.request(lines)
-        resume = asked_resume(request)
+        resume = request.resume
         if resume in self._sources:
             _refuse_in_place_resume(resume)
         self._sources.add(resume)
-        config = self._checked[tuple(lines)] = preview(request, self._composer)
+        config = self._checked[tuple(lines)] = preview(request, self._composer.request)
         return config
 
 
@@ -256,3 +257,31 @@ class _Comparison(_Grid):
 
 class _Stopped(Exception):
     """Ends the sweeper's loop."""
+
+
+def count_grid(overrides: list[Override]) -> int:
+    """Returns how many combinations the overrides make, without listing them. Too many are refused."""
+    count = math.prod({override.get_key_element(): _count_values(override) for override in overrides}.values())
+    refuse_too_many(count)
+    return int(count)
+
+
+def _count_values(override: Override) -> float:
+    """How many values an override sweeps over, without listing a range."""
+    if not override.is_sweep_override():
+        return 1
+    if override.is_interval_sweep():
+        raise UsageError(f"{override.input_line} needs a search. Add hydra/sweeper=optuna, or list the values.")
+    values: Any = override.value()
+    if override.is_range_sweep():
+        count = (values.stop - values.start) / values.step if values.step else math.inf
+    else:
+        count = len(list(override.sweep_string_iterator()))
+    if not count > 0:
+        raise UsageError(f"{override.input_line} gives no value, so the sweep would have no job.")
+    return math.ceil(count) if math.isfinite(count) else count
+
+
+def refuse_too_many(jobs: float) -> None:
+    if jobs > MAX_JOBS:
+        raise UsageError(f"The sweep has {jobs:,} jobs, and the limit is {MAX_JOBS:,}. Sweep over fewer values.")

@@ -18,13 +18,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import plain_list, redact_file
+from trainer.config.secrets import redact
 from trainer.errors import UsageError
-from trainer.launch.gpu_share import claim_gpus
 from trainer.launch.job import Caller, Outcome, SweepMember, is_rank_zero, prepare
-from trainer.launch.ranks import record_failure, run_ranks, show_error
+from trainer.launch.processes import record_failure, run_ranks, show_error
+from trainer.launch.sweep_gpus import claim_gpus
 from trainer.parallel.launcher import submitit_job, usable_cores
-from trainer.secrets import redact
-from trainer.stop import QUIET, SIGNALS, catch_signals, read_marker
+from trainer.parallel.stop import QUIET, SIGNALS, catch_signals, read_marker
 from trainer.storage.run_folder import RunFolder
 from trainer.tracking.console import say
 

@@ -1,6 +1,7 @@
 """Builds a run's data, and hides whether it is map-style or a stream."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -157,6 +158,17 @@ class Data:
         if hashes_before.get(key := "data.sample_weights") != self.sample_hashes.get(key):
             changed.append(key)
         return self._ranks.broadcast(changed)
+
+    def has_fingerprint(self, saved: str) -> bool:
+        """With generators of its own, a data set's digest depends on how they are seeded. The hashes cover it."""
+        digest = r"(?<= samples), [0-9a-f]{16}" if self.has_own_generators else "$^"
+        return re.sub(digest, "", saved) == re.sub(digest, "", self.fingerprint)
+
+    def differs_from(self, saved: Mapping[str, Any]) -> bool:
+        """From the data of a checkpoint."""
+        return "data.train" in self.changed_sets(saved["fingerprints"]) or not self.has_fingerprint(
+            saved["data_fingerprint"]
+        )
 
     def has_training_set_of(self, hashes_before: Mapping[str, list[str]]) -> bool:
         """Whether it is that of a checkpoint. An option's fingerprint cannot tell, as it covers the validation set."""

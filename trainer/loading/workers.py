@@ -14,7 +14,7 @@ from torch import Tensor
 from trainer.errors import RunError
 from trainer.nested import layout_of, map_tensors
 from trainer.parallel.ranks import Ranks
-from trainer.stop import ignore_signals
+from trainer.parallel.stop import ignore_signals
 
 _MOST_AUTOMATIC = 32
 _BATCHES_HELD = 3  # by each worker: the two that it has read ahead, and the one that it is handing over

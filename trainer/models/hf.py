@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.errors import UsageError
-from trainer.hugging_face import (
+from trainer.data.hub import (
     DEFAULT_MODEL,
     at_revision,
     from_pretrained,
@@ -17,6 +16,7 @@ from trainer.hugging_face import (
     local_folder,
     weight_files,
 )
+from trainer.errors import UsageError
 from trainer.models._checks import check, check_pretrained
 from trainer.models.lora import add_lora, lora_config
 from trainer.optim.dtypes import DTYPES
@@ -121,6 +121,15 @@ def _pinned(node: Mapping[str, Any]) -> dict[str, Any]:
     return {"revision": local_folder(name).name}
 
 
+def _own_tokenizer(node: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
+    """For data that is still text. Random weights leave an option's default tokenizer as it is."""
+    name = str(node.get("name", DEFAULT_MODEL))
+    keeps_default = data.get("tokenizer") is not None and not node.get("pretrained", True)
+    if "tokenizer" not in data or "dtype" in data or keeps_default or lacks_tokenizer(name):
+        return {}
+    return {"tokenizer": at_revision(name, node.get("revision"))}
+
+
 def _fuse_gelu(model: nn.Module) -> None:
     """GPT-2 and its kin write GELU out as eight operations, which torch's one kernel equals up to rounding."""
     from transformers.activations import NewGELUActivation
@@ -179,5 +188,10 @@ def _without_pretrained(node: Mapping[str, Any], for_checkpoint: bool) -> dict[s
 
 
 vars(hf_causal_lm).update(
-    supports_sharded_init=True, pinned=_pinned, check_data=_check_tokenizer, without_pretrained=_without_pretrained
+    checks_base=True,
+    data_defaults=_own_tokenizer,
+    supports_sharded_init=True,
+    pinned=_pinned,
+    check_data=_check_tokenizer,
+    without_pretrained=_without_pretrained,
 )

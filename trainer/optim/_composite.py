@@ -1,7 +1,9 @@
 """One optimizer for a whole model: orthogonalised momentum for its matrices, Adam for the rest."""
 
+import contextlib
+import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -68,6 +70,29 @@ class MuonBase(BaseOptimizer):
     def capturable(self) -> bool:
         return not self.defaults.get("ns_use_kernels")
 
+    @staticmethod
+    def group_options(node: Mapping[str, Any]) -> dict[str, Any]:
+        """For `param_groups`, when the trainer makes the groups."""
+        return {"matrices": node.get("matrices") or "hidden", "adamw_lr": node.get("adamw_lr")}
+
+    @classmethod
+    def pinned(cls, node: Mapping[str, Any], precision: str, device: torch.device) -> dict[str, Any]:
+        """What an `ns_dtype` of `auto` comes to, which a resumed run keeps."""
+        if node.get("ns_dtype", inspect.signature(cls).parameters["ns_dtype"].default) != "auto":
+            return {}
+        return {"ns_dtype": "fp32" if precision == "fp32" else fastest_dtype(device)}
+
+    def moments(self, group: Group) -> tuple[int, int]:
+        return 1, group["algorithm"] == "adam"
+
+    @contextlib.contextmanager
+    def diagnosing(self) -> Iterator[dict[str, Mapping[str, Any]]]:
+        """Around a step. Afterwards, the result has each further measure by group."""
+        measures: dict[str, Mapping[str, Any]] = {}
+        self.measure_orthogonality = True
+        yield measures
+        self.measure_orthogonality, measures["orthogonality_error"] = False, self.orthogonality
+
     def describe(self) -> str:
         """One line on what is updated how."""
         counts = {"muon": 0, "adam": 0}
@@ -83,6 +108,10 @@ class MuonBase(BaseOptimizer):
         matrices = "1 matrix" if counts["muon"] == 1 else f"{counts['muon']} matrices"
         others = "1 other tensor" if counts["adam"] == 1 else f"{counts['adam']} other tensors"
         return f"Muon ({how}) for {matrices}, {self._adam_name} for {others}"
+
+    def share_work(self) -> None:
+        """The trainer calls this under DDP."""
+        self.distribute()
 
     def distribute(self, process_group: dist.ProcessGroup | None = None) -> None:
         """From now on orthogonalise each matrix on one rank only, and exchange the results.

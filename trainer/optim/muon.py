@@ -1,7 +1,7 @@
 """The update rules of GMuon (as in RAEv2), NorMuon and Muon (as in ELF)."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +71,12 @@ class GMuon(MuonBase):
             matrices=matrices,
             split_qkv=split_qkv,
         )
+
+    @staticmethod
+    def scaling_rule(node: Mapping[str, Any]) -> dict[str, Any] | None:
+        """It goes by the factor on the orthogonal update."""
+        powers = {"rms_norm": (0.5, 1), "spectral_norm": (0, 0), None: (0, 0.5)}.get(node.get("adjust_lr", "rms_norm"))
+        return powers and {"hidden": powers[0], "head": powers[1]}
 
     def _check_muon_group(self, group: Group) -> None:
         super()._check_muon_group(group)
@@ -156,6 +162,10 @@ class Muon(MuonBase):
     _ns_eps = 1e-8
     _adam_name = "Nesterov Adam"
     _transposed = (_roles.IN_OUT, _roles.UNKNOWN)
+
+    @staticmethod
+    def scaling_rule(node: Mapping[str, Any]) -> dict[str, Any]:
+        return {"hidden": 0, "head": 0.5}
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """torch's AdamW and SGD, fused by default, with momentum in a dtype of its own."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -56,6 +57,10 @@ class AdamW(_Fused, torch.optim.AdamW):
         super().__init__(params, **settings, fused=fused)
         self._set_momentum_dtype(momentum_dtype)
 
+    @staticmethod
+    def scaling_rule(node: Mapping[str, Any]) -> dict[str, Any]:
+        return {"hidden": 1, "head": 1, "eps": True}
+
     def _update(self, group: Group, params: list[Tensor]) -> None:
         adamw_update(self, group, params)
 
@@ -79,6 +84,10 @@ class SGD(_Fused, torch.optim.SGD):
         settings = checked(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
         super().__init__(params, **settings, maximize=maximize, fused=fused)
         self._set_momentum_dtype(momentum_dtype)
+
+    @staticmethod
+    def scaling_rule(node: Mapping[str, Any]) -> dict[str, Any]:
+        return {"batch": "linear"}
 
     def _update(self, group: Group, params: list[Tensor]) -> None:
         # Buffers start at zero, and are not damped on their first step. That is torch's result, without its

@@ -1,20 +1,10 @@
 """Picks the strategy that a run's hardware calls for."""
 
 from trainer.config.schema import Hardware
-from trainer.errors import UsageError
 from trainer.parallel.ddp import DDP
 from trainer.parallel.device import Device
 from trainer.parallel.ranks import Ranks
-from trainer.parallel.strategy import Strategy
-
-
-def count_shards(world_size: int, hardware: Hardware) -> int:
-    shards = world_size if hardware.shard_size == "all" else hardware.shard_size or 1
-    if world_size % shards:
-        raise UsageError(
-            f"hardware.shard_size={shards} does not divide the {world_size} rank(s). Change it, or hardware.processes."
-        )
-    return shards
+from trainer.parallel.strategy import Strategy, count_shards
 
 
 def choose_strategy(ranks: Ranks, device: Device, hardware: Hardware) -> Strategy:

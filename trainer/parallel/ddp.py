@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from trainer.config.schema import Hardware
 from trainer.optim.dtypes import DTYPES
-from trainer.optim.muon import MuonBase
 from trainer.parallel.batchnorm import has_synchronised_layers
 from trainer.parallel.device import Device
 from trainer.parallel.graph import parameters_reached_by
@@ -56,8 +55,8 @@ class DDP(Strategy):
         self._wrappers[phase] = _Wrapper(ddp, trained, False if has_synchronised_layers(module) else None)
 
     def prepare_optimizer(self, optimizer: Optimizer, label: str) -> None:
-        if isinstance(optimizer, MuonBase):
-            optimizer.distribute()
+        if hasattr(optimizer, "share_work"):
+            optimizer.share_work()
 
     def begin(self, phase: str, may_be_redone: bool) -> None:
         if self._is_unfinished:  # DDP remembers which parameters had gradients until it has all-reduced them

@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,7 @@ _BEFORE_NCCL_SECONDS = 120  # in which our watchdog reports a hang, before NCCL'
 # torch raises plain RuntimeErrors for these, in gloo's words, the store's or NCCL's.
 _TIMED_OUT = r"Timed out waiting \d+ms|timeout caused pair closure|[wW]ait timeout|collective operation timeout"
 _CUT_OFF = r"gloo.*Connection (closed|reset) by peer"
+_T = TypeVar("_T")
 _runs = itertools.count()
 _stores: dict[tuple[str, int], Any] = {}
 
@@ -205,23 +206,28 @@ class Ranks:
             self.barrier()
 
 
-@contextlib.contextmanager
-def in_turns(rank_info: RankInfo, timeout_seconds: float) -> Iterator[None]:
-    """`rank_zero_first` for work that comes before the config, which names the device. The ranks join for it alone."""
-    ranks, mistake = Ranks(rank_info), None
+def in_turns(rank_info: RankInfo, timeout_seconds: float, work: Callable[[Any], _T]) -> _T:
+    """Joins the ranks for `work` alone. Rank 0 calls it with None, and then the others with rank 0's result."""
+
+    def attempt(first: _T | None) -> _T | UsageError:
+        try:
+            return work(first)
+        except UsageError as error:
+            return error
+
+    ranks = Ranks(rank_info)
     try:
         ranks.join(Device(torch.device("cpu"), "fp32", 1), timeout_seconds, timeout_seconds)
+        result = ranks.broadcast(attempt(None) if ranks.rank == 0 else None)
         with ranks.rank_zero_first():
-            try:
-                yield
-            except UsageError as error:  # the others get their turn to find it too
-                mistake = error
+            result = result if ranks.rank == 0 or isinstance(result, UsageError) else attempt(result)
     except RuntimeError as error:
         raise ranks.explain_timeout(error) from None
     finally:
         ranks.leave(failed=False)
-    if mistake is not None:
-        raise mistake
+    if isinstance(result, UsageError):
+        raise result
+    return result
 
 
 @torch.no_grad()

@@ -142,6 +142,15 @@ class Strategy:
         return None
 
 
+def count_shards(world_size: int, hardware: Hardware) -> int:
+    shards = world_size if hardware.shard_size == "all" else hardware.shard_size or 1
+    if world_size % shards:
+        raise UsageError(
+            f"hardware.shard_size={shards} does not divide the {world_size} rank(s). Change it, or hardware.processes."
+        )
+    return shards
+
+
 def check_right_on_shards(optimizer: Optimizer, label: str, hardware: Hardware) -> None:
     if not (is_right_on_shards(optimizer) or hardware.trust_optimizer):
         raise UsageError(

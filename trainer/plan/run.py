@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from trainer.config.schema import BaseTrain, Config, Optimizer, PhaseSettings, Train
+from trainer.config.schema import BaseTrain, Config, Optimizer, PhaseSettings, ScalingRule, Train
 from trainer.errors import UsageError
 from trainer.plan.batch import BatchSplit, split_batch
-from trainer.plan.length import epoch_length, run_length
 from trainer.plan.origin import Origin
-from trainer.plan.scaling import family_of, scale_lr
+from trainer.plan.scaling import scale_lr
 
 
 class BaseLength(NamedTuple):
@@ -48,7 +47,12 @@ def synchronises_batchnorm(config: Config) -> bool:
 
 
 def plan_run(
-    config: Config, batch: BatchSplit, train_samples: int | None, tokens_per_sample: float | None, origin: Origin
+    config: Config,
+    batch: BatchSplit,
+    train_samples: int | None,
+    tokens_per_sample: float | None,
+    origin: Origin,
+    rule: ScalingRule | None = None,
 ) -> Plan:
     def lengths(train: Train | BaseTrain, size: int, since: Origin) -> tuple[int | None, int]:
         per_epoch = None if train_samples is None else epoch_length(train_samples, size, config.train.drop_last)
@@ -60,14 +64,14 @@ def plan_run(
         updates = lengths(of_base.train if of_base.train.names_a_length else config.train, size, Origin())[1]
         samples = origin.samples + (max_steps - origin.step) * batch.effective
         base = BaseLength(size, updates / max_steps, updates * size / samples)
-    return replace(_with_rates(config, config.optimizer, batch, per_epoch, max_steps, base), origin=origin)
+    return replace(_with_rates(config, config.optimizer, rule, batch, per_epoch, max_steps, base), origin=origin)
 
 
-def plan_phase(config: Config, plan: Plan, phase: PhaseSettings) -> Plan:
+def plan_phase(config: Config, plan: Plan, phase: PhaseSettings, rule: ScalingRule | None) -> Plan:
     """A further optimizer's plan, counted in its own updates."""
     updates = max(1, math.ceil((plan.max_steps - phase.start_step) / phase.every))
     per_epoch = plan.steps_per_epoch and math.ceil(plan.steps_per_epoch / phase.every)
-    return _with_rates(config, phase.optimizer, plan.batch, per_epoch, updates, plan.base)
+    return _with_rates(config, phase.optimizer, rule, plan.batch, per_epoch, updates, plan.base)
 
 
 def given_lr(config: Config, optimizer: Optimizer, batch_size: int) -> tuple[float, str]:
@@ -88,20 +92,54 @@ def given_lr(config: Config, optimizer: Optimizer, batch_size: int) -> tuple[flo
 
 
 def _with_rates(
-    config: Config, optimizer: Optimizer, batch: BatchSplit, per_epoch: int | None, steps: int, base: BaseLength | None
+    config: Config,
+    optimizer: Optimizer,
+    rule: ScalingRule | None,
+    batch: BatchSplit,
+    per_epoch: int | None,
+    steps: int,
+    base: BaseLength | None,
 ) -> Plan:
     lr, derivation = given_lr(config, optimizer, batch.effective)
     if base is None or config.lr_scaling.base is None:
         return Plan(batch, per_epoch, steps, lr, derivation)
-    if (family := family_of(optimizer.node)) is None:
+    if rule is None:
         raise UsageError(
-            f"lr_scaling.base has no rules for {optimizer.node.get('_target_')}. Use a shipped optimizer, or tune this "
-            "one at the run's own size."
+            f"lr_scaling.base has no rules for {optimizer.node.get('_target_')}. State them in its scaling_rule, "
+            "or tune it at the run's own size."
         )
-    factor, formula = scale_lr(1.0, "linear" if family == "sgd" else "sqrt", batch.effective, base.batch_size)
+    factor, formula = scale_lr(1.0, rule.batch, batch.effective, base.batch_size)
     derivation += f"{formula} for the batch" * (factor != 1)
     samples, exponent = 1 / base.samples, config.lr_scaling.length_exponent
     if config.lr_scaling.base.train.names_a_length and samples != 1:
         factor *= samples**-exponent
         derivation += f" × {samples:.4g}^−{exponent:g} for the length"
     return Plan(batch, per_epoch, steps, lr * factor, derivation, base, factor, base.updates / factor)
+
+
+def epoch_length(samples: int, batch_size: int, drop_last: bool) -> int:
+    updates = samples // batch_size if drop_last else math.ceil(samples / batch_size)
+    if updates == 0:
+        raise UsageError(
+            f"The training data has {samples} samples, fewer than one batch of {batch_size}. "
+            "Lower train.effective_batch_size, set train.drop_last=false, or use more data."
+        )
+    return updates
+
+
+def run_length(
+    train: Train | BaseTrain, steps_per_epoch: int | None, tokens_per_update: float | None, origin: Origin
+) -> int:
+    """`steps_per_epoch` is None for a stream."""
+    if train.max_steps is not None:
+        return train.max_steps
+    if train.max_tokens is not None:
+        if not tokens_per_update:
+            raise UsageError(
+                "train.max_tokens needs to know the tokens of a sample, which this data does not say. "
+                "Give the training set an attribute block_size, or set train.max_steps."
+            )
+        return origin.step + math.ceil((train.max_tokens - origin.tokens) / tokens_per_update)
+    if steps_per_epoch is None or train.max_epochs is None:
+        raise UsageError("A stream has no length, so train.max_epochs cannot work. Set train.max_steps.")
+    return max(1, origin.step + math.floor((train.max_epochs - origin.epochs) * steps_per_epoch + 1e-9))

@@ -1,29 +1,12 @@
 """How settings follow from the batch, the length and the width. The sources are in docs/scaling.md."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-# How an optimizer's step grows with a matrix. The three of Muon go by the factor on its orthogonal update.
-Family = Literal["adam", "muon_rms", "muon_spectral", "muon_plain", "sgd", "soap"]
-_FAMILIES: dict[str, Family] = {
-    "trainer.optim.AdamW": "adam",
-    "torch.optim.AdamW": "adam",
-    "schedulefree.AdamWScheduleFree": "adam",
-    "trainer.optim.Muon": "muon_plain",
-    "trainer.optim.SGD": "sgd",
-    "torch.optim.SGD": "sgd",
-    "pytorch_optimizer.SOAP": "soap",
-}
-_BY_ADJUST_LR: dict[Any, Family] = {"rms_norm": "muon_rms", "spectral_norm": "muon_spectral", None: "muon_plain"}
-# The power of m by which the learning rate falls, for a hidden matrix and for a head.
-_POWERS: dict[Family, tuple[float, float]] = {
-    "adam": (1, 1),
-    "muon_rms": (0.5, 1),
-    "muon_spectral": (0, 0),
-    "muon_plain": (0, 0.5),
-}
+from trainer.config.schema import ScalingRule
+
+ADAM = ScalingRule(hidden=1, head=1, eps=True)
 
 
 def scale_lr(lr: float, rule: str, batch_size: int, reference: int) -> tuple[float, str]:
@@ -34,17 +17,6 @@ def scale_lr(lr: float, rule: str, batch_size: int, reference: int) -> tuple[flo
         "none": (1.0, ""),
     }[rule]
     return lr * factor, formula
-
-
-def family_of(optimizer: Mapping[str, Any]) -> Family | None:
-    """Of an optimizer's node. None if no rule is known for it."""
-    if optimizer.get("_target_") in ("trainer.optim.GMuon", "trainer.optim.NorMuon"):
-        return _BY_ADJUST_LR.get(optimizer.get("adjust_lr", "rms_norm"))
-    return _FAMILIES.get(str(optimizer.get("_target_")))
-
-
-def has_width_rule(family: Family | None) -> bool:
-    return family in _POWERS
 
 
 @dataclass(frozen=True)
@@ -67,7 +39,7 @@ class Factors(NamedTuple):
     eps: float = 1.0
 
 
-def width_factors(growth: Growth, family: Family) -> Factors:
-    hidden, head = _POWERS[family]
-    lr = growth.m ** -{"input": 0, "hidden": hidden, "head": head}[growth.role]
-    return Factors(lr, 1 / growth.m if family == "adam" and growth.role != "head" else 1.0)
+def width_factors(growth: Growth, rule: ScalingRule) -> Factors:
+    assert rule.hidden is not None
+    lr = growth.m ** -{"input": 0, "hidden": rule.hidden, "head": rule.head}[growth.role]
+    return Factors(lr, 1 / growth.m if rule.eps and growth.role != "head" else 1.0)

@@ -1,5 +1,5 @@
 import sys
 
-from trainer.report.command import main
+from trainer.cli.report import main
 
 sys.exit(main())

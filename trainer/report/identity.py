@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from trainer.config.roles import role_of
-from trainer.config.schema import Role
+from trainer.config.roles import is_users_own, role_of
 from trainer.report.runs import Run
 
 
@@ -21,7 +20,7 @@ def deciding_configs(runs: list[Run]) -> dict[Run, dict[str, Any]]:
     keys -= {key for key in keys if _follows_seed(key, runs)}
     if all(run.summary.get("world_size", 1) == 1 for run in runs):
         keys.discard("hardware.sync_batchnorm")  # it acts between ranks
-    ours = {key for key in keys if role_of(key) is not Role.OWN}
+    ours = {key for key in keys if not is_users_own(key)}
     data_paths: dict[str, Any] = {}
     configs = {}
     for run in runs:

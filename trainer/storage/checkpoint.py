@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
-from trainer import secrets
+from trainer.config import secrets
 from trainer.errors import UsageError
 from trainer.files import read_error
 from trainer.storage import migrate

@@ -38,6 +38,8 @@ _ADDED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "trainer.models.gpt.GPT": {"token_shift": 0, "attention_every": 1, "activation": "gelu", "n_kv_head": None},
     "trainer.models.hf.hf_causal_lm": dict.fromkeys(("revision", "dtype", "attn_implementation")),
     "trainer.optim.GMuon": {"cautious_decay": False},
+    "schedulefree.AdamWScheduleFree": {"scaling_rule": {"batch": "sqrt", "hidden": 1.0, "head": 1.0, "eps": True}},
+    "pytorch_optimizer.SOAP": {"scaling_rule": {"batch": "sqrt", "hidden": None, "head": 1.0, "eps": False}},
 }
 # And for data, whose nodes may be nested. There an absent argument means today's default, in all but an old config.
 _OLD_TEXT = {"all_files": True, "test_path": None}
@@ -74,10 +76,17 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(groups := values.get("param_groups"), Mapping) and isinstance(groups.get("rules"), list):
         rules = [_filled(rule, {"start_step": 0}) if isinstance(rule, Mapping) else rule for rule in groups["rules"]]
         values["param_groups"] = {**groups, "rules": rules}
-    for group in ("model", "optimizer"):
-        if isinstance(node := values.get(group), dict):
-            values[group] = _filled(node, _ADDED_ARGUMENTS.get(str(node.get("_target_")), {}))
-    return values
+    if isinstance(phases := values["phases"], Mapping):
+        values["phases"] = {name: _with_arguments(phase) for name, phase in phases.items()}
+    return _with_arguments(values)
+
+
+def _with_arguments(section: Any) -> Any:
+    """Of its model and its optimizer."""
+    for group in ("model", "optimizer") if isinstance(section, Mapping) else ():
+        if isinstance(node := section.get(group), dict):
+            section = {**section, group: _filled(node, _ADDED_ARGUMENTS.get(str(node.get("_target_")), {}))}
+    return section
 
 
 def is_whole_config(stored: Any) -> bool:

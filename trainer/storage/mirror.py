@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from trainer.config.secrets import redact
 from trainer.errors import UsageError
-from trainer.secrets import redact
 from trainer.storage.run_folder import SHARD_INDEX, RunFolder, step_of
 
 _T = TypeVar("_T")

@@ -15,9 +15,9 @@ from typing import IO, Any, NamedTuple
 import filelock
 import yaml
 
+from trainer.config.secrets import redact
 from trainer.errors import UsageError
 from trainer.files import disk_errors, make_unique, read_error, read_file, sync_folder, write_atomically
-from trainer.secrets import redact
 from trainer.storage import migrate
 
 _CHECKPOINTS = "checkpoints"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.secrets import redact
+from trainer.config.secrets import redact
 from trainer.storage.run_folder import RunFolder
 from trainer.tracking.folder import FolderTracker
 from trainer.tracking.tracker import RunInfo, Tracker

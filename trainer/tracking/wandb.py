@@ -21,9 +21,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from trainer.config.secrets import for_upload, redact
 from trainer.errors import UsageError
-from trainer.secrets import for_upload, redact
-from trainer.stop import SIGNALS
+from trainer.parallel.stop import SIGNALS
 from trainer.storage import checkpoint
 from trainer.storage.run_folder import RunFolder
 from trainer.tracking.tracker import EVALUATION_PREFIXES, RunInfo, Tracker

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from trainer.config.secrets import keyed_texts
 from trainer.data._checks import check
 from trainer.data.rows import Row, shown_names
 from trainer.data.text.chat_template import ChatTemplate
@@ -23,7 +24,6 @@ from trainer.data.text.tokenizers import Bytes
 from trainer.errors import UsageError
 from trainer.loading.datasets import PaddedRows
 from trainer.optim.checks import is_number
-from trainer.secrets import keyed_texts
 from trainer.torch_internals import COLLATE_FUNCTIONS
 
 FIELDS = ("prompt", "completion", "messages", "system", "tools")

@@ -13,10 +13,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from trainer.data.hub import from_pretrained
 from trainer.data.text.conversations import Conversation, Message
 from trainer.data.text.stand_ins import check_parts, with_stand_ins
 from trainer.errors import UsageError, import_extra
-from trainer.hugging_face import from_pretrained
 
 Span = tuple[int, int]
 

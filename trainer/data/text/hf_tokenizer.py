@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.data.hub import from_pretrained
 from trainer.data.text.files import SEPARATOR, Documents
 from trainer.errors import UsageError
-from trainer.hugging_face import from_pretrained
 
 # In characters. The tokenizer takes hundreds of bytes for each, and spreads a batch's parts over the cores.
 _PART = 1 << 13

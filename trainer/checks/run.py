@@ -1,0 +1,51 @@
+"""The checks in their order. All ranks call them."""
+
+from trainer.build.restore import Initial
+from trainer.checks import evaluation, held_out, inputs, resume, split, weights
+from trainer.engine.state import TrainState
+from trainer.errors import UsageError
+from trainer.start.decide import Start
+
+
+def check_data(state: TrainState, start: Start, initial: Initial | None) -> None:
+    """Before the model is built."""
+    config, data, batch = state.config, state.data, state.plan.batch
+    if initial:
+        names = ("alphabet", *(("class_names", "mean", "std") if config.eval.only else ()))
+        inputs.check_same_meaning(initial.state.get("inference") or {}, data.splits.inference, "train.init_from", names)
+        if "format_version" in initial.state and not data.has_training_set_of(initial.state["fingerprints"]):
+            held_out.check_same_split(initial.state["config"]["data"], config.data, "train.init_from")
+    if start.resume:
+        saved = start.resume.state
+        if not start.resume.changed_data_keys():
+            resume.check_same_data(state, start.resume)
+        elif data.differs_from(saved):
+            meaning = saved["inference"] | ({"class_names": saved["class_names"]} if saved["class_names"] else {})
+            own = data.splits.inference | ({"class_names": data.splits.class_names} if data.splits.class_names else {})
+            inputs.check_same_meaning(meaning, own, "the checkpoint", ("alphabet", "class_names", "tokenizer"))
+            if state.has_other_data:
+                held_out.check_same_split(saved["config"]["data"], config.data, "the checkpoint")
+        resume.check_updates_are_left(state, start.resume)
+    if getattr(data.train, "is_split_by_rank", False) and batch.effective < batch.ranks:
+        raise UsageError(f"train.effective_batch_size={batch.effective} leaves a rank's stream unread. Raise it.")
+    if config.train.batch_size == "auto":
+        state.strategy.check_can_retry()
+    inputs.check_model_takes_data(state)
+
+
+def check_parts(state: TrainState, start: Start) -> None:
+    """Of the built run, without calling its model."""
+    weights.check_gradients_are_dense(state)
+    resume.check_hooks(state)
+    if not state.config.eval.only:
+        if start.is_open("task."):
+            resume.check_task_state(state)
+        weights.check_learning_rates(state, start)
+        split.check_micro_batches(state)
+        resume.check_can_be_saved(state)
+
+
+def check_passes(state: TrainState) -> None:
+    """Of what its model and its task do with real samples."""
+    split.check_sum(state)
+    evaluation.check_evaluation(state)
