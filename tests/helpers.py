@@ -16,7 +16,6 @@ from trainer.storage.shards import materialize_all
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
-SHARED = ROOT.parent / "shared" / "data"
 TOY = ["--config-dir", str(TESTS / "conf"), "experiment=toy"]
 POINTS = ["data=points", "model=small"]
 GAN = [*POINTS, "task=gan", "optimizer@phases.critic.optimizer=adamw", "phases.critic.match='task.critic.*'"]

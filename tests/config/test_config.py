@@ -48,47 +48,6 @@ def test_option_names_ignore_case():
     assert config("optimizer=SGD").choices["optimizer"] == "sgd"
 
 
-@pytest.mark.parametrize(
-    ("overrides", "rate"),
-    [
-        (["optimizer.lr=0.01"], 0.01),
-        (["optimizer.blr=0.01"], 0.01 * 64 / 256),
-        (["optimizer.blr=0.01", "optimizer.lr=0"], 0.01 * 64 / 256),
-        (["optimizer.blr=0.01", "lr_scaling.rule=sqrt"], 0.005),
-        (["optimizer.blr=0.01", "lr_scaling.rule=none"], 0.01),
-        (["optimizer.blr=0.01", "lr_scaling.reference_batch_size=32"], 0.02),
-        (["experiment=tuned"], 0.02),
-        (["experiment=tuned", "optimizer.blr=0.04"], 0.01),
-        (["experiment=tuned", "optimizer=adamw"], 0.003),
-        (["experiment=tuned", "recipe=lcm"], 0.02),
-        (["optimizer=rmsprop"], 1e-3),
-        (["optimizer=rmsprop", "optimizer.blr=0.4"], 0.1),
-        (["recipe=swin"], 5e-4 * 64 / 512),
-    ],
-)
-def test_the_peak_rate(overrides, rate):
-    assert plan("train.effective_batch_size=64", *overrides).peak_lr == pytest.approx(rate)
-
-
-@pytest.mark.parametrize(
-    ("overrides", "ranks", "expected"),
-    [
-        ([], 2, (32, 16, 1, False)),
-        (["train.effective_batch_size=8", "train.batch_size=3"], 1, (8, 3, 3, False)),
-        (["train.effective_batch_size=10", "train.batch_size=4"], 3, (10, 4, 1, False)),
-        (["train.effective_batch_size=9", "train.batch_size=8"], 1, (9, 5, 2, False)),
-        (["train.effective_batch_size=8", "train.grad_accum=2"], 2, (8, 2, 2, False)),
-        (["train.batch_size=4"], 2, (8, 4, 1, True)),
-        (["train.batch_size=2", "train.grad_accum=3"], 2, (12, 2, 3, True)),
-        (["train.grad_accum=2"], 1, (64, 32, 2, True)),
-        (["train.effective_batch_size=8", "train.batch_size=2", "train.grad_accum=2"], 2, (8, 2, 2, False)),
-    ],
-)
-def test_the_batch(overrides, ranks, expected):
-    batch = plan(*overrides, ranks=ranks).batch
-    assert (batch.effective, batch.micro, batch.grad_accum, batch.depends_on_ranks) == expected
-
-
 def test_a_layer_clears_the_alternatives_below_it():
     tuned = config("experiment=tuned")
     assert (tuned.train.max_steps, tuned.train.max_epochs, tuned.optimizer.blr) == (None, 2, None)

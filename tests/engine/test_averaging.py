@@ -1,14 +1,17 @@
 """Optimizers with train() and eval(), against a plain loop."""
 
+import math
 from pathlib import Path
 
 import pytest
 import research
 import torch
 import torch.nn.functional as F
-from helpers import GAN, POINTS, checkpoint, column, command, fit, summary
+import toys
+from helpers import GAN, POINTS, assert_same_run, checkpoint, column, command, fit, summary
 from hydra.utils import get_class
 from safetensors.torch import load_file
+from torch import nn
 from toys import Points
 
 import trainer
@@ -109,3 +112,51 @@ def test_a_hook_that_edits_the_weights_is_obeyed():
 def test_schedule_free_picks_a_constant_rate_for_its_own_phase_only(overrides, scheduler, capsys):
     assert command(*overrides, "--cfg", "job", "--package", "scheduler") == 0
     assert f"trainer.schedules.{scheduler}\n" in capsys.readouterr().out
+
+
+ON_POINTS = ["data=points", "task=classification"]
+
+
+class Backboned(nn.Module):
+    def __init__(self, use_gradients=True):
+        super().__init__()
+        self.backbone = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.BatchNorm1d(6, affine=False))
+        self.norm, self.head, self.use_gradients = nn.BatchNorm1d(6), nn.Linear(6, 3), use_gradients
+
+    def forward(self, x):
+        with torch.set_grad_enabled(self.use_gradients and torch.is_grad_enabled()):
+            x = self.backbone(x)
+        return self.head(self.norm(x))
+
+
+def test_the_ema_averages_buffers_and_is_evaluated_with_them():
+    model = Backboned()
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    expected = {name: value.double() for name, value in model.state_dict().items()}
+    result = fit("run", *ON_POINTS, "train.ema_decay=0.8", "checkpoint.every=1", model=model)
+    for path in sorted(Path("run/checkpoints").glob("step_*")):
+        expected = {name: 0.8 * expected[name] + 0.2 * value for name, value in torch.load(path)["model"].items()}
+    expected |= {name: value for name, value in model.state_dict().items() if "num_batches" in name}
+    torch.testing.assert_close(checkpoint("run")["ema"], expected, check_dtype=False, rtol=0, atol=1e-6)
+    model.eval().load_state_dict(expected)
+    val = toys.Points(21, seed=1)
+    assert result["val_ema/loss"] == pytest.approx(F.cross_entropy(model(val.x), val.y).item(), rel=1e-5)
+
+
+class Growing(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("centre", torch.empty(0))
+
+    def forward(self, x):
+        if self.training:
+            self.centre = x.mean(0) if not len(self.centre) else 0.5 * (self.centre + x.mean(0))
+        return super().forward(x - self.centre if len(self.centre) else x)
+
+
+def test_a_buffer_that_takes_its_shape_in_training_is_averaged_and_resumed():
+    common = ["data=points", "model=small", f"model._target_={__name__}.Growing", "~model.inputs", "~model.outputs"]
+    fit("unbroken", *common, "train.ema_decay=0.5")
+    fit("broken", *common, "train.ema_decay=0.5", "train.time_limit=1e-6")
+    trainer.fit(["resume=broken"])
+    assert_same_run("unbroken", "broken")

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
-from helpers import ROOT
+from helpers import ROOT, fit
 
 from trainer.errors import UsageError
 from trainer.models.gpt import GPT
@@ -80,3 +80,9 @@ def test_the_recipe_has_nanogpts_size():
     recipe = yaml.safe_load((ROOT / "conf/experiment/shakespeare_nanogpt.yaml").read_text())["model"]
     assert (recipe["n_layer"], recipe["n_embd"]) == (4, 128)
     assert 750_000 <= sum(p.numel() for p in GPT(65, **recipe).parameters()) <= 850_000
+
+
+@pytest.mark.parametrize("model", [["model=gpt", "model.n_layer=100000000"], ["model=mlp", "model.depth=100000000"]])
+def test_an_absurd_depth_is_refused(model):
+    with pytest.raises(UsageError, match="to 4096"):
+        fit("run", *model, "dry_run=true")

@@ -1,4 +1,4 @@
-"""Sharded runs and their checkpoints, on real ranks. tests/test_same_run.py has every other feature on shards."""
+"""Sharded runs and their checkpoints, on real ranks. The same-run test has every other feature on shards."""
 
 import json
 import pickle

@@ -1,16 +1,12 @@
-import json
 import math
 
 import pytest
 import torch
-from helpers import SHARED, column, fit, options
+from helpers import column, fit, options
 from torch.optim import lr_scheduler
 
 from trainer import schedules
 
-REFERENCE = SHARED / "schedule_values.json"
-NO_REFERENCE = pytest.param(None, id="all", marks=pytest.mark.skip(reason=f"{REFERENCE} is absent"))
-CASES = json.loads(REFERENCE.read_text()) if REFERENCE.exists() else [NO_REFERENCE]
 QUIET = ["eval.every=null", "checkpoint.every=null", "data=points", "model=mlp", "model.width=4"]
 FROM_TORCH = {
     "step": lambda o: lr_scheduler.StepLR(o, 4, 0.1),
@@ -24,16 +20,50 @@ FROM_TORCH = {
 }
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['source']}-{case['overrides'][0]}")
-def test_the_published_rates(case):
-    fit("run", *QUIET, *case["overrides"])
-    assert column("run", "lr") == pytest.approx(case["lr"], rel=1e-6, abs=0)
-    if case["source"] == "LCM":
-        typed = [
-            line for line in case["overrides"] if line.startswith(("scheduler=", "opt", "train", "scheduler.warm"))
-        ]
-        fit("recipe", *QUIET, "recipe=lcm", *typed)
-        assert column("recipe", "lr") == pytest.approx(case["lr"], rel=1e-6, abs=0)
+def cosine(share):
+    return (1 + math.cos(math.pi * share)) / 2
+
+
+def decaying(shape, end=40, final=1e-5):
+    return lambda t: final + (PEAK - final) * shape(min(1, (t - 5) / (end - 5)))
+
+
+def stages(t):
+    if t < 4:
+        return 1e-7 + (PEAK - 1e-7) * t / 4
+    return PEAK if t < 20 else PEAK * (1e-5 / PEAK) ** ((t - 20) / 20)
+
+
+# The keys of `scheduler`, its rate at t < 5, and its rate from there on. Update k has t = k − 1.
+PEAK, LCM = 1e-3, "start_lr=1e-7 final_lr=1e-5"
+FROM_ZERO, FROM_A_STEP, FROM_LCMS = (
+    (lambda t: PEAK * t / 5),
+    (lambda t: PEAK * (t + 1) / 5),
+    (lambda t: 1e-7 + (PEAK - 1e-7) * t / 5),
+)
+FORMULAS = {
+    "constant start_lr=0.0": (FROM_ZERO, lambda t: PEAK),
+    "cosine start_lr=0.0 final_lr=1e-5": (FROM_ZERO, decaying(cosine)),
+    "linear final_lr=1e-5 decay_end_steps=30": (FROM_A_STEP, decaying(lambda share: 1 - share, 30)),
+    "cosine final_lr=1e-5 decay_end_steps=30": (FROM_A_STEP, decaying(cosine, 30)),
+    "cosine final_lr=1e-5 decay_end_steps=30 warmup_from_zero=false": (lambda t: PEAK, decaying(cosine, 30)),
+    "myle start_lr=1e-7": (FROM_LCMS, lambda t: PEAK * math.sqrt(5 / t)),
+    f"cosine {LCM} decay_end_steps=41": (FROM_LCMS, decaying(cosine, 41)),
+    f"polynomial {LCM} power=200": (FROM_LCMS, decaying(lambda share: (1 - share) ** 200)),
+    f"wsd {LCM} decay=exponential stage_ratio=[0.1,0.4,0.5]": (stages, stages),
+}
+
+
+@pytest.mark.parametrize("case", FORMULAS)
+def test_the_rates_are_the_formulas(case):
+    (name, *keys), expected = case.split(), [FORMULAS[case][t >= 5](t) for t in range(40)]
+    common = [*QUIET, f"scheduler={name}", f"optimizer.lr={PEAK}", "train.max_steps=40"]
+    common += ["scheduler.warmup_steps=5"] * (name != "wsd")
+    fit("run", *common, *(f"scheduler.{key}" for key in keys))
+    assert column("run", "lr") == pytest.approx(expected, rel=1e-6, abs=0)
+    if "start_lr=1e-7" in keys:
+        fit("recipe", "recipe=lcm", *common)
+        assert column("recipe", "lr") == pytest.approx(expected, rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize("name", options("scheduler"))

@@ -237,7 +237,7 @@ def masking(samples):
         ([*task("rolled_negatives"), *SPLIT], "couples the samples"),
         ([*task("penalty_once_a_batch"), *SPLIT], "couples the samples"),
     ],
-    ids=lambda value: " ".join(value[3:]).rpartition("test_sums.")[2] if isinstance(value, list) else "",
+    ids=lambda value: " ".join(value[3:]).rpartition("test_split.")[2] if isinstance(value, list) else "",
 )
 def test_a_wrong_task_is_refused_before_any_update(overrides, message):
     with pytest.raises(UsageError, match=message):

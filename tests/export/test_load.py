@@ -186,7 +186,7 @@ class Remembering(toys.Net):
 
 
 def test_a_buffer_that_takes_its_shape_in_training_is_resumed_and_loaded():
-    model = ["model._target_=test_trained.Remembering", "train.max_steps=4"]
+    model = ["model._target_=test_load.Remembering", "train.max_steps=4"]
     fit("unbroken", *model)
     fit("run", *model, "train.time_limit=1e-6")
     trainer.fit(["resume=run"])

@@ -20,7 +20,7 @@ PHASE = [
 EVERYTHING = [
     *PHASE,
     "data.val_sets.other={_target_: toys.Tokens, size: 9, seed: 3}",
-    "hooks.score={_target_: test_resume_changes.Score, value: 1}",
+    "hooks.score={_target_: test_changes.Score, value: 1}",
 ]
 ONE_UPDATE = "train.time_limit=1e-6"
 

@@ -1,0 +1,32 @@
+import copy
+
+import pytest
+import torch
+import toys
+from helpers import fit
+from torch import nn
+
+
+class Backboned(nn.Module):
+    def __init__(self, use_gradients=True):
+        super().__init__()
+        self.backbone = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.BatchNorm1d(6, affine=False))
+        self.norm, self.head, self.use_gradients = nn.BatchNorm1d(6), nn.Linear(6, 3), use_gradients
+
+    def forward(self, x):
+        with torch.set_grad_enabled(self.use_gradients and torch.is_grad_enabled()):
+            x = self.backbone(x)
+        return self.head(self.norm(x))
+
+
+@pytest.mark.parametrize("cause", ["overflow", "nothing to count"])
+def test_a_skipped_update_changes_nothing(cause):
+    data, model = toys.Points(8), Backboned()
+    if cause == "overflow":
+        data.x[0] = 1e6
+    else:
+        data.y[:] = -100
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(Exception, match="50 updates in a row"):
+        fit("run", f"hardware.precision={'fp16' if cause == 'overflow' else 'fp32'}", model=model, train_data=data)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
