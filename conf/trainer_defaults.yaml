@@ -33,6 +33,7 @@ train:
   clip_grad_norm: 1.0  # global L2 norm over all trained parameters; null for none
   ema_decay: null  # keep averaged weights with this decay, which are evaluated as val_ema/* and saved
   skip_spikes: null  # skip an update whose loss or gradient norm is so many standard deviations above the recent mean
+  weights_dtype: fp32  # weights that come in 16 bits are trained in fp32; given leaves them as they are
   time_limit: null  # seconds of this command, or of a sweep's job, after which the run saves and stops
   init_from: null  # start a new run from these weights
 

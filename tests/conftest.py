@@ -18,7 +18,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 STARTED_BY = os.environ.setdefault("TRAINER_TESTS_PID", str(os.getpid()))  # every process of these tests inherits it
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    gc.collect()
     gc.freeze()  # each full collection would walk through all of torch and transformers
 
 

@@ -39,6 +39,15 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def unwrap_compiled_parts(root: Any) -> None:
+    """Replaces each wrapper of torch.compile by its module, which stays compiled, so that no name has a prefix."""
+    for parent in list(root.modules()):
+        for name, wrapper in list(parent._modules.items()):
+            if (original := uncompiled(wrapper)) is not wrapper:
+                original._compiled_call_impl = wrapper.dynamo_ctx(original._call_impl)  # as Module.compile does
+                setattr(parent, name, original)
+
+
 def compile_per_shape(function: Callable[..., Any], shapes: int, **options: Any) -> Callable[..., Any]:
     """Compiles a graph for each of up to `shapes` shapes. By default torch gives up after eight."""
     compiled = torch.compile(function, **{"dynamic": False, **options})

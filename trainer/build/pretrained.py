@@ -1,5 +1,6 @@
 """Which of a run's first weights are trained already."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,9 +12,8 @@ from trainer.config.instantiate import locate, parameters
 from trainer.config.schema import Config
 from trainer.engine.frozen_parts import fingerprint
 from trainer.engine.learner import Learner
-from trainer.parallel.running_statistics import has_statistics
 
-_BATCHES_OF_TRAINING = 100  # fewer may be a try of the model's shapes
+_ZOOS = r"(timm|torchvision|transformers|diffusers)\.models\.|open_clip\.|segmentation_models_pytorch\."
 
 
 def pretrained_parameters(config: Config, learner: Learner, task_is_loaded: bool) -> set[Tensor]:
@@ -23,7 +23,6 @@ def pretrained_parameters(config: Config, learner: Learner, task_is_loaded: bool
     for root, stated in ((learner.model, is_stated), (learner.task_module, None)):
         if stated is None:
             found.update(p for part in pretrained_parts(root) for p in part.parameters())
-            found.update(_beside_trained_statistics(root))
         elif stated:
             found.update(root.parameters())
     return found
@@ -38,8 +37,11 @@ def stated_by(node: Mapping[str, Any]) -> bool | None:
     if isinstance(flag := node.get("pretrained", default and default.default), bool | str):
         return bool(flag)
     inner = (stated_by(value) for value in node.values() if isinstance(value, Mapping))
-    is_torchvision = node["_target_"].startswith("torchvision.") and bool(node.get("weights"))
-    return is_torchvision or node["_target_"].endswith(".from_pretrained") or any(inner) or None
+    if node["_target_"].startswith("torchvision."):
+        return bool(node.get("weights") or node.get("weights_backbone", "weights_backbone" in parameters(target)))
+    if node["_target_"].startswith(("transformers.", "diffusers.")):
+        return node["_target_"].endswith(".from_pretrained")
+    return node["_target_"].endswith(".from_pretrained") or any(inner) or None
 
 
 def pretrained_parts(module: nn.Module) -> Iterator[nn.Module]:
@@ -52,18 +54,15 @@ def pretrained_parts(module: nn.Module) -> Iterator[nn.Module]:
             yield from pretrained_parts(child)
 
 
-def _beside_trained_statistics(root: nn.Module) -> Iterator[Tensor]:
-    """The parameters of the layers whose BatchNorm has been trained. torchvision's first weights count no batches."""
-    for parent in root.modules() if getattr(root, "pretrained", None) is not False else ():
-        for norm in filter(has_statistics, parent.children()):
-            mean, batches = (getattr(norm, name, None) for name in ("running_mean", "num_batches_tracked"))
-            if (
-                mean is not None
-                and not mean.is_meta
-                and mean.any()
-                and not 0 < int(batches or 0) < _BATCHES_OF_TRAINING
-            ):
-                yield from (norm if parent is root else parent).parameters()
+def zoo_parameters(config: Config, learner: Learner) -> set[Tensor]:
+    """Those of a library's models. Their weights may be trained already, and the object does not say."""
+
+    def within(module: nn.Module) -> Iterator[Tensor]:
+        if getattr(module, "pretrained", None) is not False:
+            is_zoo = any(re.match(_ZOOS, kind.__module__) for kind in type(module).__mro__)
+            yield from module.parameters() if is_zoo else (p for part in module.children() for p in within(part))
+
+    return {*within(learner.task_module), *(within(learner.model) if stated_by(config.model) is None else ())}
 
 
 def frozen_task_parts(config: Config, learner: Learner) -> dict[str, str]:

@@ -51,7 +51,8 @@ def try_learner(state: TrainState, inference: contextlib.AbstractContextManager[
             before = generator_states(device.torch)
             if learner.is_whole_batch:
                 checked_rows(learner.score(copy.deepcopy(batch), new_context(), "encode")[1], len(ids))
-            _, count, metrics = learner.score(copy.deepcopy(batch), context)
+            loss, count, metrics = learner.score(copy.deepcopy(batch), context)
+            has_graph, loss = loss.requires_grad, None
             _check_numbers(metrics)
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
             if passed_through_users_code(error) or is_out_of_memory(error):
@@ -64,7 +65,7 @@ def try_learner(state: TrainState, inference: contextlib.AbstractContextManager[
     learner.run_without_gradients = {layer for layer, _ in grad_modes if (layer, True) not in grad_modes}
     learner.changing_parameters = [p for p, names in learner.parameter_names().items() if {*names} & {*changing}]
     per_sample, flops = state.ranks.broadcast((per_sample, flops / len(ids)))
-    return TrialPass(per_sample, metrics, context.collected, draws, changing, flops)
+    return TrialPass(per_sample, metrics, context.collected, draws, changing, has_graph, flops)
 
 
 def _check_numbers(metrics: Mapping[str, Any]) -> None:

@@ -1,10 +1,17 @@
 """The checks in their order. All ranks call them."""
 
+from collections.abc import Callable
+
 from trainer.build.restore import Initial
 from trainer.checks import evaluation, held_out, inputs, resume, split, weights
 from trainer.engine.state import TrainState
 from trainer.errors import UsageError
+from trainer.parallel.failures import ErrorOnAllRanks
 from trainer.start.decide import Start
+
+
+class LateFinding(ErrorOnAllRanks, UsageError):
+    """A mistake that shows only in mid-run. The loop saves before it passes this on."""
 
 
 def check_data(state: TrainState, start: Start, initial: Initial | None) -> None:
@@ -45,7 +52,21 @@ def check_parts(state: TrainState, start: Start) -> None:
         resume.check_can_be_saved(state)
 
 
-def check_passes(state: TrainState) -> None:
+def check_passes(state: TrainState, start: Start) -> None:
     """Of what its model and its task do with real samples."""
-    split.check_sum(state)
+    split.check_sums(state, start.resume)
+    weights.check_leaves(state)
     evaluation.check_evaluation(state)
+
+
+def check_again(state: TrainState, say: Callable[[str], None]) -> None:
+    """After updates 1, 2, 4, 8 and so on, since training may bring out what its start has not shown."""
+    step = state.progress.step
+    if step == 1 and (note := weights.without_gradients(state)):
+        say(note)
+    weights.watch_leaves(state)
+    try:
+        if split.is_split(state):
+            split.check_training(state, range(8 * step, 8 * step + 1))
+    except UsageError as error:
+        raise LateFinding(f"{error} The run is saved.") from None

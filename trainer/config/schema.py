@@ -159,6 +159,7 @@ class Train(_Section):
     clip_grad_norm: Annotated[Positive | None, Role.TRAINING]
     ema_decay: Annotated[Decay | None, Role.TRAINING]
     skip_spikes: Annotated[Positive | None, Role.TRAINING]
+    weights_dtype: Literal["fp32", "given"]
     time_limit: Annotated[Positive | None, Role.COMMAND]
     init_from: Annotated[str | None, Role.EXECUTION]
 

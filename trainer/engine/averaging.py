@@ -88,8 +88,9 @@ class Ema:
         """The averages, by the id of what they average."""
         averaged = {id(p): average for p, average in zip(self._parameters, self._averages, strict=True)}
         for buffer, average in self._buffer_pairs():
-            # Infinities, as in an attention mask, have no average.
-            averaged[id(buffer)] = torch.where(average.isfinite(), average, buffer).to(buffer.dtype)
+            # Infinities, as in an attention mask, have no average. Nor has a unit vector, as spectral norm keeps.
+            is_direction = (buffer.float().norm() - 1).abs() < 1e-4
+            averaged[id(buffer)] = torch.where(average.isfinite() & ~is_direction, average, buffer).to(buffer.dtype)
         return averaged
 
 

@@ -15,6 +15,7 @@ from trainer.engine.averaging import Ema
 from trainer.engine.context import MAIN, Context, Contexts
 from trainer.engine.learner import Learner, Scores
 from trainer.engine.metrics import Collector, Means, Rows, finalizes_rows, flat_numbers, means_of, merged
+from trainer.engine.no_trace import in_eval_mode
 from trainer.engine.whole_batch import checked_rows, joined
 from trainer.loading.data import HeldOut
 from trainer.loading.order import MicroBatch
@@ -64,19 +65,15 @@ class Evaluator:
         """Returns None if the run was asked to stop meanwhile."""
         evaluation = Evaluation()
         guard, self._guard = self._guard, contextlib.nullcontext()  # only the first evaluation pays for it
-        self.learner.eval()
-        try:
-            for averaged in (None, ema) if ema else (None,):
-                with averaged.swapped_in() if averaged else contextlib.nullcontext(), guard:
-                    for held_out in sets:
-                        if (result := self._evaluate(held_out, step, stop_request)) is None:
-                            return None
-                        _check_finite(result[0].get("loss", 0), held_out, bool(averaged))
-                        evaluation.metrics |= flat_numbers(result[0], held_out.prefix(ema=bool(averaged)))
-                        if self.keeps_predictions:
-                            evaluation.predictions[held_out.name + ("_ema" if averaged else "")] = result[1]
-        finally:
-            self.learner.train()
+        for averaged in (None, ema) if ema else (None,):
+            with averaged.swapped_in() if averaged else contextlib.nullcontext(), in_eval_mode(self.learner), guard:
+                for held_out in sets:
+                    if (result := self._evaluate(held_out, step, stop_request)) is None:
+                        return None
+                    _check_finite(result[0].get("loss", 0), held_out, bool(averaged))
+                    evaluation.metrics |= flat_numbers(result[0], held_out.prefix(ema=bool(averaged)))
+                    if self.keeps_predictions:
+                        evaluation.predictions[held_out.name + ("_ema" if averaged else "")] = result[1]
         return evaluation
 
     @torch.no_grad()

@@ -58,7 +58,9 @@ class RunView:
     def ema_model(self) -> nn.Module | None:
         """A second model with the averaged weights, or None without `train.ema_decay`."""
         if self._ema_source and self._ema_model is None:
+            self._learner.train()  # which drops what a model caches in eval mode, or the copy would get that
             self._ema_model = self._ema_source.acquire()
+            self._learner.train(not self._is_in_eval)
         return self._ema_model
 
     def log(self, values: Mapping[str, Any]) -> None:

@@ -54,6 +54,7 @@ class Learner(nn.Module):
         self.micro_batch_stage = "encode" if self.is_whole_batch else ""
         self._context_keyword = _context_parameter(task)
         self._has_targets, self._on_host = own_method(task, "has_targets"), own_method(task, "on_host")
+        self._check_targets = own_method(task, "check_targets")
         # If the whole model is in eval mode, as a pretrained one is, that does not make its submodules frozen.
         roots = [root for root in (model, self.task_module) if root.training]
         self._kept_in_eval: list[nn.Module] = []
@@ -96,6 +97,8 @@ class Learner(nn.Module):
 
     def stage(self, batch: Any, training: bool = True) -> Staged:
         """Does all that the host has to do for a micro-batch, and puts it on the device."""
+        if self._check_targets is not None:
+            self._check_targets(batch)
         if isinstance(batch, PaddedRows) and self.packs_rows and training:
             batch = batch.joined(self.block_size)
         elif isinstance(batch, PaddedRows) and self.block_size and self.device.torch.type == "cuda":

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Loop:
         self._stop_code = 0  # on which all ranks have agreed
         self._has_unsaved_best = False
 
-    def train(self) -> int:
+    def train(self, check_again: Callable[[], None]) -> int:
         config, progress, state = self._config, self._progress, self._state
         to_profile = state.plan.max_steps - progress.step if config.profile else 0
         profile = Profile(to_profile, self._device.torch, self._ranks, self._trained, self._trackers)
@@ -79,6 +79,9 @@ class Loop:
                 if not (self._is_finished() or self._stop_code):
                     periods = config.checkpoint.every, config.checkpoint.keep_every
                     self._save(step_checkpoint=any(self._is_due(every, progress.step) for every in periods))
+                    if progress.step.bit_count() == 1:  # 1, 2, 4, 8, ...
+                        with self._speed.paused():
+                            check_again()
         except ErrorOnAllRanks:
             self._save(step_checkpoint=True)
             self._writer.wait()

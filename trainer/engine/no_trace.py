@@ -8,6 +8,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from trainer.engine.attributes import Attributes
+from trainer.engine.learner import Learner
+
+_LONGEST_WATCHED = 1000  # items of a container, such as a vocabulary
 
 
 def unsaved_modules(root: nn.Module) -> set[nn.Module]:
@@ -32,3 +35,15 @@ def leaving_no_trace(root: nn.Module, constant: Collection[nn.Module]) -> Iterat
         attributes.restore()
         for tensor, data, value in kept:
             tensor.data = data if torch.equal(data.cpu(), value) else data.copy_(value)
+
+
+@contextlib.contextmanager
+def in_eval_mode(learner: Learner) -> Iterator[None]:
+    """What the model caches meanwhile is forgotten afterwards, as it would be stale for the next weights."""
+    attributes = Attributes({"": learner.model}, longest=_LONGEST_WATCHED)
+    learner.eval()
+    try:
+        yield
+    finally:
+        learner.train()
+        attributes.restore()

@@ -28,6 +28,7 @@ class Objective:
 
     def __init__(self, learner: Learner, strategy: Strategy, example: MicroBatch, flags: RequiresGrad) -> None:
         self._learner, self._strategy, self._example, self._flags = learner, strategy, example, flags
+        self.watch: Callable[[Tensor], bool] | None = None  # is shown each loss, for as long as it returns True
         self._statistics = RunningStatistics(learner, strategy.ranks)
         self._norm_lockstep = learner.norm_sync.new_lockstep(strategy.ranks)
 
@@ -85,6 +86,8 @@ class Objective:
         stopwatch.begin("forward")
         result = self._learner.score(batch, context, stage, functools.partial(self._strategy.forward, is_last=is_last))
         self._flags.check()
+        if self.watch is not None and stage != "encode" and not self.watch(result[0]):
+            self.watch = None
         stopwatch.begin("backward")
         return result
 

@@ -75,6 +75,7 @@ class TrialPass:
     collected: dict[str, Tensor] | None = None
     draws_globally: bool = False  # noise from a global generator, although dropout is off
     changing: list[str] = field(default_factory=list)  # the buffers and frozen parameters that a training pass changes
+    has_graph: bool = True  # whether the loss depends on any weights in evaluation too
     flops_per_sample: float = 0.0  # of a training pass; 0 if they cannot be counted
 
 
@@ -85,6 +86,7 @@ class TrainState:
     frozen_parts: FrozenParts
     trial: TrialPass
     pretrained: set[Tensor]  # the parameters that start from trained weights
+    from_a_zoo: set[Tensor]  # those that may do so
     phases: list[Phase]  # `main` first
     optimizer_averages: OptimizerAverages
     ema: Ema | None
@@ -104,7 +106,10 @@ class TrainState:
 
     @property
     def evaluates_at_start(self) -> bool:
-        setting, is_pretrained = self.config.eval.at_start, any(p.requires_grad for p in self.pretrained)
+        setting, is_pretrained = (
+            self.config.eval.at_start,
+            any(p.requires_grad for p in self.pretrained | self.from_a_zoo),
+        )
         return bool(self.data.validations) and (is_pretrained if setting == "auto" else setting)
 
     def resplit(self, batch: BatchSplit) -> None:

@@ -24,7 +24,8 @@ from trainer.errors import UsageError
 from trainer.export.safetensors import model_weights, module_path, no_such_module
 from trainer.storage.download import local_copy
 from trainer.storage.run_folder import RunFolder
-from trainer.storage.weights import load_weights, read_checkpoint
+from trainer.storage.weights import load_unrounded, read_checkpoint
+from trainer.torch_internals import unwrap_compiled_parts
 
 if TYPE_CHECKING:
     from trainer.data.text.tokenizers import Tokenizer
@@ -97,13 +98,14 @@ def _task(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
             raise UsageError(f"The config in {path} would call {target}. {by_hand}")
         model = _model(path, state, ema) if takes_model(node) else None
         task = as_module(build_task(map_texts(_none_if_withheld, node, "task"), model))
+    unwrap_compiled_parts(task)
     for name, expected in state["frozen_parts"].items():
         if fingerprint(task.get_submodule(name)) != expected:
             raise UsageError(
                 f"task.{name} is not built with the pretrained weights that {path} leaves out. Restore them."
             )
     absent = [key for key in task.state_dict() if key.startswith(tuple(f"{name}." for name in state["frozen_parts"]))]
-    load_weights(task, weights, str(path), absent=absent)
+    load_unrounded(task, weights, str(path), absent=absent)
     return task
 
 
@@ -124,7 +126,8 @@ def _model(path: Path, state: Mapping[str, Any], ema: bool) -> nn.Module:
             raise UsageError(f"The config in {path} would call {target}. Build the model yourself, and call {by_hand}.")
         with torch.device("cpu"):
             model = instantiate(map_texts(_none_if_withheld, without_pretrained(node, True), "model"), "model")
-        load_weights(model.cpu(), weights, str(path))
+        unwrap_compiled_parts(model)
+        load_unrounded(model.cpu(), weights, str(path))
     return model
 
 

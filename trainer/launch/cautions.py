@@ -59,5 +59,5 @@ def depends_on(state: TrainState) -> str:
 
 def _has_dropout(learner: Learner) -> bool:
     names = ("p", "drop_prob", "drop_rate", "dropout", "attention_dropout")
-    rates = (getattr(module, name, 0) for module in learner.modules() if module.training for name in names)
+    rates = (vars(module).get(name) for module in learner.modules() if module.training for name in names)
     return any(isinstance(rate, float) and rate > 0 for rate in rates)

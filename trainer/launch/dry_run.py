@@ -95,7 +95,7 @@ def _set_up(start: Start, given: Mapping[str, Any], strategy: Strategy) -> tuple
     if "model" in given or (model := large_model_on_meta(state)) is None:
         build(state, given, start.resume, initial)
         check_parts(state, start)
-        check_passes(state)
+        check_passes(state, start)
         with leaving_no_trace(state.learner, ()):
             activations = count_activations(state.learner.eval(), state.data, strategy.device)
     else:

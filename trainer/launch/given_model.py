@@ -7,18 +7,20 @@ from typing import Any
 
 from trainer.engine.learner import as_module
 from trainer.storage.run_folder import RunFolder
-from trainer.storage.weights import load_weights, read_weights
-from trainer.torch_internals import uncompiled
+from trainer.storage.weights import load_unrounded, read_weights
+from trainer.torch_internals import uncompiled, unwrap_compiled_parts
 
 
 def take_trained_weights(given: Mapping[str, Any], folder: Path) -> None:
     if RunFolder(folder).has_checkpoint():
         path, state = read_weights(folder)
+        for part in given.keys() & {"model", "task"}:
+            unwrap_compiled_parts(as_module(uncompiled(given[part])))
         if "model" in given:
-            load_weights(uncompiled(given["model"]), state["model"], str(path))
+            load_unrounded(uncompiled(given["model"]), state["model"], str(path))
         if "task" in given:
             task = as_module(given["task"])
-            load_weights(task, state["task"], str(path), absent=task.state_dict().keys() - state["task"].keys())
+            load_unrounded(task, state["task"], str(path), absent=task.state_dict().keys() - state["task"].keys())
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from trainer.build.restore import read_initial, restore
 from trainer.build.run import build
 from trainer.build.settle import settle
 from trainer.checks.compiled import compile_if_right
-from trainer.checks.run import check_data, check_parts, check_passes
+from trainer.checks.run import check_again, check_data, check_parts, check_passes
 from trainer.config import secrets
 from trainer.config.instantiate import instantiate
 from trainer.config.schema import Config
@@ -68,7 +68,7 @@ def set_up(start: Start, given: Mapping[str, Any], strategy: Strategy) -> TrainS
     check_data(state, start, initial)
     build(state, given, start.resume, initial)
     check_parts(state, start)
-    check_passes(state)
+    check_passes(state, start)
     compile_if_right(state)
     restore(state, start.resume, initial)
     return state
@@ -187,7 +187,7 @@ class _Rank:
             source = local_copy(str(config.resume if self._start.resume else config.train.init_from))
             stop_code = loop.evaluate_only(RunFolder(source) if is_run_folder(source) else None)
         else:
-            stop_code = loop.train()
+            stop_code = loop.train(lambda: check_again(state, trackers.say))
         state.optimizer_averages.finish()
         summary = {"status": "stopped" if stop_code else "finished", **state.summary()}
         trackers.update_summary(summary)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,8 +60,7 @@ class DDP(Strategy):
             optimizer.share_work()
 
     def begin(self, phase: str, may_be_redone: bool) -> None:
-        if self._is_unfinished:  # DDP remembers which parameters had gradients until it has all-reduced them
-            self.finish()
+        self.discard()
         self._wrapper, self._is_unfinished = self._wrappers[phase], True
         self._in_graph: set[Tensor] = set()
         self._will_reduce, self._has_reduced, self._may_be_redone = False, False, may_be_redone
@@ -84,16 +84,30 @@ class DDP(Strategy):
             loss.backward(torch.full_like(loss, weight))
         self._has_reduced = self._will_reduce
 
+    def working_parameters(self) -> Iterable[Tensor]:
+        return [wrapper.ddp.module.anchor for wrapper in self._wrappers.values()]
+
     def finish(self) -> None:
-        wrapper, self._is_unfinished = self._wrapper, False
+        wrapper = self._wrapper
         if wrapper.overlaps is None:
             # Reentrant checkpointing hides parameters from the graph. DDP would send their buckets too early.
             hides = any(p.grad is not None and p not in self._in_graph for p in wrapper.parameters)
             is_known, any_hides = self.ranks.all_reduce_max([bool(self._in_graph), hides])
             wrapper.overlaps = not any_hides if is_known else None
+        self._all_reduce()
+
+    def discard(self) -> None:
+        """DDP remembers which parameters had gradients until it has all-reduced them."""
+        if self._is_unfinished:
+            for p in self._wrapper.parameters:
+                p.grad = torch.zeros_like(p) if p.grad is None else p.grad
+            self._all_reduce()
+
+    def _all_reduce(self) -> None:
+        ddp, self._is_unfinished = self._wrapper.ddp, False
         if not self._has_reduced:
-            wrapper.ddp()[0].backward()
-        wrapper.ddp.module.anchor.grad = wrapper.ddp.module.spare.grad = None
+            ddp()[0].backward()
+        ddp.module.anchor.grad = ddp.module.spare.grad = None
 
 
 class _Anchored(nn.Module):

@@ -25,6 +25,7 @@ class Strategy:
 
     shards = 1  # the ranks over which one copy of the model is spread
     uses_blocks = False  # whether `distribute` needs the model's blocks
+    needs_autocast = False  # whether a training pass can only run in the run's precision
     allows_overlap = True  # whether a rank may start all-reduces of its own before its last backward pass
 
     def __init__(self, ranks: Ranks, device: Device, hardware: Hardware) -> None:
@@ -93,8 +94,15 @@ class Strategy:
         if weight and loss.requires_grad:
             loss.backward(torch.full_like(loss, weight))
 
+    def working_parameters(self) -> Iterable[Tensor]:
+        """Those of the strategy's own that a pass uses, beside the module's or in their place."""
+        return ()
+
     def finish(self) -> None:
         """Completes the all-reduce of the gradients."""
+
+    def discard(self) -> None:
+        """Ends an update that has begun, and whose gradients are not wanted."""
 
     def any_rank_failed(self, failed_here: bool) -> bool:
         """Whether any rank ran out of memory. Call it before `finish`, in an update that may be redone."""

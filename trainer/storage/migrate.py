@@ -15,7 +15,7 @@ _ADDED_KEYS: dict[str, Any] = {
     "hooks": {},
     "phases": {},
     "ramps": {},
-    "train": {"max_tokens": None, "skip_spikes": None},
+    "train": {"max_tokens": None, "skip_spikes": None, "weights_dtype": "given"},
     "checkpoint": {"keep_every": None, "mirror": None},
     "lr_scaling": {"base": None, "length_exponent": 0.3},
     "tracker": None,
@@ -123,7 +123,18 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         if state["hooks"] is None:
             state |= {"hooks": {"names": [], "done": {}, "ranks": [{}]}, "left_out": ["hooks"]}
             state["unsaved"].remove("hooks")
+    state |= {part: uncompiled_names(state[part]) for part in ("model", "task", "ema", "task_ema") if part in state}
+    for group in (g for phase in (state, *state["phases"].values()) for g in phase["optimizer"]["param_groups"]):
+        if "param_names" in group:
+            group["param_names"] = [name.replace("_orig_mod.", "") for name in group["param_names"]]
     return state
+
+
+def uncompiled_names(weights: Any) -> Any:
+    """A `state_dict` without the prefix that torch.compile's wrapper gave to the names of a part."""
+    if not any("_orig_mod." in name for name in weights or ()):
+        return weights
+    return {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
 
 
 def stretches(stored_summary: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,7 @@ def load_weights(
 
     A buffer takes the shape that training gave it. Unless the weights are of the `same_model`, only a placeholder does.
     """
+    weights = migrate.uncompiled_names(weights)
     _shape_buffers(module, weights, same_model)
     own = module.state_dict(keep_vars=True)
     by_tensor = {id(own[name]): value for name, value in weights.items() if isinstance(own.get(name), Tensor)}
@@ -110,6 +111,27 @@ def load_weights(
     if problems:
         more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
         raise UsageError(f"{source} does not fit the model: {problems[0]}{more}. Use the model that it was saved from.")
+
+
+def widen(modules: Iterable[nn.Module]) -> Callable[[], None]:
+    """Makes the 16-bit tensors of these modules fp32, in place. Returns a function that undoes it."""
+    own = (t for module in modules for t in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
+    before = {t: t.dtype for t in own if t.dtype in (torch.float16, torch.bfloat16)}
+
+    def convert(dtypes: Mapping[Tensor, torch.dtype]) -> None:
+        for tensor, dtype in dtypes.items():
+            tensor.data = tensor.data.to(dtype)
+
+    convert(dict.fromkeys(before, torch.float32))
+    return lambda: convert(before)
+
+
+def load_unrounded(module: nn.Module, weights: Mapping[str, Any], source: str, absent: Collection[str] = ()) -> None:
+    """As `load_weights`, but a module in 16 bits becomes fp32 if it was trained so."""
+    saved = (getattr(weights.get(name), "dtype", None) for name, p in module.named_parameters() if p.itemsize == 2)
+    if torch.float32 in saved:
+        widen(module.modules())
+    load_weights(module, weights, source, absent=absent)
 
 
 def _device_of(module: nn.Module) -> torch.device | None:

@@ -13,6 +13,7 @@ from trainer.loading.datasets import JoinedRows, PackedRows
 from trainer.optim.checks import Checks
 
 IGNORE = -100
+AUX_WEIGHT = 0.3  # of each auxiliary head's loss, as in GoogLeNet (arXiv 1409.4842)
 Result = tuple[Tensor, Tensor | int, dict[str, Tensor]]
 check_key = Checks("task.{key}={value!r}", UsageError)
 
@@ -35,8 +36,8 @@ def targets_of(batch: Any) -> Tensor:
 
 
 def call(model: Callable[..., Any], batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return model(**{key: value for key, value in batch.items() if key != "labels"})
+    if isinstance(batch, Mapping):  # an encoder-decoder makes its decoder's inputs from the labels
+        return model(**{key: value for key, value in batch.items() if key != "labels" or is_encoder_decoder(model)})
     if isinstance(batch, PackedRows):
         return model(batch.inputs, position_ids=batch.positions)
     if isinstance(batch, JoinedRows):
@@ -66,13 +67,33 @@ def _on_documents(method: Any, batch: JoinedRows) -> dict[str, Any]:
 
 
 def predict(model: nn.Module, batch: Any) -> Tensor:
+    return all_heads(model, batch)[0]
+
+
+def all_heads(model: nn.Module, batch: Any) -> list[Tensor]:
+    """The logits, and then those of any auxiliary heads, as torchvision's models return them in training."""
     outputs = call(model, batch)
     if isinstance(outputs, Tensor):
-        return outputs
-    outputs = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
-    if not isinstance(outputs, Tensor):
+        return [outputs]
+    named = outputs if isinstance(outputs, Mapping) else outputs._asdict() if hasattr(outputs, "_asdict") else {}
+    logits = named.get("logits", named.get("out", getattr(outputs, "logits", None)))
+    if not isinstance(logits, Tensor):
         raise UsageError("The model must return a tensor or an object with logits. Or give your own task.")
-    return outputs
+    others = (value for name, value in named.items() if name.startswith("aux") and model.training)
+    return [logits, *(value for value in others if isinstance(value, Tensor) and value.shape == logits.shape)]
+
+
+def outside(targets: Tensor, low: int, high: int, ignored: int = IGNORE) -> float | None:
+    """A target that is neither in that closed range nor ignored, if there is one. They are on the host."""
+    values = (targets.float() if targets.dtype == torch.bfloat16 else targets).numpy(force=True)
+    if not values.size or low <= values.min() <= values.max() <= high:
+        return None
+    wrong = values[~((values >= low) & (values <= high)) & (values != ignored)]
+    return float(wrong[0]) if wrong.size else None
+
+
+def is_encoder_decoder(model: Any) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
 
 
 def has_labels(batch: Any) -> bool:

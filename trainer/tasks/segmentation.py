@@ -8,14 +8,18 @@ from torch import Tensor, nn
 
 from trainer.errors import UsageError
 from trainer.tasks.batches import (
+    AUX_WEIGHT,
     IGNORE,
     Result,
+    all_heads,
     any_counted,
     at_least_fp32,
     check_key,
+    has_labels,
     has_no_labels,
     misfit,
     only_predict,
+    outside,
     predict,
     targets_of,
 )
@@ -29,6 +33,7 @@ class Segmentation:
     """
 
     capturable = True
+    _classes = range(0)  # until `check_model` has seen the model's
 
     def __init__(self, dice_weight: float = 1.0, ignore_index: int = IGNORE) -> None:
         self.dice_weight = check_key.number("dice_weight", dice_weight)
@@ -37,7 +42,12 @@ class Segmentation:
     def __call__(self, model: nn.Module, batch: Any, context: Any = None) -> Result:
         if has_no_labels(model, batch):
             return only_predict(model, batch, context, lambda x: x.softmax(1) if x.shape[1] > 1 else x[:, 0].sigmoid())
-        logits, masks = self._logits_and_masks(model, batch)
+        first, *auxiliary = all_heads(model, batch)
+        loss, count, metrics = self._score(first, batch, context, model.training)
+        return sum((AUX_WEIGHT * self._score(head, batch, None, True)[0] for head in auxiliary), loss), count, metrics
+
+    def _score(self, outputs: Tensor, batch: Any, context: Any, training: bool) -> Result:
+        logits, masks = self._logits_and_masks(outputs, batch)
         counted = (masks != self.ignore_index).flatten(1)[:, None]  # (B, 1, P)
         scores, labels = logits.flatten(2), masks.flatten(1)[:, None] * counted  # (B, C, P), (B, 1, P)
         if scores.shape[1] == 1:
@@ -57,24 +67,30 @@ class Segmentation:
         dice_loss = (1 - ((2 * overlap + 1) / (sizes + 1)).mean(1)).sum()
         if context is not None and context.collecting:
             context.collect(preds=chances.view_as(logits).squeeze(1), target=masks)
-        metrics = {} if model.training else {"dice_loss": dice_loss, "accuracy": sum_of_means(guesses == labels)}
+        metrics = {} if training else {"dice_loss": dice_loss, "accuracy": sum_of_means(guesses == labels)}
         return sum_of_means(entropy) + self.dice_weight * dice_loss, (pixels > 0).sum(), metrics
 
     def has_targets(self, batch: Any) -> bool:
         return any_counted(targets_of(batch), self.ignore_index)
 
     def check_model(self, model: nn.Module, batch: Any, classes: int | None) -> None:
-        logits, masks = self._logits_and_masks(model, batch)
-        given = targets_of(batch).reshape(masks.shape)
-        is_wrong = (masks != self.ignore_index) & ((masks < 0) | (masks >= max(2, logits.shape[1])) | (masks != given))
-        if is_wrong.any():
+        self._classes = range(max(2, self._logits_and_masks(predict(model, batch), batch)[0].shape[1]))
+
+    def check_targets(self, batch: Any) -> None:
+        if not (self._classes and has_labels(batch)):
+            return
+        masks = targets_of(batch)
+        value = outside(masks, 0, self._classes[-1], self.ignore_index)
+        if value is None and masks.is_floating_point() and (is_fraction := masks != masks.round()).any():
+            value = masks[is_fraction][0].item()
+        if value is not None:
             raise UsageError(
-                f"A mask has the value {given[is_wrong][0].item():g}, and the model has {logits.shape[1]} output "
-                "channel(s). Number the classes from 0, give the model more channels, or set task.ignore_index."
+                f"A mask has the value {value:g}, and the model has {len(self._classes)} classes. Number them from 0, "
+                "give the model more channels, or set task.ignore_index."
             )
 
-    def _logits_and_masks(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-        logits, masks = at_least_fp32(predict(model, batch)), targets_of(batch)
+    def _logits_and_masks(self, outputs: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
+        logits, masks = at_least_fp32(outputs), targets_of(batch)
         shape = (*logits.shape[:1], *logits.shape[2:])
         if logits.ndim < 3 or tuple(masks.shape) not in (shape, (shape[0], 1, *shape[1:])):
             raise misfit(logits, masks, "(batch, classes, ...) for masks of (batch, ...)")

@@ -16,17 +16,21 @@ from trainer.errors import UsageError
 from trainer.loading.datasets import JoinedRows, PackedRows
 from trainer.tasks.attention import teach_transformers
 from trainer.tasks.batches import (
+    AUX_WEIGHT,
     IGNORE,
     Result,
+    all_heads,
     any_counted,
     at_least_fp32,
     call,
     check_key,
     has_labels,
     has_no_labels,
+    is_encoder_decoder,
     is_transformers,
     misfit,
     only_predict,
+    outside,
     predict,
     takes_documents,
     targets_of,
@@ -47,6 +51,7 @@ class Classification:
     capturable = True
     class_axis: int | None = None
     z_loss: Any = 0.0
+    _classes = range(0)  # until `check_model` has seen the model's
     _last_axis_wins_up_to = 2  # dimensions of the logits
 
     def __init__(self, label_smoothing: float = 0.0, class_axis: int | None = None) -> None:
@@ -57,13 +62,19 @@ class Classification:
         if has_no_labels(model, batch):
             return only_predict(model, batch, context, self._predictions)
         if model.training and (shares := targets_of(batch)).is_floating_point():  # (B, C), from data.mix_images
-            logits = at_least_fp32(predict(model, batch))
-            shares = F.pad(shares, (0, logits.shape[1] - shares.shape[1]))  # a head may have spare outputs
-            return _cross_entropy(logits, shares, self.label_smoothing), len(shares), {}
-        logits, targets = self._logits_and_targets(model, batch)  # (B, ..., C), (B, ...)
+            heads = all_heads(model, batch)
+            shares = F.pad(shares, (0, heads[0].shape[1] - shares.shape[1]))  # a head may have spare outputs
+            loss, *others = (_cross_entropy(at_least_fp32(head), shares, self.label_smoothing) for head in heads)
+            return sum((AUX_WEIGHT * other for other in others), loss), len(shares), {}
+        first, *auxiliary = all_heads(model, batch)
+        logits, targets = self._logits_and_targets(first, batch)  # (B, ..., C), (B, ...)
         rows, labels = logits.flatten(0, -2), targets.flatten()  # (N, C), (N,)
         smoothing = self.label_smoothing if model.training else 0.0
         loss = _cross_entropy(rows, labels, smoothing)
+        for head in auxiliary:
+            loss = loss + AUX_WEIGHT * _cross_entropy(
+                self._logits_and_targets(head, batch)[0].flatten(0, -2), labels, smoothing
+            )
         if model.training and self._has_z_loss():
             loss = loss + _z_loss(rows, labels, self.z_loss)
         if context is not None and context.collecting:
@@ -81,6 +92,18 @@ class Classification:
                 f"The model does not fit the data: it has {outputs} outputs, and the data has at least "
                 f"{needed} classes or tokens. Raise the model's size, or set it to null to take the data's."
             )
+        self._classes = range(outputs)
+
+    def check_targets(self, batch: Any) -> None:
+        if (
+            self._classes
+            and has_labels(batch)
+            and (value := outside(targets_of(batch), 0, self._classes[-1])) is not None
+        ):
+            raise UsageError(
+                f"A target is {value:g}, and the model has {len(self._classes)} outputs. Number the classes from 0, "
+                f"give the model more outputs, or mark the target as {IGNORE} to leave it out."
+            )
 
     def log_samples(self, run: Any, examples: Any) -> None:
         log_predictions(run, examples)
@@ -89,16 +112,15 @@ class Classification:
         return isinstance(self.z_loss, Tensor) or self.z_loss != 0  # a ramp may have made it a tensor
 
     def _outputs(self, model: nn.Module, batch: Any) -> int:
-        return self._logits_and_targets(model, batch)[0].shape[-1]
+        return self._logits_and_targets(predict(model, batch), batch)[0].shape[-1]
 
     def _aligned(self, targets: Tensor) -> Tensor:
         return targets
 
-    def _logits_and_targets(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    def _logits_and_targets(self, logits: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
         targets = self._aligned(targets_of(batch))
         if targets.is_floating_point():
             raise UsageError("This task needs whole-number targets, and the data's are floats. Use task=regression.")
-        logits = predict(model, batch)
         shape = tuple(logits.shape)
         fits_last = self.class_axis != 1 and tuple(targets.shape) in (shape[:-1], (*shape[:-1], 1))
         fits_first = self.class_axis != -1 and tuple(targets.shape) == (*shape[:1], *shape[2:])
@@ -167,7 +189,8 @@ class LanguageModel(Classification):
         router_loss = outputs.aux_loss * (count := (targets != IGNORE).sum())
         return loss + self._router_weight * router_loss, count, {"router_loss": router_loss}
 
-    has_targets = Classification.has_targets  # the engine trusts it only in the class that computes the loss
+    # The engine trusts these only in the class that computes the loss.
+    has_targets, check_targets = Classification.has_targets, Classification.check_targets
 
     def on_host(self, batch: Any) -> Counted | None:
         is_needed = self._large_head.is_used and has_labels(batch)
@@ -182,14 +205,20 @@ class LanguageModel(Classification):
                 f"data.mask_documents needs a model that starts anew where position_ids is 0, and this "
                 f"{type(model).__name__} {cause}. Leave the key out; a model of transformers needs use_cache=false."
             )
-        if self.class_axis != 1:
+        if self.shift_labels and is_encoder_decoder(model):
+            raise UsageError("An encoder-decoder shifts its labels itself. Leave task.shift_labels out.")
+        if self.class_axis != 1 and not is_encoder_decoder(model):
             self._large_head = LargeHead()
             self._large_head.examine(model, batch)
         super().check_model(model, batch, classes)
         self._router_weight = router_weight(model, batch)
         self.term_per_micro_batch = "the router's balancing loss" if self._router_weight else ""
         inputs, labels = batch.get("input_ids") if isinstance(batch, Mapping) else batch[0], targets_of(batch)
-        if isinstance(inputs, Tensor) and inputs.shape == labels.shape and not self.shift_labels:
+        if (
+            isinstance(inputs, Tensor)
+            and inputs.shape == labels.shape
+            and not (self.shift_labels or is_encoder_decoder(model))
+        ):
             counted = labels != IGNORE
             # Where a token repeats, the next one equals it too.
             telling = counted & (inputs != inputs.roll(-1, -1))
@@ -252,11 +281,10 @@ class MultiLabel:
     def has_targets(self, batch: Any) -> bool:
         return any_counted(targets_of(batch))
 
-    def check_model(self, model: nn.Module, batch: Any, classes: int | None) -> None:
-        targets = targets_of(batch).float()
-        if ((targets != IGNORE) & ((targets < 0) | (targets > 1))).any():
+    def check_targets(self, batch: Any) -> None:
+        if has_labels(batch) and (value := outside(targets_of(batch), 0, 1)) is not None:
             raise UsageError(
-                "task=multi_label needs a 0 or a 1 for each label, not the labels' numbers. Change the data."
+                f"task=multi_label needs a 0 or a 1 for each label, and one is {value:g}. Change the data."
             )
 
 

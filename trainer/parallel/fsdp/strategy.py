@@ -108,7 +108,7 @@ class FSDP(Strategy):
         if sum(p.nbytes for p in module.parameters()) > _LARGE_BYTES:
             save_memory(True)
         device, self.blocks = self.device.torch, self_contained(module, blocks)
-        is_mixed = self.device.precision != "fp32" and bool(self.blocks)
+        is_mixed = self.needs_autocast = self.device.precision != "fp32" and bool(self.blocks)
         wide = used_in_fp32(module, trial_passes, self.device) if is_mixed else set()
         wide = self._as_on_rank_zero(wide, list(module.parameters()))
         self._meta_copies = {} if ema_of is None else meta_copies(ema_of)
@@ -311,6 +311,9 @@ class FSDP(Strategy):
             is_complete = self._has_deferred or all(p in self._counted for p in self._trained if is_sharded(p))
             self._has_deferred = is_complete and not self._is_last
             self._root.set_requires_all_reduce(not self._has_deferred)
+
+    def working_parameters(self) -> Iterable[Tensor]:
+        return self._gathered.values()
 
     def finish(self) -> None:
         assert not self._has_deferred
