@@ -80,6 +80,7 @@ eval:
   only: false  # evaluate the weights of resume or train.init_from into a new folder
   metrics: {}  # torchmetrics metrics over the whole set, by name
   patience: null  # finish after so many evaluations with no new best
+  max_overlap: 0.05  # the share of a held-out set that another source, or the run of the weights, may have trained on
   predictions: false  # write what the task collects to predictions/
   at_start: auto  # also evaluate before the first update; auto does so for trained weights
 

@@ -13,3 +13,4 @@ block_size: 64  # tokens per sample
 val_fraction: null  # null: the files named val, or without any the last 10%; 0 for no validation
 mask_documents: false  # true: no token attends to an earlier document
 end_token: null  # the id between documents, for those masks; null: the tokenizer's
+all_files: false  # true: train on files whose names merely mention val, dev or test

@@ -6,8 +6,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from trainer.build.carry import default_base
+from trainer.build.inputs import data_for_the_weights
 from trainer.build.optimizer import scaling_rule
-from trainer.config.instantiate import locate, parameters
+from trainer.build.restore import Initial
+from trainer.config.instantiate import locate
 from trainer.config.schema import Config
 from trainer.engine.context import MAIN
 from trainer.engine.phase import config_key
@@ -21,10 +23,10 @@ from trainer.start.decide import Start
 from trainer.start.resume import Resume
 
 
-def settle(start: Start, given: Mapping[str, Any], strategy: Strategy) -> TrainState:
+def settle(start: Start, given: Mapping[str, Any], strategy: Strategy, initial: Initial | None) -> TrainState:
     """Returns a run that has its config, its data, its plan and its progress, and nothing else yet."""
     resume, notes = start.resume, list[str]()
-    config = start.config.with_values({"data": _data_for_the_model(start, start.config.data, "data")})
+    config = start.config.with_values({"data": data_for_the_weights(start, given.get("model"), initial)})
     if resume and resume.state["world_size"] != strategy.world_size:
         notes.append(f"saved on {resume.state['world_size']} rank(s): the effective batch is kept")
         if config.train.batch_size and "train.grad_accum" not in resume.changes.values:
@@ -42,22 +44,6 @@ def settle(start: Start, given: Mapping[str, Any], strategy: Strategy) -> TrainS
     state = TrainState(config, plan, data, strategy, replace(progress, origin=asdict(origin)))
     state.notes, state.has_other_data = notes, has_other_data
     return state
-
-
-def _data_for_the_model(start: Start, node: Any, key: str) -> Any:
-    """Gives the data options the arguments that the model's `data_defaults` asks for, where those are open."""
-    model = start.config.model
-    ask = getattr(locate(model, "model"), "data_defaults", None) if "_target_" in model else None
-    if ask is None or not isinstance(node, Mapping):
-        return node
-    takes = parameters(locate(node, key)) if "_target_" in node else {}
-    values = {name: node.get(name, parameter.default) for name, parameter in takes.items()}
-    wanted = ask(model, values) if "like" in takes else {}  # a transform may have a `mean` too, but takes no `like`
-    is_unset = {
-        name for name, value in values.items() if value is takes[name].default is None and start.is_open(f"{key}.")
-    }
-    own = {name: value for name, value in wanted.items() if start.is_open(f"{key}.{name}") or name in is_unset}
-    return {name: _data_for_the_model(start, value, f"{key}.{name}") for name, value in node.items()} | own
 
 
 def _filled_in(

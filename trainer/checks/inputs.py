@@ -1,6 +1,6 @@
 """Weights travel with their inputs: the data must mean to a model what it meant when that was trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from trainer.build.trial import misfit
@@ -8,6 +8,7 @@ from trainer.config.instantiate import locate, required
 from trainer.engine.state import TrainState
 from trainer.errors import UsageError
 from trainer.loading.data import DATA_SIZES
+from trainer.storage.weights import inputs_of
 
 
 def check_model_takes_data(state: TrainState) -> None:
@@ -20,10 +21,17 @@ def check_model_takes_data(state: TrainState) -> None:
         target.check_data(node, state.data.splits.inference)
 
 
-def check_same_meaning(saved: Mapping[str, Any], now: Mapping[str, Any], source: str, names: Sequence[str]) -> None:
-    """Refuses data whose numbers mean something else than they did to the weights of `source`."""
+def check_same_meaning(state: TrainState, parent: Mapping[str, Any], is_branch: bool) -> None:
+    """Refuses data whose numbers mean something else than they did to the weights of the checkpoint `parent`."""
+    splits, source = state.data.splits, "the checkpoint" if is_branch else "train.init_from"
+    saved, now = inputs_of(parent), {"class_names": splits.class_names, **splits.inference}
+    names = ["alphabet", *(["class_names", "tokenizer"] if is_branch else [])]
+    names += ["class_names", "mean", "std"] if state.config.eval.only else []
+    old, new = (facts.get("class_names") or [] for facts in (saved, now))
+    if len(old) == len(new) and any(name in old and old[number] != name for number, name in enumerate(new)):
+        names.append("class_names")  # the head would serve, with the same class under another number
     for name in names:
-        if name in saved and name in now and saved[name] != now[name]:
+        if saved.get(name) and now.get(name) and saved[name] != now[name]:
             raise UsageError(
                 f"The weights of {source} were trained with another {name}: {saved[name]!r:.60}, and the data "
                 f"has {now[name]!r:.60}. Use data that agrees; to score them, use resume=RUN eval.only=true "

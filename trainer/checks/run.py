@@ -17,22 +17,14 @@ class LateFinding(ErrorOnAllRanks, UsageError):
 def check_data(state: TrainState, start: Start, initial: Initial | None) -> None:
     """Before the model is built."""
     config, data, batch = state.config, state.data, state.plan.batch
-    if initial:
-        names = ("alphabet", *(("class_names", "mean", "std") if config.eval.only else ()))
-        inputs.check_same_meaning(initial.state.get("inference") or {}, data.splits.inference, "train.init_from", names)
-        if "format_version" in initial.state and not data.has_training_set_of(initial.state["fingerprints"]):
-            held_out.check_same_split(initial.state["config"]["data"], config.data, "train.init_from")
+    parent = start.resume.state if start.resume else initial.state if initial else None
+    if start.resume and not start.resume.changed_data_keys():
+        resume.check_same_data(state, start.resume)
+    elif parent:
+        inputs.check_same_meaning(state, parent, is_branch=start.resume is not None)
     if start.resume:
-        saved = start.resume.state
-        if not start.resume.changed_data_keys():
-            resume.check_same_data(state, start.resume)
-        elif data.differs_from(saved):
-            meaning = saved["inference"] | ({"class_names": saved["class_names"]} if saved["class_names"] else {})
-            own = data.splits.inference | ({"class_names": data.splits.class_names} if data.splits.class_names else {})
-            inputs.check_same_meaning(meaning, own, "the checkpoint", ("alphabet", "class_names", "tokenizer"))
-            if state.has_other_data:
-                held_out.check_same_split(saved["config"]["data"], config.data, "the checkpoint")
         resume.check_updates_are_left(state, start.resume)
+    held_out.check_held_out(state, parent, is_same_run=bool(start.resume and start.resume.in_place))
     if getattr(data.train, "is_split_by_rank", False) and batch.effective < batch.ranks:
         raise UsageError(f"train.effective_batch_size={batch.effective} leaves a rank's stream unread. Raise it.")
     if config.train.batch_size == "auto":

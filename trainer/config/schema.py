@@ -241,6 +241,7 @@ class Eval(_Section):
     only: Annotated[bool, Role.EXECUTION]
     metrics: Annotated[dict[str, Node], _Named]
     patience: Count | None
+    max_overlap: Annotated[float, Field(ge=0, le=1), _Number, Role.RECORDING]  # it says what is refused
     predictions: Annotated[bool, Role.RECORDING]
     at_start: Annotated[bool | Literal["auto"], Role.RECORDING]
 

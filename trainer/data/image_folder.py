@@ -1,5 +1,6 @@
 """`data=image_folder`: a folder of images for each class."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -14,9 +15,10 @@ import numpy as np
 from torch import Tensor
 
 from trainer.data._checks import check
-from trainer.data.images.files import ImageError, find_damaged, load_image
+from trainer.data.held_out import draw_held_out
+from trainer.data.images.files import ImageError, file_keys, find_damaged, load_image
 from trainer.data.images.listing import ImageFile, Listing, list_splits, list_whole
-from trainer.data.images.options import draw_held_out, facts, normalisation
+from trainer.data.images.options import draw_by_class, facts, normalisation
 from trainer.data.images.transforms import DecodedImages, Pipeline, Transforms, build_pipelines
 from trainer.errors import RunError, UsageError, suggest
 from trainer.loading.datasets import Splits
@@ -44,6 +46,7 @@ def image_folder(
     test_path: str | None = None,
     held_out: Sequence[str] = (),
     like: Mapping[str, Any] | None = None,
+    _old_split: bool = False,
 ) -> Splits:
     if path is None or not (root := Path(str(path)).expanduser().absolute()).is_dir():
         raise UsageError(
@@ -60,21 +63,21 @@ def image_folder(
     pipelines = build_pipelines(train_transform, val_transform, image_size, mean, std, erase_probability)
     shape = pipelines[0].channels, image_size, (mean, std) if pipelines[0].normalises else None
 
+    images = functools.partial(_ImageFiles, max_pixels=max_pixels, may_read_all=check_images)
+
     def whole(folder: Path, class_names: list[str] | None) -> Splits:
         listing = list_whole(folder, val_folder if like is not None else None)
         if check_images:
             _drop_damaged([listing], skip_damaged, max_pixels)
         names = class_names or _class_names(listing)
-        return Splits(
-            None, test=_ImageFiles(_samples(listing, names), pipelines[1], max_pixels), **facts(names, *shape)
-        )
+        return Splits(None, test=images(_samples(listing, names), pipelines[1]), **facts(names, *shape))
 
     if like is not None:
         return whole(root, like.get("class_names"))
     others = [Path(other).expanduser().absolute() for other in (test_path, *held_out) if other]
     if test_path and not others[0].is_dir():
         raise UsageError(f"data.test_path={test_path} is not a folder. Name one that holds a folder for each class.")
-    listings = list_splits(root, train_folder, val_folder, others)
+    listings = list_splits(root, train_folder, val_folder, others, _old_split)
     if listings[1:] and val_fraction is not None:
         raise UsageError(
             f"data.val_fraction={val_fraction} has no effect, as {listings[1].folder} exists. Leave it out."
@@ -87,12 +90,16 @@ def image_folder(
         val = _samples(listings[1], class_names)
     else:
         fraction = _DEFAULT_VAL_FRACTION if val_fraction is None else val_fraction
-        mask = draw_held_out(np.array([label for _, label in train]), fraction, split_seed)
+        labels = np.array([label for _, label in train])
+        if _old_split or not fraction:
+            mask = draw_by_class(labels, fraction, split_seed)
+        else:
+            mask = draw_held_out(file_keys([file.path for file, _ in train]), fraction, split_seed, labels)
         train, val = list(compress(train, ~mask)), list(compress(train, mask))
 
     return Splits(
-        train=_ImageFiles(train, pipelines[0], max_pixels),
-        val=_ImageFiles(val, pipelines[1], max_pixels) if val else None,
+        train=images(train, pipelines[0]),
+        val=images(val, pipelines[1]) if val else None,
         test=whole(others[0], class_names).test if test_path else None,
         fingerprint=_fingerprint(class_names, train, val),
         description=_describe(listings, len(val), skipped),
@@ -101,12 +108,15 @@ def image_folder(
 
 
 class _ImageFiles(DecodedImages):
-    def __init__(self, samples: list[_Sample], pipeline: Pipeline, max_pixels: int) -> None:
+    def __init__(self, samples: list[_Sample], pipeline: Pipeline, max_pixels: int, may_read_all: bool) -> None:
         # Arrays: by counting references, each forked worker would end up with its own copy of a list.
         self.paths = np.array([os.fsencode(file.path) for file, _ in samples])
         self.labels = np.array([label for _, label in samples])
         self.pipeline = pipeline
-        self.max_pixels = max_pixels
+        self.max_pixels, self._may_read_all = max_pixels, may_read_all
+
+    def content_keys(self) -> np.ndarray | None:
+        return file_keys(list(map(os.fsdecode, self.paths))) if self._may_read_all else None
 
     def __len__(self) -> int:
         return len(self.labels)

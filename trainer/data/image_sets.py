@@ -13,7 +13,7 @@ from trainer.data._checks import check
 from trainer.data.cache import cached
 from trainer.data.images.batches import InMemoryImages
 from trainer.data.images.formats import Labelled, read_cifar10, read_fashion_mnist
-from trainer.data.images.options import draw_held_out, facts, normalisation
+from trainer.data.images.options import draw_by_class, facts, normalisation
 from trainer.errors import UsageError
 from trainer.loading.datasets import Splits
 
@@ -113,7 +113,7 @@ def _splits(
     check.flag("flip", flip)
     val = test
     if val_fraction is not None:
-        mask = draw_held_out(train.labels, val_fraction, split_seed)
+        mask = draw_by_class(train.labels, val_fraction, split_seed)
         train, val = (Labelled(train.images[part], train.labels[part]) for part in (~mask, mask))
     class_names = classes.split(",")
     return Splits(

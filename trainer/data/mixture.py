@@ -56,6 +56,7 @@ def mixture(
         val=val,
         val_sets={name: part.val for name, part in parts.items() if part.val is not None},
         shares=list(map(Share, weights, weights.values(), starts, sizes)),
+        sources={name: parts[name] for name in weights},
         sizes=stated,
         inference=_agreed({name: part.inference for name, part in parts.items()}),
         class_names=_agreed({n: {"classes": p.class_names} for n, p in parts.items() if p.class_names}).get("classes"),

@@ -13,8 +13,9 @@ import numpy as np
 
 from trainer.data._checks import check
 from trainer.data.decoding import Advance
+from trainer.data.held_out import is_exact, mentioned_split
 from trainer.data.pickles import load_inert
-from trainer.data.text.files import find_files, split_of
+from trainer.data.text.files import find_files
 from trainer.data.text.token_cache import prepared
 from trainer.data.text.token_files import TokenFiles
 from trainer.data.text.token_formats import SIDECAR_SUFFIXES, locate_ids, sidecars
@@ -46,8 +47,10 @@ def tokens(
     val_path: str | Path | None = None,
     mask_documents: bool = False,
     end_token: int | None = None,
+    all_files: bool = False,
     held_out: Sequence[str] = (),
     like: Mapping[str, Any] | None = None,
+    _old_split: bool = False,
 ) -> Splits:
     """A folder with train.bin and perhaps val.bin, one file of ids, or a folder or glob of shards."""
     block_size = (like or {}).get("block_size", 64) if block_size is None else block_size
@@ -57,7 +60,8 @@ def tokens(
         check.whole("vocab_size", vocab_size)
     if like is not None:
         return _whole(path, dtype, tokenizer, block_size, like)
-    train_files, val_files = _training_files(path, val_path, val_fraction, [test_path, *held_out])
+    doubtful = "held out" if _old_split else None if check.flag("all_files", all_files) else "ask"
+    train_files, val_files = _training_files(path, val_path, val_fraction, [test_path, *held_out], doubtful)
     parts = [_scanned(files, dtype) for files in (train_files, val_files) if files]
     if (dtype := parts[0].files.dtype) != parts[-1].files.dtype:
         raise UsageError(
@@ -119,10 +123,11 @@ def _whole(path: Any, dtype: str, tokenizer: str | None, block_size: int, like: 
     return Splits(None, test=test, inference=decoder.stored if decoder else {})
 
 
-def _by_split(path: Any, with_sibling: bool = True) -> dict[str | None, list[Path]]:
+def _by_split(path: Any, with_sibling: bool = True, doubtful: str | None = "held out") -> dict[str | None, list[Path]]:
     """The files at `path`, under None, `val` or `test` as their names say. Numbers in a name count as numbers.
 
-    `with_sibling` says that a train.bin which is named by itself brings the val.bin beside it.
+    `with_sibling` says that a train.bin which is named by itself brings the val.bin and test.bin beside it.
+    A file that only mentions a split goes under `doubtful`, or with "held out" under that split.
     """
     if path is None or path == "":
         raise UsageError(
@@ -132,9 +137,8 @@ def _by_split(path: Any, with_sibling: bool = True) -> dict[str | None, list[Pat
     if (source / "train.bin").is_file():
         source, with_sibling = source / "train.bin", True
     if source.is_file():
-        val = source.with_name("val.bin")
-        has_val = with_sibling and source.name == "train.bin" and val.exists()
-        return {None: [source], "val": [val]} if has_val else {None: [source]}
+        siblings = ("val", "test") if with_sibling and source.name == "train.bin" else ()
+        return {None: [source]} | {n: [file] for n in siblings if (file := source.with_name(f"{n}.bin")).exists()}
     files = [file for file in find_files(source) if not source.is_dir() or file.suffix in (".bin", ".ds", ".npy")]
     files = [file for file in files if file.suffix not in SIDECAR_SUFFIXES]
     if not files:
@@ -143,8 +147,12 @@ def _by_split(path: Any, with_sibling: bool = True) -> dict[str | None, list[Pat
         )
     files.sort(key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
     root, splits = Path(os.path.commonpath([file.parent for file in files])), dict[str | None, list[Path]]()
-    for file in files:
-        splits.setdefault(split_of(file.relative_to(root)), []).append(file)
+    names = [file.relative_to(root) for file in files]
+    kinds = set({re.sub(r"\d", "", str(name)): name for name in names}.values())
+    for file, name in zip(files, names, strict=True):
+        split = mentioned_split(name)
+        is_in_doubt = split and doubtful != "held out" and not is_exact(name, kinds)
+        splits.setdefault(doubtful if is_in_doubt else split, []).append(file)
     return splits if len(splits) > 1 else {None: files}
 
 
@@ -154,16 +162,21 @@ def _held_out_files(path: Any) -> list[Path]:
 
 
 def _training_files(
-    path: Any, val_path: Any, val_fraction: float | None, others: Sequence[Any]
+    path: Any, val_path: Any, val_fraction: float | None, others: Sequence[Any], doubtful: str | None
 ) -> tuple[list[Path], list[Path]]:
     """The training files, and the validation files if any are used."""
-    splits = _by_split(path)
+    splits = _by_split(path, doubtful=doubtful)
     of_val = _by_split(val_path, with_sibling=False) if val_path else {}
     val = of_val.get("val") or of_val.get(None) or splits.get("val", [])
     taken = {file.resolve() for file in val}
     for other in filter(None, others):
         with contextlib.suppress(UsageError):  # it may be of another kind, and is its own set's to report
             taken |= {file.resolve() for file in _held_out_files(other)}
+    if asked := [file.name for file in splits.get("ask", []) if file.resolve() not in taken]:
+        raise UsageError(
+            f"data.path={path} has files that may be named as held out: {', '.join(asked[:4])}. Give them as "
+            "data.val_path or data.test_path. If they are for training, set data.all_files=true."
+        )
     if not (train := [file for file in splits.get(None, []) if file.resolve() not in taken]):
         raise UsageError(f"{path} is the training data, and also a validation or test set. Give two files.")
     if val and val_fraction:

@@ -100,6 +100,7 @@ class TrainState:
         self.config, self.plan, self.data, self.progress = config, plan, data, progress
         self.strategy, self.ranks = strategy, strategy.ranks
         self.has_other_data = False  # than the checkpoint that it branches from
+        self.trained_on: list[Any] = []  # sketches of its data and its parents', as they are saved
         self.notes: list[str] = []  # for the printed plan
         self.log_sums = Means()  # this rank's sums since the last line of metrics
         self.passes: Passes = []  # this rank's, of the update that is being made
@@ -226,6 +227,7 @@ class TrainState:
             "drawn": drawn_before(self.data.splits.shares, origin, origin.first_sample(self.progress.position, batch)),
             "data_fingerprint": self.data.fingerprint,
             "fingerprints": self.data.sample_hashes,
+            "trained_on": self.trained_on,
             "eval_group_size": self.evaluator.group_size,
             "class_names": self.data.splits.class_names,
             "inference": self.data.splits.inference,

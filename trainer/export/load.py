@@ -24,7 +24,7 @@ from trainer.errors import UsageError
 from trainer.export.safetensors import model_weights, module_path, no_such_module
 from trainer.storage.download import local_copy
 from trainer.storage.run_folder import RunFolder
-from trainer.storage.weights import load_unrounded, read_checkpoint
+from trainer.storage.weights import inputs_of, load_unrounded, read_checkpoint
 from trainer.torch_internals import unwrap_compiled_parts
 
 if TYPE_CHECKING:
@@ -37,8 +37,7 @@ class Info(dict[str, Any]):
     """What using a trained model takes, as plain data. Asking for a key that is not there raises `UsageError`."""
 
     def __init__(self, path: Path, state: Mapping[str, Any]) -> None:
-        super().__init__({"class_names": state["class_names"]} if state["class_names"] else {})
-        self.update(state["inference"])
+        super().__init__(inputs_of(state))
         self._path = path
 
     def __missing__(self, key: str) -> NoReturn:
@@ -81,6 +80,7 @@ def trained_model(path: Path, state: Mapping[str, Any], ema: bool, module: str |
         raise no_such_module(module, state, path)
     if not hasattr(result, "pretrained"):  # so that `trainer.fit` gives it no learning rate for scratch
         result.pretrained = True
+    result.trained_inputs = inputs_of(state)  # for the data of a further run
     return result.eval()
 
 

@@ -1,5 +1,6 @@
 """Picks a module's weights out of a checkpoint, and writes them as safetensors."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from trainer.config.secrets import redact
 from trainer.errors import UsageError, suggest
 from trainer.files import write_atomically
 from trainer.storage.shards import materialize_all
-from trainer.storage.weights import read_weights
+from trainer.storage.weights import INPUTS, inputs_of, read_weights
 
 
 def export(source: Path, out: Path, ema: bool, module: str | None = None) -> str:
@@ -32,7 +34,11 @@ def export(source: Path, out: Path, ema: bool, module: str | None = None) -> str
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with write_atomically(out) as file:
-            file.write(safetensors.torch.save(tensors, {"format": "pt"}))
+            file.write(
+                safetensors.torch.save(
+                    tensors, {"format": "pt", INPUTS: json.dumps(redact(inputs_of(state)), default=str)}
+                )
+            )
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error.strerror}.") from None
     return f"Wrote {len(tensors)} tensors{' (EMA)' if ema else ''} from {path} to {out}"

@@ -90,7 +90,8 @@ def _planned(start: Start, given: Mapping[str, Any], world_size: int) -> Iterato
 
 def _set_up(start: Start, given: Mapping[str, Any], strategy: Strategy) -> tuple[TrainState, float]:
     """As a rank does it, but without compiling, and without calling a model that is not allocated."""
-    initial, state = read_initial(start, strategy.ranks), settle(start, given, strategy)
+    initial = read_initial(start, strategy.ranks)
+    state = settle(start, given, strategy, initial)
     check_data(state, start, initial)
     if "model" in given or (model := large_model_on_meta(state)) is None:
         build(state, given, start.resume, initial)

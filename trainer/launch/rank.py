@@ -64,7 +64,8 @@ def run_rank(job: Job, rank_info: RankInfo, stop: Stop, notify: Notify = lambda 
 
 def set_up(start: Start, given: Mapping[str, Any], strategy: Strategy) -> TrainState:
     """From what the command asks for to a run that is ready for its next update. It writes nothing."""
-    initial, state = read_initial(start, strategy.ranks), settle(start, given, strategy)
+    initial = read_initial(start, strategy.ranks)
+    state = settle(start, given, strategy, initial)
     check_data(state, start, initial)
     build(state, given, start.resume, initial)
     check_parts(state, start)

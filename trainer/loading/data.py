@@ -77,6 +77,7 @@ class Data:
             sets |= {key: further_set(node, f"data.{key}", self.splits) for key, node in further.items()}
         check_classes(self.splits.val, "data.val", self.splits)
         check_classes(given.get("test"), "data.test", self.splits)
+        self.held_out_sets = {f"data.{key}": set_ for key, set_ in sets.items() if key != "train" and set_ is not None}
         readers = {key: _open(set_, collate, ranks, f"data.{key}") for key, set_ in sets.items() if set_ is not None}
         # A test set is scored once, at the end, so it may change. An option's own fingerprint covers what it gives.
         unchecked = readers.keys() & further.keys() if self.splits.fingerprint else readers.keys()

@@ -145,6 +145,7 @@ class Splits:
     # A mixture's further validation sets, by name, and the parts of `train` with their weights.
     val_sets: dict[str, Any] = field(default_factory=dict)
     shares: list[Share] = field(default_factory=list)
+    sources: dict[str, "Splits"] = field(default_factory=dict)  # a mixture's, by name: those that it trains on
     test: Any = None  # unless `data.test` names another
     unfingerprinted: dict[str, Any] = field(default_factory=dict)  # by key, the data sets that `fingerprint` misses
     summary: dict[str, Any] = field(default_factory=dict)  # for summary.json

@@ -9,11 +9,11 @@ from torch import nn
 
 from trainer.errors import UsageError, suggest
 from trainer.models._checks import check_image_model
-from trainer.models._pretrained import IMAGENET, may_be_pretrained
+from trainer.models._pretrained import may_be_pretrained
 from trainer.parallel.workarounds import image_memory_format, mend_average_pools
 
 
-def _normalisation(node: Mapping[str, Any]) -> tuple[Any, Any]:
+def _inputs(node: Mapping[str, Any]) -> Mapping[str, Any]:
     timm, name = _timm(), str(node.get("name"))
     kind, _, location = _source(name, pretrained=True).rpartition(":")
     try:
@@ -28,10 +28,10 @@ def _normalisation(node: Mapping[str, Any]) -> tuple[Any, Any]:
             )
     except OSError as error:
         raise _cannot_fetch(name, error) from None
-    return settings.get("mean", IMAGENET[0]), settings.get("std", IMAGENET[1])
+    return settings
 
 
-@may_be_pretrained(normalisation=_normalisation)
+@may_be_pretrained(inputs=_inputs)
 def timm_model(
     name: str, num_classes: int, in_channels: int, image_size: int, pretrained: bool = False, **options: Any
 ) -> nn.Module:

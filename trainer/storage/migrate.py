@@ -20,7 +20,7 @@ _ADDED_KEYS: dict[str, Any] = {
     "lr_scaling": {"base": None, "length_exponent": 0.3},
     "tracker": None,
     "choices": {"tracker": None},
-    "eval": {"metrics": {}, "patience": None, "predictions": False, "at_start": False},
+    "eval": {"metrics": {}, "patience": None, "predictions": False, "at_start": False, "max_overlap": 0.05},
     "hardware": {
         "cuda_graph": False,
         "float8": False,
@@ -55,6 +55,12 @@ _OLD_DATA: dict[str, dict[str, Any]] = {
     "trainer.data.text.python_source": {"test_path": None},
     "trainer.data.mixture.mixture": {"test_path": None},
 }
+_DRAW_A_SPLIT = (
+    "trainer.data.text.chat.chat",
+    "trainer.data.hf.dataset.hf_dataset",
+    "trainer.data.image_folder.image_folder",
+    "trainer.data.tokens.tokens",
+)
 _MAY_HAVE_CHAT_ROWS = (
     "trainer.data.text.chat.chat",
     "trainer.data.hf.dataset.hf_dataset",
@@ -67,6 +73,8 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     values = _filled(stored, _ADDED_KEYS)
     if not isinstance(stored.get("eval"), Mapping) or "at_start" not in stored["eval"]:
         values |= {"data": _old_data(values["data"], "data", values["data"])} if "data" in values else {}
+    if isinstance(stored.get("eval"), Mapping) and "max_overlap" not in stored["eval"] and "data" in values:
+        values["data"] = with_old_split(values["data"])
     data, hardware = values.get("data"), stored.get("hardware")
     if isinstance(hardware, Mapping):
         values["hardware"] = _filled(values["hardware"], {"collective_timeout": values["hardware"]["timeout"]})
@@ -190,6 +198,14 @@ def param_groups(groups: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]
         | {"params": [params[name] for name in old["param_names"]]}
         for old in saved
     ]
+
+
+def with_old_split(node: Any, parent: Any = None) -> Any:
+    """The data, split as it was before splits went by content. With a `parent` run's data, only if that was too."""
+    if not isinstance(node, Mapping) or (parent is not None and "_old_split" not in repr(parent)):
+        return node
+    values = {name: with_old_split(inner) for name, inner in node.items()}
+    return {"_old_split": True} | values if node.get("_target_") in _DRAW_A_SPLIT else values
 
 
 def _old_data(node: Any, key: str, option: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import json
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ from trainer.storage.shards import materialize
 from trainer.storage.snapshot import on_host, revived
 from trainer.torch_internals import copy_layer_versions
 
+INPUTS = "hydra-trainer inputs"  # in the metadata of a safetensors file
 _log = logging.getLogger(__name__)
 
 
@@ -61,8 +63,10 @@ def read_weights(path: Path) -> tuple[Path, dict[str, Any]]:
         return read_checkpoint(path)
     if path.suffix == ".safetensors":
         try:
-            return path, {"model": safetensors.torch.load_file(path)}
-        except safetensors.SafetensorError as error:
+            with safetensors.safe_open(path, "pt") as file:
+                inputs = json.loads((file.metadata() or {}).get(INPUTS, "{}"))
+            return path, {"model": safetensors.torch.load_file(path), "inference": inputs}
+        except (safetensors.SafetensorError, ValueError) as error:
             raise UsageError(f"{path} is damaged or is no safetensors file ({error}).") from None
         except OSError as error:
             raise read_error(path, error) from None
@@ -70,6 +74,11 @@ def read_weights(path: Path) -> tuple[Path, dict[str, Any]]:
     if {"format_version", "config", "progress"} <= state.keys():
         return path, migrate.checkpoint(state)
     return path, state if isinstance(state.get("model"), Mapping) else {"model": state}
+
+
+def inputs_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    """What the weights of a checkpoint take as inputs: a tokenizer, or classes, an image size and a normalisation."""
+    return ({"class_names": state["class_names"]} if state.get("class_names") else {}) | state.get("inference", {})
 
 
 def state_of(module: nn.Module) -> dict[str, Any]:

@@ -54,6 +54,7 @@ def hf_dataset(
     chat_template: str | None = None,
     _reads_csv_as_typed: bool = True,
     _asks_trl: bool = True,
+    _old_split: bool = False,
 ) -> Splits:
     """`path`, `name`, `data_files`, `streaming` and `options` are the arguments of `datasets.load_dataset`."""
     keys = dict(locals())
@@ -91,7 +92,7 @@ def hf_dataset(
         splits = as_images(tables, keys, fraction, stream)
     elif kind == "chat":
         encoder = chat_encoder(tokenizer, block_size, max_left_out, chat_template, like, _asks_trl)
-        splits = as_chat(tables, encoder, fraction, split_seed, stream, is_whole=like is not None)
+        splits = as_chat(tables, encoder, fraction, split_seed, stream, like is not None, _old_split)
     else:
         length = check.whole("block_size", (like or {}).get("block_size", 64) if block_size is None else block_size)
         chosen = tokenizer_name(tokenizer, like)

@@ -4,6 +4,7 @@ import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -13,13 +14,16 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from trainer.data._checks import check
+from trainer.data.cache import cached, entry_name
+from trainer.data.held_out import draw_held_out
 from trainer.data.hf.loading import Table
 from trainer.data.hf.stream import Streaming
 from trainer.data.images.files import ImageError, load_image
-from trainer.data.images.options import draw_held_out, facts, normalisation
+from trainer.data.images.options import draw_by_class, facts, normalisation
 from trainer.data.images.transforms import DecodedImages, Pipeline, build_pipelines
 from trainer.data.rows import Row
 from trainer.errors import RunError, UsageError
+from trainer.loading.content import key_of
 from trainer.loading.datasets import Splits
 from trainer.loading.inspect import digest
 
@@ -68,8 +72,19 @@ class _Images(DecodedImages):
     def __len__(self) -> int:
         return len(self._rows)
 
+    def content_keys(self) -> np.ndarray:
+        return _content_keys(self._table, self._decode)[self._rows]
+
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self._decode(self.pipeline, self._table.row(int(self._rows[index])))
+
+
+def _content_keys(table: Table, decoder: _Decoder) -> np.ndarray:
+    def fill(folder: Path) -> None:
+        np.fromiter((key_of(decoder.content(row)) for row in table.rows()), np.uint64).tofile(folder / "keys.bin")
+
+    name = entry_name([*table.identity, decoder.image_field, len(table.dataset)], table.files)
+    return np.fromfile(cached(f"image_keys/{name}", fill) / "keys.bin", np.uint64)
 
 
 def as_images(tables: list[Table], keys: Mapping[str, Any], val_fraction: float, streaming: Streaming | None) -> Splits:
@@ -108,7 +123,10 @@ def as_images(tables: list[Table], keys: Mapping[str, Any], val_fraction: float,
     ]
     if like is not None:
         return Splits(None, test=_Images(tables[0], np.arange(len(labels[0])), decoder, pipelines[1]), **stated)
-    mask = draw_held_out(labels[0], 0 if tables[1:] else val_fraction, keys["split_seed"] or 0)
+    if keys["_old_split"] or tables[1:]:
+        mask = draw_by_class(labels[0], 0 if tables[1:] else val_fraction, keys["split_seed"] or 0)
+    else:
+        mask = draw_held_out(_content_keys(tables[0], decoder), val_fraction, keys["split_seed"] or 0, labels[0])
     train, val = np.flatnonzero(~mask), np.arange(len(labels[1])) if tables[1:] else np.flatnonzero(mask)
     some = [decoder.content(tables[0].row(int(row))) for row in train[:: -(-len(train) // _FINGERPRINT_IMAGES)]]
     return Splits(

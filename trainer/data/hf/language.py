@@ -82,13 +82,14 @@ def as_chat(
     split_seed: int | None,
     streaming: Streaming | None,
     is_whole: bool,
+    is_old: bool,
 ) -> Splits:
     tables, name, block_size = [table.only(FIELDS) for table in tables], tables[0].name, encoder.block_size
     if not streaming:
         train, *val = (prepare_rows(t.name, ["hf_dataset", *t.identity], t.files, t.rows, encoder) for t in tables)
         if is_whole:
             return whole_chat(train, encoder)
-        return chat_splits(name, train, val[0] if val else None, encoder, val_fraction, split_seed)
+        return chat_splits(name, train, val[0] if val else None, encoder, val_fraction, split_seed, is_old)
     left_out = LeftOut()
     first = list(encoder.encode(itertools.islice(tables[0].rows(), streaming.block_rows), left_out))
     left_out.check(f"The start of {name}", block_size, encoder.max_left_out)

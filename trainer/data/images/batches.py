@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from trainer.data.images.options import channel_statistics, normalisation_of
+from trainer.loading.content import row_keys
 from trainer.loading.datasets import BatchedDataset, Normalisation
 from trainer.loading.seeding import derive, seed_all
 from trainer.parallel.workarounds import image_memory_format
@@ -44,6 +45,11 @@ class InMemoryImages(BatchedDataset):
         # As long as a whole image: numpy is slow to broadcast along an axis of length 3.
         self._scale = np.tile(1 / (255 * stds), (height, width, 1))  # (H, W, C)
         self._shift = np.tile(means / stds, (height, width, 1))
+
+    def content_keys(self) -> np.ndarray:
+        return row_keys(
+            self.images.reshape(len(self.images), -1).view(np.uint32 if self.images[0].size % 4 == 0 else np.uint8)
+        )
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
@@ -16,6 +17,7 @@ from rich.console import Console
 from rich.progress import track
 
 from trainer.data.cache import cached, entry_name
+from trainer.loading.content import key_of
 
 # Not all that Pillow opens: for EPS, whatever the file's name, it would start Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
@@ -98,3 +100,26 @@ def _suspects(paths: list[str], max_pixels: int, pool: Executor) -> list[str]:
         (folder / "suspects.json").write_text(json.dumps(suspects))
 
     return json.loads((cached(f"image_checks/{entry_name(max_pixels, paths)}", check) / "suspects.json").read_text())
+
+
+def file_keys(paths: Sequence[str]) -> np.ndarray:
+    """A key of each file's bytes. A folder's files are read again only when one of them changes."""
+
+    def key(path: str) -> int:
+        with contextlib.suppress(OSError):  # it is reported when it is decoded
+            return key_of(Path(path).read_bytes())
+        return key_of(os.fsencode(path))
+
+    def of_group(group: list[str]) -> np.ndarray:
+        def fill(folder: Path) -> None:
+            np.fromiter(pool.map(key, group), np.uint64).tofile(folder / "keys.bin")
+
+        return np.fromfile(cached(f"image_keys/{entry_name(None, group)}", fill) / "keys.bin", np.uint64)
+
+    with ThreadPoolExecutor(16) as pool:
+        return np.concatenate([of_group(list(group)) for _, group in itertools.groupby(paths, _class_folder(paths))])
+
+
+def _class_folder(paths: Sequence[str]) -> Callable[[str], str]:
+    start = len(os.path.commonpath(paths)) + 1
+    return lambda path: path[start:].partition(os.sep)[0] if os.sep in path[start:] else ""

@@ -1,7 +1,6 @@
 """Finds the splits, classes and images in a folder."""
 
 import os
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer.data.folders import entries, is_folder, walk
+from trainer.data.held_out import split_named
 from trainer.errors import UsageError, suggest
 
 # HEIC cannot be decoded. It is listed so that such photos are reported, and not passed over.
@@ -16,10 +16,7 @@ _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
 )
-_TRAIN = ("train", "training")
-_VAL = ("val", "valid", "validation")
-_TEST = ("test", "testing")
-_HELD_OUT = re.compile(r"(test|testing|val|validation|eval|h[eo]ld.?out)(.?(set|data|split|images))?", re.IGNORECASE)
+_PLAIN_NAMES = ("train", "training", "val", "valid", "validation")  # which go before any other
 
 
 class ImageFile(NamedTuple):
@@ -61,34 +58,37 @@ def list_whole(root: Path, named: str | None = None) -> Listing:
 
 
 def _whole_folder(root: Path, named: str | None = None) -> Path:
-    splits = {entry.name.lower(): Path(entry) for entry in entries(root) if is_folder(entry)}
-    usual = [splits[name] for name in (*_TEST, *_VAL) if name in splits] if splits.keys() & {*_TRAIN} else []
+    splits = {split_named(entry.name): Path(entry) for entry in entries(root) if is_folder(entry)}
+    usual = [splits[name] for name in ("test", "val") if name in splits and "train" in splits]
     return root / named if named else usual[0] if usual else root
 
 
 def list_splits(
-    root: Path, train_folder: str | None, val_folder: str | None, held_out: Collection[Path] = ()
+    root: Path, train_folder: str | None, val_folder: str | None, held_out: Collection[Path], is_old: bool
 ) -> list[Listing]:
     """The listing of the training classes, then that of the validation classes if there are any.
 
-    `held_out` are the paths of further sets.
+    `held_out` are the paths of further sets. A run that `is_old` has known fewer names of splits.
     """
     others = {_whole_folder(other).resolve() for other in held_out if other.is_dir()}
     subfolders = [Path(entry) for entry in entries(root) if is_folder(entry)]
 
-    def find(key: str, given: str | None, names: tuple[str, ...]) -> Path | None:
+    def find(key: str, given: str | None, split: str) -> Path | None:
         if given is not None:
             if not (root / str(given)).is_dir():
                 nearest = suggest(str(given), (folder.name for folder in subfolders))
                 raise UsageError(f"data.{key}={given} is not a folder in {root}.{nearest}")
             return root / str(given)
-        usual = [folder for folder in subfolders if folder.name.lower() in names]
+        usual = [folder for folder in subfolders if split_named(folder.name) == split]
+        usual = [folder for folder in usual if folder.name.lower() in _PLAIN_NAMES] or [
+            folder for folder in usual if not (is_old or folder.resolve() in others)
+        ]
         if len(usual) > 1:
             raise UsageError(f"{root} has both {usual[0].name}/ and {usual[1].name}/. Set data.{key} to one of them.")
         return usual[0] if usual else None
 
-    train = find("train_folder", train_folder, _TRAIN)
-    val = find("val_folder", val_folder, () if train == root else _VAL)
+    train = find("train_folder", train_folder, "train")
+    val = find("val_folder", val_folder, "" if train == root else "val")
     if val and not train:
         raise UsageError(f"{root} has {val.name}/ but no train/. Set data.train_folder to the training folder.")
     if train and val and val.is_relative_to(train):
@@ -97,13 +97,14 @@ def list_splits(
         )
     listing = Listing(train or root, others)
     if train_folder is None:
-        is_alone = not val and not any(folder.name.lower() in _TEST for folder in subfolders)
+        is_alone = not val and not any(split_named(folder.name) == "test" for folder in subfolders)
         # Beside bus/ and car/, a train/ that is full of pictures is a class.
         if train and is_alone and listing.loose >= max(1, sum(map(len, listing.classes.values()))):
             listing = Listing(root, others)
         if listing.folder == root:
             _refuse_splits_as_classes(listing)
-        _refuse_held_out_class(listing, root)
+        if not is_old:
+            _refuse_held_out_class(listing, root)
     trained = listing.folder.resolve()
     for other in others:
         if trained.is_relative_to(other) or (other.is_relative_to(trained) and other.parent != trained):
@@ -115,10 +116,10 @@ def list_splits(
 
 def _refuse_held_out_class(listing: Listing, root: Path) -> None:
     """One that is named as held out, or that holds folders with the names of other classes."""
-    names_may_be_splits = listing.folder == root and not any(name.lower() in _TRAIN for name in listing.classes)
+    names_may_be_splits = listing.folder == root and "train" not in map(split_named, listing.classes)
     for name, files in listing.classes.items():
         inner = {file.name.split("/")[0] for file in files if "/" in file.name} - {name}
-        if (names_may_be_splits and _HELD_OUT.fullmatch(name)) or len(inner & listing.classes.keys()) > 1:
+        if (names_may_be_splits and split_named(name) in ("val", "test")) or len(inner & listing.classes.keys()) > 1:
             raise UsageError(
                 f"{listing.folder / name} would be trained on as a class. Give it as data.test_path, or move it. "
                 f"If it is a class, set data.train_folder={listing.folder.relative_to(root)} instead."

@@ -11,8 +11,8 @@ from trainer.errors import UsageError
 from trainer.loading.datasets import Normalisation
 
 
-def draw_held_out(labels: np.ndarray, val_fraction: float, split_seed: int) -> np.ndarray:
-    """A mask of the validation samples. A class of two or more samples has some on each side."""
+def draw_by_class(labels: np.ndarray, val_fraction: float, split_seed: int) -> np.ndarray:
+    """A mask of the validation samples of a set that never grows. Each class has some on both sides if it can."""
     check.fraction("val_fraction", val_fraction)
     check.whole("split_seed", split_seed, 0, 2**32 - 1)
     mask = np.zeros(len(labels), bool)

@@ -1,8 +1,10 @@
 """`data=chat`: prompts with their answers, tokenised once and read row by row."""
 
+import array
 import dataclasses
 import hashlib
 import itertools
+import json
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,6 +15,7 @@ import numpy as np
 
 from trainer.data._checks import check
 from trainer.data.decoding import Advance
+from trainer.data.held_out import draw_held_out
 from trainer.data.rows import Row, read_rows
 from trainer.data.text.chat_samples import FIELDS, ChatEncoder, ChatSample
 from trainer.data.text.chat_template import named_template
@@ -22,6 +25,7 @@ from trainer.data.text.token_cache import TOKENS_FILE, Prepared, keep_for, prepa
 from trainer.data.text.tokenizers import tokenizer_name
 from trainer.data.text.windows import hold_out
 from trainer.errors import UsageError
+from trainer.loading.content import key_of
 from trainer.loading.datasets import RaggedDataset, Splits
 from trainer.loading.further_sets import agreeing
 from trainer.loading.order import permute
@@ -29,6 +33,7 @@ from trainer.loading.seeding import derive
 
 _ENDS_FILE = "ends.bin"  # int64: 0, and where each row ends in the int32 tokens
 _NUMBERS_FILE = "numbers.bin"  # int64: each row's number among all that were read
+_KEYS_FILE = "keys.bin"  # uint64: of each row's text, so whatever the tokenizer
 _CHARACTERS_SHOWN = 160  # of each part of the plan's row
 
 
@@ -49,6 +54,9 @@ class ChatRows(RaggedDataset):
 
     def __getitem__(self, index: int) -> ChatSample:
         return ChatSample.of(self.tokens(index))
+
+    def content_keys(self) -> np.ndarray:
+        return np.fromfile(self._folder / _KEYS_FILE, np.uint64)[self._rows]
 
     def lengths(self, indices: np.ndarray) -> np.ndarray:
         rows = self._rows[indices]
@@ -73,6 +81,7 @@ def chat(
     held_out: Sequence[str] = (),
     like: Mapping[str, Any] | None = None,
     _asks_trl: bool = True,
+    _old_split: bool = False,
 ) -> Splits:
     """Files of rows with `prompt` and `completion`, or with `messages`."""
     if path is None:
@@ -95,7 +104,7 @@ def chat(
     if like is not None:
         return whole_chat(read("path", path), encoder)
     train, val = read("path", path, is_trained_on=True), None if val_path is None else read("val_path", val_path)
-    splits = chat_splits(Path(str(path)).name, train, val, encoder, val_fraction, split_seed)
+    splits = chat_splits(Path(str(path)).name, train, val, encoder, val_fraction, split_seed, _old_split)
     if test_path:
         splits.test = agreeing(whole_chat(read("test_path", test_path), encoder), "data.test", splits)
     return splits
@@ -126,23 +135,31 @@ def prepare_rows(
 
     def prepare(folder: Path, advance: Advance) -> dict[str, Any]:
         digest, count, length, targets = hashlib.sha256(encoder.tokenizer.identity.encode()), 0, 0, 0
-        left_out = LeftOut()
+        left_out, all_keys = LeftOut(), array.array("Q")
+
+        def keyed(row: Row) -> Row:
+            content = {name: value for name in FIELDS if (value := row.fields.get(name)) is not None}
+            all_keys.append(key_of(json.dumps(content, sort_keys=True, default=str).encode()))
+            return row
+
         with (
             (folder / TOKENS_FILE).open("wb") as file,
             (folder / _ENDS_FILE).open("wb") as ends,
             (folder / _NUMBERS_FILE).open("wb") as numbers,
+            (folder / _KEYS_FILE).open("wb") as keys,
         ):
             ends.write(np.int64(0).tobytes())
-            for tokens in encoder.encode(rows(advance), left_out):
+            for tokens in encoder.encode(map(keyed, rows(advance)), left_out):
                 count, length, targets = count + 1, length + len(tokens), targets + int((tokens[1:] >= 0).sum())
                 file.write(tokens.data)
                 ends.write(np.int64(length).tobytes())
                 numbers.write(np.int64(left_out.rows - 1).tobytes())
+                keys.write(np.uint64(all_keys[left_out.rows - 1]).tobytes())
                 digest.update(b"%d %b" % (len(tokens), tokens.tobytes()))
         counts = {"rows": count, "tokens": length, "targets": targets, "left_out": dataclasses.asdict(left_out)}
         return counts | {"digest": digest.hexdigest(), "used_template": encoder.used_template}
 
-    folder, facts = prepared(["chat", *settings, *encoder.cache_key], files, prepare)
+    folder, facts = prepared(["keyed chat", *settings, *encoder.cache_key], files, prepare)
     LeftOut(**facts["left_out"]).check(source, encoder.block_size, encoder.max_left_out)
     entry = Prepared(folder.absolute(), facts)
     entry.file(TOKENS_FILE, 4 * facts["tokens"])
@@ -151,13 +168,21 @@ def prepare_rows(
 
 
 def chat_splits(
-    name: str, train: Prepared, val: Prepared | None, encoder: ChatEncoder, val_fraction: float, split_seed: int | None
+    name: str,
+    train: Prepared,
+    val: Prepared | None,
+    encoder: ChatEncoder,
+    val_fraction: float,
+    split_seed: int | None,
+    is_old: bool,
 ) -> Splits:
     """Without `val`, `val_fraction` of the rows are held out: a draw by `split_seed`, or without one the last."""
     count, parts = train.facts["rows"], [train, val] if val else [train]
     is_drawn = split_seed is not None and not val and val_fraction > 0
-    if split_seed is not None and is_drawn:
-        is_held = _drawn(train, val_fraction, check.whole("split_seed", split_seed, low=0))
+    if split_seed is not None and is_drawn and is_old:
+        is_held = _drawn_by_number(train, val_fraction, split_seed)
+    elif split_seed is not None and is_drawn:
+        is_held = draw_held_out(np.fromfile(train.file(_KEYS_FILE, 8 * count), np.uint64), val_fraction, split_seed)
     else:
         is_held = np.arange(count) >= len(hold_out(range(count), 0 if val else val_fraction)[0])
     kept, held = np.flatnonzero(~is_held), np.arange(val.facts["rows"]) if val else np.flatnonzero(is_held)
@@ -168,7 +193,7 @@ def chat_splits(
     for part in parts:
         keep_for(rows, part.folder)
     identity = " ".join([str(len(kept)), *(part.facts["digest"] for part in parts)])
-    identity += f" drawn by {split_seed}" if is_drawn else ""
+    identity += f" drawn by {split_seed}{'' if is_old else ' and content'}" if is_drawn else ""
     targets, tokens = (sum(part.facts[key] for part in parts) for key in ("targets", "tokens"))
     return Splits(
         train=rows,
@@ -188,8 +213,8 @@ def chat_splits(
     )
 
 
-def _drawn(rows: Prepared, fraction: float, split_seed: int) -> np.ndarray:
-    """Whether each row is held out. Those that are left out take part, so that `block_size` does not move the draw."""
+def _drawn_by_number(rows: Prepared, fraction: float, split_seed: int) -> np.ndarray:
+    """Whether each row is held out, in a run of version 0.2."""
     count = rows.facts["left_out"]["rows"]
     order = permute(np.arange(count), count, derive("validation", split_seed))
     numbers = np.fromfile(rows.file(_NUMBERS_FILE, 8 * rows.facts["rows"]), np.int64)

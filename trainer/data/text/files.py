@@ -3,7 +3,6 @@
 import functools
 import glob
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,13 @@ from typing import Any
 from trainer.data._checks import check
 from trainer.data.decoding import Advance, read_pieces
 from trainer.data.folders import entries, walk
+from trainer.data.held_out import mentioned_split
 from trainer.data.rows import has_rows, read_rows
 from trainer.errors import UsageError, suggest
 
 Documents = Iterable[Iterable[str]]  # each one is a series of pieces of text
 
 SEPARATOR = "\n\n"  # between documents
-_HELD_OUT_WORDS = dict.fromkeys(("val", "valid", "validation", "dev", "eval", "heldout", "holdout"), "val")
-_HELD_OUT_WORDS |= dict.fromkeys(("test", "testing"), "test")
 
 
 def find_files(path: Path, key: str = "data.path") -> list[Path]:
@@ -61,7 +59,7 @@ def training_files(path: Path, val_path: Any, held_out: Iterable[Any], all_files
 
 def ask_about_names(path: Any, files: list[Path]) -> None:
     root = Path(os.path.commonpath(files))
-    splits = {file: split_of(file.relative_to(root)) for file in files}
+    splits = {file: mentioned_split(file.relative_to(root)) for file in files}
     if len(set(splits.values())) > 1:
         named = [str(file.relative_to(root)) for file, split in splits.items() if split]
         raise UsageError(
@@ -69,15 +67,6 @@ def ask_about_names(path: Any, files: list[Path]) -> None:
             f"{', …' if named[4:] else ''}. Name the training files alone, or give the others as data.val_path and "
             "data.test_path. If all are for training, set data.all_files=true."
         )
-
-
-def split_of(name: Path) -> str | None:
-    """`val` or `test`, if a word in a file's or its folder's name says so."""
-    words = (
-        word.lower()
-        for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", re.sub("(?i)held.out", "heldout", str(name)))
-    )
-    return next(filter(None, (_HELD_OUT_WORDS.get(re.sub("(set|data|split)$", "", word)) for word in words)), None)
 
 
 def _matches(root: Path, pattern: Path, key: str) -> Iterator[Path]:

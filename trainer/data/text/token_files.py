@@ -17,7 +17,7 @@ class TokenFiles:
     """The ids at the positions `spans` of the `paths`, one after another. A file is open only while it is read."""
 
     def __init__(self, paths: Sequence[Path], spans: Sequence[range], dtype: str) -> None:
-        self._paths, self._spans, self.dtype = paths, spans, dtype
+        self.paths, self._spans, self.dtype = paths, spans, dtype
         self._starts = np.cumsum([0, *map(len, spans)])
         is_small = len(paths) == 1 and paths[0].stat().st_size <= _MAX_MAPPED_BYTES
         self._map = (
@@ -29,7 +29,7 @@ class TokenFiles:
         return cls([path], [range(path.stat().st_size // np.dtype(dtype).itemsize)], dtype)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return TokenFiles, (self._paths, self._spans, self.dtype)
+        return TokenFiles, (self.paths, self._spans, self.dtype)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -43,10 +43,14 @@ class TokenFiles:
             self._read(row[: len(self) - start], start)
         return tokens
 
+    def read(self, start: int, length: int) -> np.ndarray:
+        self._read(ids := np.empty(length, self.dtype), start)
+        return ids
+
     def _read(self, into: np.ndarray, start: int) -> None:
         number = int(np.searchsorted(self._starts, start, side="right")) - 1
         while len(into):
-            path, span = self._paths[number], self._spans[number][start - self._starts[number] :]
+            path, span = self.paths[number], self._spans[number][start - self._starts[number] :]
             part, into = into[: len(span)], into[len(span) :]
             try:
                 file = os.open(path, os.O_RDONLY)

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from trainer.data._checks import check
+from trainer.data.text.passages import sketch_passages
 from trainer.data.text.token_files import TokenFiles
 from trainer.data.text.tokenizers import Tokenizer
 from trainer.errors import UsageError
+from trainer.loading.content import Sketch
 from trainer.loading.datasets import BatchedDataset, PackedRows, Splits
 
 _IGNORED_TARGET = -100
@@ -41,6 +43,9 @@ class Windows(BatchedDataset):
     def __len__(self) -> int:
         full, rest = divmod(len(self._tokens.span) - 1, self._block_size)
         return full + (self._pad and rest > 0)
+
+    def content_sketch(self) -> Sketch:
+        return sketch_passages(self._tokens.files, self._tokens.span)
 
     def batch(self, indices: np.ndarray, seeds: np.ndarray) -> tuple[Tensor, ...]:
         (files, span, ends), offsets = self._tokens, np.arange(self._block_size)
