@@ -94,6 +94,7 @@ checkpoint:
   keep: 2  # how many of the newest to keep; null for all
   keep_every: null  # also save at multiples of this, and never remove those
   mirror: null  # an fsspec URL that holds a copy of the run folder
+  exact_stream: true  # refuse to resume a stream that would go on with other samples
 
 sweep:
   fail_fast: false  # stop a sweep at its first failed job

@@ -103,5 +103,5 @@ def test_the_host_reads_nothing_back_between_two_log_points(overrides, reads_per
 
     monkeypatch.setattr(Loop, "_log", counted)
     with Reads() as reads, ScalarReads() as scalars:
-        fit("run", *overrides, "log.every=5", "train.max_steps=10", "eval.every=null", "checkpoint.every=null")
-    assert counts[0] > 0 and counts[1] == 5 * reads_per_update
+        fit("run", *overrides, "log.every=5", "train.max_steps=15", "eval.every=null", "checkpoint.every=null")
+    assert counts[0] > 0 and counts[2] == 5 * reads_per_update

@@ -110,13 +110,10 @@ def test_a_pretrained_timm_model_gets_its_own_normalisation_unless_one_is_set(ty
     assert trainer.fit([*TOY, "hydra.run.dir=run", "resume=auto", *model, *data])["status"] == "finished"
 
 
-def test_a_loaded_model_and_one_with_trained_statistics_count_as_pretrained():
-    fit("base", "model.batchnorm=true", "train.max_steps=1")
-    trained = toys.Net(batchnorm=True)
-    trained.norm.running_mean.add_(1)
-    for model in (trainer.load("base"), trained):
-        with pytest.raises(UsageError, match=REFUSED):
-            fit("run", model=model)
+def test_a_loaded_model_counts_as_pretrained():
+    fit("base", "train.max_steps=1")
+    with pytest.raises(UsageError, match=REFUSED):
+        fit("run", model=trainer.load("base"))
 
 
 def test_weights_are_not_validated_on_what_they_were_trained_on():
@@ -129,5 +126,5 @@ def test_weights_are_not_validated_on_what_they_were_trained_on():
         "log.sample_tokens=0",
     ]
     fit("base", *chat, "data.split_seed=null")
-    with pytest.raises(UsageError, match=r"another split.*Set data\.split_seed=null"):
+    with pytest.raises(UsageError, match="the weights were trained on 100% of it"):
         fit("run", *chat, "train.init_from=base", "eval.only=true")

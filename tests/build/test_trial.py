@@ -34,7 +34,7 @@ class ActNorm(nn.Module):
 def test_the_first_look_at_the_model_leaves_no_trace(flag_is_buffer):
     fit("run", *ON_POINTS, "train.max_steps=1", "optimizer.lr=1e-9", model=(model := ActNorm(flag_is_buffer)))
     batch, *draws = model.first
-    assert len(batch) == 8 and model.sizes == model.helper.deep[0]["calls"].sizes == [8, 8, 8, 5, 16]
+    assert len(batch) == 8 and model.sizes == model.helper.deep[0]["calls"].sizes == [8, 16]
     torch.testing.assert_close(model.scale.detach(), 1 / batch.std(0))
     assert draws == [torch.rand((), generator=torch.Generator().manual_seed(1)), np.random.default_rng(1).random()]
 

@@ -46,7 +46,7 @@ def test_the_answer_and_its_end_are_the_targets_and_a_batch_is_as_long_as_its_lo
 
 
 def test_rows_of_like_length_share_a_micro_batch_and_keep_their_places():
-    reader, order = Reader(chat(CHAT).train, None), Order(17, 8, True, seed=0)
+    reader, order = Reader(chat(CHAT).train, None), Order(16, 8, True, seed=0)
     (whole,), parts = (
         next(training_batches(reader, order, 0, BatchSplit(8, 1, passes), 0, workers=0, pin=False)) for passes in (1, 4)
     )

@@ -156,7 +156,7 @@ def test_chat_rows_are_held_out_from_all_over_a_sorted_file():
 
     torch.manual_seed(1)
     held, kept = numbers(chat(path).val), numbers(chat(path).train)
-    assert sorted(held + kept) == list(range(400)) and len(held) == 40 and {n // 100 for n in held} == {0, 1, 2, 3}
+    assert sorted(held + kept) == list(range(400)) and 25 < len(held) < 55 and {n // 100 for n in held} == {0, 1, 2, 3}
     torch.manual_seed(2)
     assert numbers(chat(path).val) == held != numbers(chat(path, split_seed=1).val)
 

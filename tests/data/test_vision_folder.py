@@ -167,12 +167,12 @@ def test_a_photo_with_unsound_metadata_is_still_turned_upright(tmp_path):
     np.testing.assert_array_equal(load_image(str(tmp_path / "a.png"), 100), np.rot90(noise(5, 7, 3), -1))
 
 
-def test_the_split_is_stratified_and_leaves_every_class_in_training(tmp_path):
+def test_the_split_leaves_every_class_in_training(tmp_path):
     write(tmp_path, {"a": 20, "b": 10, "c": 2, "d": 1})
-    splits = read(tmp_path, val_fraction=0.2)
-    assert np.bincount(splits.train.labels).tolist() == [16, 8, 1, 1]
-    assert np.bincount(splits.val.labels).tolist() == [4, 2, 1]
-    assert len({*splits.train.paths, *splits.val.paths}) == 33
+    for seed in range(10):
+        splits = read(tmp_path, val_fraction=0.5, split_seed=seed)
+        assert set(splits.train.labels) == {0, 1, 2, 3} and 6 < len(splits.val) < 26
+        assert len({*splits.train.paths, *splits.val.paths}) == len(splits.train) + len(splits.val) == 33
     assert read(tmp_path, val_fraction=0).val is None
 
 
@@ -189,11 +189,11 @@ def test_validation_uses_the_training_classes(tmp_path):
 @pytest.mark.parametrize(
     ("counts", "classes", "note"),
     [
-        ({"bus": 2, "train": 2, "train/old": 1}, ["bus", "train"], "2 held out"),
-        ({"train/a": 2, "train/b": 2, "test": 3}, ["a", "b"], "2 held out"),
+        ({"bus": 2, "train": 2, "train/old": 1}, ["bus", "train"], "held out"),
+        ({"train/a": 2, "train/b": 2, "test": 3}, ["a", "b"], "held out"),
         ({"train": 1, "train/a/2020": 2, "train/b": 2}, ["a", "b"], "1 outside any class"),
         ({"a/images": 2, "b/images": 2}, ["a", "b"], "2 classes (a, b)"),
-        ({"cat/persian": 1, "cat/siamese": 1, "dog/pug": 1, "dog/collie": 1}, ["cat", "dog"], "2 held out"),
+        ({"cat/persian": 1, "cat/siamese": 1, "dog/pug": 1, "dog/collie": 1}, ["cat", "dog"], "held out"),
     ],
 )
 def test_layouts(tmp_path, counts, classes, note):
@@ -224,8 +224,8 @@ def test_a_layout_that_cannot_work_is_explained(tmp_path, counts, message):
 
 def test_splits_with_other_names_are_not_taken_for_classes(tmp_path):
     write(tmp_path, {"training_set/cat": 2, "training_set/dog": 2, "test_set/cat": 1, "test_set/dog": 1})
-    with pytest.raises(UsageError, match=r"data\.train_folder=training_set data\.val_folder=test_set"):
-        read(tmp_path)
+    splits = read(tmp_path)
+    assert (splits.class_names, len(splits.train) + len(splits.val)) == (["cat", "dog"], 4)
     splits = read(tmp_path, train_folder="training_set", val_folder="test_set")
     assert (splits.class_names, len(splits.train), len(splits.val)) == (["cat", "dog"], 4, 2)
     assert read(tmp_path, train_folder=".").class_names == ["test_set", "training_set"]
@@ -253,7 +253,7 @@ def test_the_fingerprint_is_the_one_that_saved_runs_hold(tmp_path):
     for name in ("é/2.png", "é/deep/1.png", "é/10.JPG", "b/1.png", "b/2.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name, "utf-8")
-    assert read(tmp_path, check_images=False).fingerprint == "fed4292dad955651ee8423d625c1c32b"
+    assert read(tmp_path, check_images=False, _old_split=True).fingerprint == "fed4292dad955651ee8423d625c1c32b"
 
 
 def test_a_broken_link_to_a_class_is_not_passed_over(tmp_path):

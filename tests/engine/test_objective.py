@@ -223,9 +223,9 @@ def test_the_gradient_is_that_of_one_graph_over_the_whole_batch(hardware):
 @pytest.mark.parametrize(("keys", "passes"), [([], [11]), (["train.batch_size=4"], [4, 4, 3, 4, 4])])
 def test_only_the_earlier_micro_batches_are_encoded_twice(keys, passes):
     sizes, model = [], research.mlp(5, 3)
-    model.register_forward_pre_hook(lambda m, x: sizes.append(len(x[0])) if m.training else None)
+    model.register_forward_pre_hook(lambda m, x: sizes.append(len(x[0])) if toys.is_training(m) else None)
     fit("run", *PLAIN, *keys, "train.max_steps=1", model=model, task=Contrast(), train_data=DATA)
-    assert sizes[-len(passes) :] == passes and sizes[: -len(passes)] == [2]  # the check before the run
+    assert sizes == [2, *passes]  # the first is a trial before the run
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -271,7 +271,11 @@ def with_encode(encode):
         (lambda _, model, batch, context: model(batch[0]), UsageError, "Return a dict"),
         (lambda _, model, batch, context: {"z": model(batch[0]).mean(0)}, UsageError, "one row for each of the 2"),
         (
-            lambda _, model, batch, context: {"z": model(batch[0]), "x": batch[0][:, :3], "own": batch[0] @ batch[0].T},
+            lambda _, model, batch, context: {
+                "z": model(batch[0]),
+                "x": batch[0][:, :3],
+                "own": torch.zeros(len(batch[0]), len(batch[0])),
+            },
             UsageError,
             "Pool or pad",
         ),
@@ -291,7 +295,8 @@ def test_rows_that_cannot_give_the_right_gradient_are_refused(encode, error, mes
 
 
 def test_an_undeclared_coupling_is_pointed_to_the_class():
-    task = functools.partial(lambda inner, model, batch, context: inner(model, batch, context), Contrast())
+    inner = Contrast().requires_grad_(False)
+    task = functools.partial(lambda inner, model, batch, context: inner(model, batch, context), inner)
     with pytest.raises(UsageError, match=r"trainer\.tasks\.WholeBatch"):
         fit("run", "train.batch_size=4", model=research.mlp(5, 3), train_data=DATA, task=task)
 

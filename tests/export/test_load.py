@@ -211,7 +211,7 @@ def test_a_model_that_needs_its_layers_versions_is_resumed_and_loaded():
         return model
 
     data = ["data=points", "task=classification", "train.max_steps=2"]
-    fit("run", *data, "train.time_limit=1e-6", model=mnasnet())
+    fit("run", *data, "optimizer.lr=1e-3", "train.time_limit=1e-6", model=mnasnet())
     assert trainer.fit(["resume=run"], model=mnasnet())["step"] == 2
     assert export(["run", "weights.safetensors"]) == 0  # which has no versions
     fit("scored", *data, "train.init_from=weights.safetensors", "eval.only=true", model=(model := mnasnet()))

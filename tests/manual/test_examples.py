@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 import trainer
-from trainer.data.images.options import draw_held_out
+from trainer.data.images.options import draw_by_class
 
 EXAMPLES = ROOT / "examples"
 TINY = {
@@ -108,7 +108,7 @@ def test_the_autoencoder_is_scored_and_shown_on_both_validation_sets(run):
     assert len(list(folder.glob("media/reconstructions_*.png"))) == 3
     shown = np.square(tiles(folder)[[0, 4], :5, None] - PATTERNS).sum((3, 4)).argmin(2)
     labels = np.arange(600) % 10
-    held_out = labels[draw_held_out(labels, 0.1, 0)]
+    held_out = labels[draw_by_class(labels, 0.1, 0)]
     assert shown[0].tolist() == held_out[held_out != 8][:5].tolist() and shown[1].tolist() == [8] * 5
 
 

@@ -111,14 +111,17 @@ def test_ddp_exchanges_each_gradient_once_and_during_the_last_backward_pass():
             average, self.passes = parallel._all_reduce_in, 0
 
             def counted(dtype, bucket):
-                with Path(f"sent.{toys.rank()}").open("a") as file:
+                is_update = Path(f"in_update.{toys.rank()}").read_text()
+                with Path(f"sent.{toys.rank()}" if is_update else "checked").open("a") as file:
                     print(bucket.buffer().numel(), self.passes, self.last_done, file=file)
                 return average(dtype, bucket)
 
             parallel._all_reduce_in = counted
 
         def forward(self, tokens):
-            if self.training:
+            self.is_update = toys.is_training(self)
+            Path(f"in_update.{toys.rank()}").write_text("x" * self.is_update)  # a check would undo an attribute
+            if self.is_update:
                 self.passes, self.last_done = self.passes + 1, False
             embedded = self.embedding(tokens)
             embedded.register_hook(lambda _: setattr(self, "last_done", True)) if self.training else None

@@ -26,7 +26,9 @@ class Backboned(nn.Module):
 @pytest.mark.parametrize("data", [toys.Points(36), research.PointStream(size=36)])
 def test_a_short_last_batch_takes_the_fewest_passes(data):
     model, sizes = Backboned(), []
-    model.register_forward_pre_hook(lambda model, inputs: sizes.append(len(inputs[0])) if model.training else None)
+    model.register_forward_pre_hook(
+        lambda model, inputs: sizes.append(len(inputs[0])) if toys.is_training(model) else None
+    )
     split = ["train.effective_batch_size=32", "train.batch_size=8", "train.drop_last=false", "train.max_steps=2"]
     fit("run", *split, model=model, train_data=data)
     assert sizes == [8, 8, 8, 8, 4]

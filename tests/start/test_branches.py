@@ -77,17 +77,17 @@ def test_other_validation_data_leaves_the_order_of_the_training_data_alone():
 
 
 @pytest.mark.parametrize(
-    ("before", "now", "fix"),
+    ("before", "now", "leaks"),
     [
-        ("data.val_fraction=0", "data.val_fraction=0.1", "data.val_fraction=0"),
-        ("data.val_path=one.txt", "data.val_path=null", "data.val_path=/"),
-        ("data.val_fraction=0.2", "data.val_fraction=0.1", None),
+        ("data.val_fraction=0", "data.val_fraction=0.1", True),
+        ("data.val_path=one.txt", "data.val_path=null", True),
+        ("data.val_fraction=0.2", "data.val_fraction=0.1", False),
     ],
 )
-def test_a_branch_holds_out_nothing_that_was_trained_on(before, now, fix):
+def test_a_branch_holds_out_nothing_that_was_trained_on(before, now, leaks):
     write_texts()
     fit("base", *GPT, "data=text", "data.path=train.txt", before)
-    with pytest.raises(UsageError, match=f"now held out. Set {fix}") if fix else contextlib.nullcontext():
+    with pytest.raises(UsageError, match="were trained on 100% of it") if leaks else contextlib.nullcontext():
         assert trainer.fit([AT_4, now, "hydra.run.dir=branch"])["status"] == "finished"
 
 

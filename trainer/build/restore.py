@@ -82,7 +82,8 @@ def restore(state: TrainState, resume: Resume | None, initial: Initial | None) -
     state.log_sums = Means(windows[state.ranks.rank])
     state.hooks.load_state_dict(saved["hooks"], progress.step, repeats_calls=not is_trained)
     if isinstance(state.batches, StreamBatches) and "stream" in saved and is_trained and not state.has_other_data:
-        state.batches.resume(revived(saved["stream"]), is_complete=not lacks_anything(saved["stream"]))
+        is_complete, is_exact = not lacks_anything(saved["stream"]), state.config.checkpoint.exact_stream
+        state.batches.resume(revived(saved["stream"]), is_complete, is_exact)
     if progress.best and resume.best.group_size != state.evaluator.group_size:
         progress.best = None
         state.notes.append(best_is_reset("the loss is now evaluated in groups of another size", resume.best.step))

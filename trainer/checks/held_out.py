@@ -37,7 +37,7 @@ def _compare(state: TrainState, parent: Mapping[str, Any], is_same_run: bool) ->
         others = [(f"data.sources.{name} trains", other) for name, other in trained.items() if source in trained]
         others += [("the weights were trained", other) for other in inherited]
         share, who = max(((sketch.share_in(other, own), who) for who, other in others), default=(0, ""))
-        if share > config.eval.max_overlap and not (is_same_run or config.eval.only):
+        if share > config.eval.max_overlap and not is_same_run:
             raise UsageError(
                 f"{key} is held out, but {who} on {share:.0%} of it, so its score would flatter the model. Hold out "
                 "other data, or keep the split that the weights had. To accept it, raise eval.max_overlap."
@@ -46,7 +46,7 @@ def _compare(state: TrainState, parent: Mapping[str, Any], is_same_run: bool) ->
             notes.append(f"{who} on {share:.1%} of {key}")
     if inherited and is_same_run:
         return list(parent["trained_on"]), notes
-    if parent.get("progress") and not (inherited or is_same_run or config.eval.only):
+    if parent.get("progress") and not (inherited or is_same_run):
         _check_by_config(state, parent)
     for sketch in held.values():
         trained = {name: each.without(sketch) for name, each in trained.items()}

@@ -21,6 +21,17 @@ def check_model_takes_data(state: TrainState) -> None:
         target.check_data(node, state.data.splits.inference)
 
 
+def check_data_sees_the_weights(state: TrainState) -> None:
+    """A loader's worker has a copy of the model, which is never updated."""
+    has_workers = state.config.hardware.workers not in ("auto", 0)
+    for parameter, names in state.learner.parameter_names().items() if has_workers else ():
+        if parameter.requires_grad and state.data.use.has_taken(parameter):
+            raise UsageError(
+                f"The training data is made with {names[0]}, of which a loader's worker would have the first value "
+                "for ever. Make such samples in the task's rollout, or set hardware.workers=0."
+            )
+
+
 def check_same_meaning(state: TrainState, parent: Mapping[str, Any], is_branch: bool) -> None:
     """Refuses data whose numbers mean something else than they did to the weights of the checkpoint `parent`."""
     splits, source = state.data.splits, "the checkpoint" if is_branch else "train.init_from"

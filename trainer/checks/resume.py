@@ -6,6 +6,8 @@ from trainer.engine.hooks import EVENTS
 from trainer.engine.phase import config_key
 from trainer.engine.state import TrainState
 from trainer.errors import UsageError
+from trainer.loading.fingerprint import hashes_of_stream
+from trainer.loading.stream import Stream
 from trainer.start.resume import Resume
 from trainer.storage.snapshot import SAVED_TYPES, unsaveable
 
@@ -21,6 +23,14 @@ def check_same_data(state: TrainState, resume: Resume) -> None:
     for key in [] if state.config.eval.only else data.changed_sets(saved["fingerprints"]):
         if not any(change.startswith(f"{key}.") for change in replaced):
             raise UsageError(f"Cannot resume: the samples of {key} have changed. Restore them, or {START_ANEW}")
+
+
+def note_unrepeatable_stream(state: TrainState) -> None:
+    """Now, and not when the job is pre-empted."""
+    stream, again = state.data.train, state.data.sample_hashes.get("data.train")
+    is_exact = state.config.checkpoint.exact_stream
+    if isinstance(stream, Stream) and is_exact and again not in (None, hashes_of_stream(stream.first)):
+        state.notes.append("the stream differs at each reading, so a resume needs checkpoint.exact_stream=false")
 
 
 def check_updates_are_left(state: TrainState, resume: Resume) -> None:

@@ -24,6 +24,7 @@ def check_data(state: TrainState, start: Start, initial: Initial | None) -> None
         inputs.check_same_meaning(state, parent, is_branch=start.resume is not None)
     if start.resume:
         resume.check_updates_are_left(state, start.resume)
+    resume.note_unrepeatable_stream(state)
     held_out.check_held_out(state, parent, is_same_run=bool(start.resume and start.resume.in_place))
     if getattr(data.train, "is_split_by_rank", False) and batch.effective < batch.ranks:
         raise UsageError(f"train.effective_batch_size={batch.effective} leaves a rank's stream unread. Raise it.")
@@ -40,6 +41,7 @@ def check_parts(state: TrainState, start: Start) -> None:
         if start.is_open("task."):
             resume.check_task_state(state)
         weights.check_learning_rates(state, start)
+        inputs.check_data_sees_the_weights(state)
         split.check_micro_batches(state)
         resume.check_can_be_saved(state)
 

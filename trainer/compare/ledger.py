@@ -80,10 +80,8 @@ class Ledger:
     def _refuse_change(self, candidate: Candidate) -> None:
         """Only what decides a result is held fixed, and only once the candidate has one."""
         now = {key: str(value) for key, value in candidate.written.items() if _decides_result(key)}
-        kept_rates = migrate.compared_rates(self.trials.configs.get(candidate.name, {}))
-        lines = [
-            line for line in secrets.redact(candidate.lines) if _decides_result(key_of(line)) and line not in kept_rates
-        ]
+        kept = migrate.compared_defaults(before) if (before := self.trials.configs.get(candidate.name)) else []
+        lines = [line for line in secrets.redact(candidate.lines) if _decides_result(key_of(line)) and line not in kept]
         now |= {"resume": str(candidate.branches_from), "the command": " ".join(sorted(lines))}
         then = migrate.compared_config(self.trials.configs.get(candidate.name, now))
         folders = [name for name, run in self.trials.runs.items() if run.candidate == candidate.name]

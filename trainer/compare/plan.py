@@ -103,8 +103,11 @@ def plan_comparison(hydra_config: DictConfig, loader: ConfigLoader, arguments: l
         if name in candidates:
             raise UsageError(f"The candidate {name} is given twice. List each value once.")
         lines += filter(None, repeats[:1])
-        if earlier and name in earlier.configs and compose(tuple(lines))[0].optimizer.uses_default_lr:
-            lines += migrate.compared_rates(earlier.configs[name])
+        if earlier and name in earlier.configs:
+            has_default_lr = compose(tuple(lines))[0].optimizer.uses_default_lr
+            lines += [
+                line for line in migrate.compared_defaults(earlier.configs[name]) if has_default_lr or "blr" not in line
+            ]
         config, request = compose(tuple(lines))
         written = dict(flatten(redact(merge(request, strict=False).values)))
         candidates[name] = Candidate(name, lines, config, written, _starts(config, settings.tune, name))

@@ -97,6 +97,11 @@ class Merged:
     stated: set[str]  # the keys whose values are the user's choice, and no default for training from scratch
 
 
+def last_lines(lines: Iterable[str]) -> dict[str, str]:
+    """By key, the override that counts."""
+    return {line.partition("=")[0].lstrip("+~"): line for line in lines}
+
+
 def merge(request: Request, strict: bool = True, keep_batch: bool = False) -> Merged:
     """Puts each layer over the one before. Unless `strict`, mistakes are passed over.
 

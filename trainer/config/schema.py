@@ -257,6 +257,7 @@ class Checkpoint(_Section):
     keep: Count | None
     keep_every: Count | None
     mirror: str | None
+    exact_stream: bool
 
 
 class Sweep(_Section):

@@ -65,14 +65,19 @@ def overlay(
     # Repeating the first command changes nothing, even where the engine has filled in an `auto` since.
     old, replaced = dict(flatten(stored)), tuple(f"{package}." for package in (*switched, *packages.values()))
 
-    def is_new(typed: Typed) -> bool:
-        is_repeated = old.get(typed.key, ...) == typed.value or (typed.line in saved_lines and typed.value in _UNSET)
-        return not is_repeated or typed.key.startswith(replaced)
+    def new_ones(entries: list[Typed]) -> list[Typed]:
+        new: list[Typed] = []
+        for number, entry in enumerate(entries):
+            is_outdated = entry.key in old and any(later.key == entry.key for later in entries[number + 1 :])
+            is_same = old.get(entry.key, ...) == entry.value or (entry.line in saved_lines and entry.value in _UNSET)
+            sets_anew = entry.key.startswith((*replaced, *(f"{earlier.key}." for earlier in new)))
+            new += [entry] if not is_outdated and (sets_anew or not is_same) else []
+        return new
 
     typed = _with_implied(request.typed, implied)
-    if any(entry.key.partition(".")[0] not in Config.model_fields for entry in filter(is_new, typed)):
+    if any(entry.key.partition(".")[0] not in Config.model_fields for entry in new_ones(typed)):
         typed = _with_implied(typed, _interpolations_of_own_keys(saved_lines, recompose))
-    request = replace(request, base=base, layers=[], typed=list(filter(is_new, typed)), choices=choices)
+    request = replace(request, base=base, layers=[], typed=new_ones(typed), choices=choices)
     merged = merge(request, keep_batch=True)
     _require_credentials(merged.values, set(withheld) - {entry.key for entry in typed})
     return finish(merged, request.typed)

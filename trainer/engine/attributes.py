@@ -1,12 +1,13 @@
 """What modules and tasks hold in Python, at any depth: to tell whether it has changed, and to put it back."""
 
+import functools
 import itertools
 import math
 import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,11 @@ class Attributes:
             self.watch(name, value.tobytes)
         elif isinstance(value, dict | list | set | deque | tuple):
             self._add_container(name, value)
+        elif isinstance(value, functools.partial):
+            for inner in (value.func, *value.args, *value.keywords.values()):
+                self._add(name, inner)
+        elif isinstance(value, MethodType):
+            self._add(name, value.__self__)
         elif isinstance(value, nn.Module) or _is_users_object(value):
             self._add(name, vars(value))
 

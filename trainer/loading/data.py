@@ -96,12 +96,14 @@ class Data:
         if isinstance(self.train, Stream):
             self.train.check_workers(self._stream_workers)
             first = self.train.first[:_EXAMPLE_SAMPLES]
-            self.example = MicroBatch(self.train.collate(first), np.arange(len(first)))
+            with self.train.use as self.use:
+                self.example = MicroBatch(self.train.collate(first), np.arange(len(first)))
             self.fingerprint = self.splits.fingerprint or "a stream"
         else:
             self.samples = len(self.train.dataset)
             sample_ids = np.arange(min(self.samples, _EXAMPLE_SAMPLES))
-            self.example = MicroBatch(self.train.fixed(sample_ids), sample_ids)
+            with inspect.ParameterUse() as self.use:
+                self.example = MicroBatch(self.train.fixed(sample_ids), sample_ids)
             # Rank 0's, as the ranks must agree on whether to refuse a resume.
             self.fingerprint = ranks.broadcast(self.splits.fingerprint or inspect.fingerprint(self.train))
         self.sample_hashes: dict[str, list[str]] = ranks.broadcast(

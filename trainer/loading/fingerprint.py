@@ -16,10 +16,14 @@ _SAMPLES = 64
 def sample_hashes(source: Reader | Stream) -> list[str]:
     """The length, and a hash for each of a stream's first samples, or of a fixed draw from a data set."""
     if isinstance(source, Stream):
-        return ["a stream", *(digest(sample)[:8] for sample in source.peek())]
+        return hashes_of_stream(source.peek())
     size = len(source.dataset)
     indices = np.sort(permute(np.arange(min(size, _SAMPLES)), size, derive("fingerprint")))
     return [f"{size} samples", *(digest(source.fixed(index[None]))[:8] for index in indices)]
+
+
+def hashes_of_stream(first: Sequence[object]) -> list[str]:
+    return ["a stream", *(digest(sample)[:8] for sample in first)]
 
 
 def has_changed(source: Reader | Stream, now: Sequence[str], before: Sequence[str]) -> bool:

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 from trainer.loading.datasets import JoinedRows, PackedRows
@@ -21,6 +22,31 @@ class _Reader(Protocol):
 
     def fixed(self, indices: np.ndarray) -> Any:
         """The batch of these samples, the same at every call."""
+
+
+class ParameterUse(TorchFunctionMode):
+    """Notes the parameters that any operation takes meanwhile. `copies` is for `copy.deepcopy` to fill."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies: dict[int, Any] = {}
+        self._ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and getattr(func, "__name__", "") not in ("__deepcopy__", "__get__"):
+            self._ids |= {id(value) for value in (*args, *(kwargs or {}).values()) if isinstance(value, nn.Parameter)}
+        return result
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._ids = {original for original, made in self.copies.items() if id(made) in self._ids} | (
+            self._ids - set(map(id, self.copies.values()))
+        )
+        self.copies = {}
+
+    def has_taken(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._ids
 
 
 def digest(value: Any) -> str:

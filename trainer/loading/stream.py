@@ -5,14 +5,16 @@ import copy
 import itertools
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from rich.console import Console
+from rich.progress import track
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from trainer.errors import RunError, UsageError
 from trainer.loading.generators import own_generators
-from trainer.loading.inspect import digest
+from trainer.loading.inspect import ParameterUse, digest
 from trainer.loading.loader import Collate, Take
 from trainer.loading.order import MicroBatch, Passes
 from trainer.loading.seeding import derive, seed_all
@@ -22,7 +24,7 @@ from trainer.plan.batch import BatchSplit, cut, share
 from trainer.plan.origin import Origin
 from trainer.torch_internals import stop_loader_workers
 
-_PEEK = 16
+_PEEK, _COMPARED = 16, 64
 
 
 class _Chunks(IterableDataset[list[Any]]):
@@ -91,7 +93,8 @@ class Stream:
         # A stream that saves its state answers for its generators.
         self.own_generators = [] if hasattr(dataset, "load_state_dict") else own_generators(dataset, key)
         self._collate_generators = own_generators(collate, f"{key}.collate")
-        self.first = self.peek()
+        with ParameterUse() as self.use:
+            self.first = self.peek(self.use.copies)
         firsts = ranks.all_gather(self.first)
         self.first = next((samples for samples in firsts if samples), [])
         if not self.first:
@@ -99,10 +102,10 @@ class Stream:
         # Where all ranks see the same samples, each must take only its slice of them.
         self.is_split_by_rank = len({digest(samples) for samples in firsts}) > 1
 
-    def peek(self) -> list[Any]:
+    def peek(self, copies: dict[int, Any] | None = None) -> list[Any]:
         chunks = _Chunks(self, _PEEK, derive("peek"))
         with contextlib.suppress(Exception):  # it holds an open file, say: then it has to start anew on each iter()
-            chunks = copy.deepcopy(chunks)
+            chunks = copy.deepcopy(chunks, copies)
         return next(iter(chunks), [])
 
     def check_workers(self, workers: int) -> None:
@@ -138,6 +141,14 @@ class Stream:
                 yield [MicroBatch(self.collated(chunk[p], derive("fixed", int(ids[p][0]))), ids[p]) for p in parts]
 
 
+class _Ahead(NamedTuple):
+    """The samples that come next, which were read for a checkpoint's sake."""
+
+    state: dict[str, Any]  # of this rank, before them
+    chunk: list[Any]
+    error: Exception | None  # which must not cost the checkpoint
+
+
 class StreamBatches:
     """This rank's micro-batches of each update. A rank that runs dry sits out until all have; then an epoch starts."""
 
@@ -161,6 +172,7 @@ class StreamBatches:
         self._loader: Any = None
         self._chunks: Any = None
         self._saved: Any = None
+        self._ahead: _Ahead | None = None
 
     def __iter__(self) -> "StreamBatches":
         return self
@@ -209,6 +221,11 @@ class StreamBatches:
         return chunk
 
     def _next_chunk(self) -> list[Any]:
+        if ahead := self._ahead:
+            self._ahead = None
+            if ahead.error:
+                raise ahead.error
+            return ahead.chunk
         while not self._dry:
             with awaiting_worker_death(self._workers):
                 chunk: list[Any] = next(self._open() if self._chunks is None else self._chunks, [])
@@ -239,17 +256,38 @@ class StreamBatches:
         self._loader = self._chunks = None
 
     def state_dict(self) -> dict[str, Any]:
-        loader = self._saved if self._loader is None or self._dry else self._loader.state_dict()
-        dataset = self._stream.dataset  # once dry, its state is what it carries into the next epoch
-        ended = dataset.state_dict() if self._dry and hasattr(dataset, "load_state_dict") else None
-        states = self._ranks.all_gather({"dry": self._dry, "loader": loader, "ended": ended})
+        states = self._ranks.all_gather(self._read_ahead().state)
         return {
             "epoch": self.epoch,
             "workers": self._workers,
             "ranks": states if self._stream.is_split_by_rank else states[:1],
         }
 
-    def resume(self, state: dict[str, Any] | None, is_complete: bool) -> None:
+    def _read_ahead(self) -> _Ahead:
+        if self._ahead is None:
+            loader = self._saved if self._loader is None or self._dry else self._loader.state_dict()
+            dataset = self._stream.dataset  # once dry, its state is what it carries into the next epoch
+            ended = dataset.state_dict() if self._dry and hasattr(dataset, "load_state_dict") else None
+            state = {"dry": self._dry, "loader": loader, "ended": ended}
+            try:
+                chunk = self._next_chunk()
+                self._ahead = _Ahead(
+                    state | {"next": [digest(sample)[:8] for sample in chunk[:_COMPARED]]}, chunk, None
+                )
+            except Exception as error:
+                self._ahead = _Ahead(state, [], error)
+        return self._ahead
+
+    def _goes_on_as_saved(self, state: dict[str, Any] | None) -> bool:
+        if state is None:
+            return True
+        saved = state["ranks"][self._ranks.rank if self._stream.is_split_by_rank else 0].get("next")
+        now = self._read_ahead().state.get("next") if saved else None
+        pairs = [] if now is None else list(zip(saved, now or [None], strict=False))  # a branch may have another batch
+        is_same = sum(one != other for one, other in pairs) <= len(pairs) // 16  # processors round in other ways
+        return all(self._ranks.all_gather(is_same))
+
+    def resume(self, state: dict[str, Any] | None, is_complete: bool, is_exact: bool) -> None:
         """Goes on where `state` was saved: by that state if it can, else by reading the stream again up to there."""
         readers = self._ranks.world_size if self._stream.is_split_by_rank else 1
         if state is not None and len(state["ranks"]) != readers:
@@ -263,15 +301,32 @@ class StreamBatches:
                 f"samples would be repeated or skipped. Keep hardware.workers={state['workers']}."
             )
         if state is not None and is_complete and state["workers"] == self._workers:
+            dataset = self._stream.dataset
+            start = copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "load_state_dict") else None
             self._load_state_dict(state)
-            return
+            if not is_exact or self._goes_on_as_saved(state):
+                return
+            self.close()  # its state lacks something, such as a shuffle buffer
+            self.epoch, self._dry, self._ahead = 0, False, None
+            if start is not None:
+                dataset.load_state_dict(start)
         if self._origin.position:
             raise UsageError(
                 "Cannot resume: this stream would have to be read again from its start, and the run has changed its "
-                "batch or its data since. Keep hardware.workers, and give the stream a state that can be saved."
+                "batch or its data since. Keep hardware.workers, and give the stream a whole state that can be saved."
             )
-        for _ in range(self._position):
+        console = Console(stderr=True)
+        is_quiet = self._ranks.rank > 0 or not console.is_terminal
+        for _ in track(
+            range(self._position), "Replaying the stream", console=console, transient=True, disable=is_quiet
+        ):
             self._next_update()
+        if is_exact and not self._goes_on_as_saved(state):
+            raise UsageError(
+                "Cannot resume: the stream goes on with other samples than it would have, so some would be repeated "
+                "and others never seen. It may shuffle without a seed, or call the model (for which there is the "
+                "task's rollout). To go on with the samples that it gives now, set checkpoint.exact_stream=false."
+            )
 
     def _load_state_dict(self, state: dict[str, Any]) -> None:
         reader = self._ranks.rank if self._stream.is_split_by_rank else 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.config import secrets
 from trainer.config.changes import START_ANEW, Changes
-from trainer.config.layers import Request, leaves, merge
+from trainer.config.layers import Request, flatten, last_lines, leaves, merge
 from trainer.config.resolve import resolve
 from trainer.config.roles import role_of
 from trainer.config.schema import Config, Role
@@ -88,14 +88,14 @@ def _decide(
     if is_finished and _asks_nothing_new(saved, config) and writes:
         return Start(config, path, finished=summary)
     if is_run_folder(source) and not config.eval.only:  # it goes on in its own folder
-        if is_named and not in_sweep and path.resolve() != source.resolve():
+        if is_named and writes and not in_sweep and path.resolve() != source.resolve():
             raise UsageError(
                 f"hydra.run.dir has no effect: resume={request.resume} continues in place. "
                 "Leave it out, or give a checkpoint to branch into a new folder."
             )
         folder, is_named, is_own = RunFolder(source), True, True
-        new_lines = [line for line in redact(overrides) if not _belongs_to_command(line)]
-        overrides = saved_lines + [line for line in new_lines if line not in saved_lines]
+        new_lines = [line for line in last_lines(redact(overrides)).values() if not _belongs_to_command(line)]
+        overrides = saved_lines + [line for line in new_lines if line not in last_lines(saved_lines).values()]
         source = _branched_from(folder) or source
     elif source == path:
         raise UsageError(f"eval.only writes a folder of its own. Use resume={path} without hydra.run.dir.")
@@ -166,7 +166,11 @@ def _is_own_folder(folder: RunFolder, summary: Mapping[str, Any], request: Reque
     if resume is None or saved_lines is None:
         return False
     lines = redact(request.lines)
-    differing = (set(saved_lines) ^ set(lines)) - {"resume=auto"}
+    settled = {f"{key}={value}".lower() for key, value in flatten(folder.config())}
+    differing = {*saved_lines} - {*lines} | {
+        line for line in {*lines} - {*saved_lines} if line.lstrip("+") not in settled
+    }
+    differing -= {"resume=auto"}
     if any(line.startswith("resume=") or not _belongs_to_command(line) for line in differing):
         raise UsageError(
             f"{folder.path} holds another job ({' '.join(saved_lines)}), not this one ({' '.join(lines)}). "

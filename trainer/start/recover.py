@@ -3,8 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trainer.config.layers import Request, Typed
+from trainer.config.changes import Changes
+from trainer.config.layers import Request, Typed, last_lines
 from trainer.config.resolve import resolve
+from trainer.config.roles import role_of
+from trainer.config.schema import Role
 from trainer.config.stored import restored
 from trainer.errors import UsageError
 from trainer.files import is_url
@@ -34,12 +37,17 @@ def recovered(request: Request, path: Path, writes: bool) -> Request:
         implied = [] if "checkpoint.mirror" in typed else [Typed("checkpoint.mirror", url, "")]
         return _with_local_resume(replace(request, typed=[*implied, *request.typed]), path)
     folder = RunFolder(path if resume == "auto" else Path(resume).expanduser())
-    if only_reads or not (resume == "auto" or is_run_folder(folder.path)):
+    if typed.get("eval.only") or not (resume == "auto" or is_run_folder(folder.path)):
         return request
     if own_url := _mirror_of(folder, request):
         try:
             if marker := (mirror := Mirror(own_url)).marker_soon():
-                _catch_up(mirror, marker, folder)
+                if not folder.holds_run() and marker.folder != str(folder.path.resolve()):
+                    _check_is_same_job(mirror, marker, own_url, request)
+                if writes:
+                    _catch_up(mirror, marker, folder)
+                elif _newest_step(folder) < marker.newest_step:
+                    return _with_local_resume(request, local_copy(own_url))
         except Unreachable as error:
             if not folder.has_checkpoint():
                 raise UsageError(
@@ -58,11 +66,31 @@ def _mirror_of(folder: RunFolder, request: Request) -> str | None:
     return resolve(request)[0].checkpoint.mirror if request.resume == "auto" else None
 
 
+def _check_is_same_job(mirror: Mirror, marker: Marker, url: str, request: Request) -> None:
+    """A mirror that was written from another folder is this command's only if the command would start that very run."""
+    theirs = RunFolder(local_copy(url, with_checkpoints=False))
+    if not theirs.config():  # it died before its first upload
+        return
+    changes = Changes(theirs.config(), resolve(request)[0])
+    differing = [key for key, (_, new) in changes.values.items() if new not in (None, "auto")]
+    differing += last_lines(theirs.overrides() or []).keys() - last_lines(request.lines).keys()
+    for key in differing:
+        if not role_of(key).is_bookkeeping and role_of(key) is not Role.EXECUTION:
+            raise UsageError(
+                f"checkpoint.mirror={mirror.url} holds another run, which has another {key}"
+                f"{f' and lived in {marker.folder}' if marker.folder else ''}. Continue that one with "
+                f"resume={mirror.url}, or give this one another mirror, or null."
+            )
+
+
+def _newest_step(folder: RunFolder) -> int:
+    return max((step_of(path) or 0 for path in folder.step_checkpoints()), default=0)
+
+
 def _catch_up(mirror: Mirror, marker: Marker, folder: RunFolder) -> None:
     with one_at_a_time(folder.path):
         if folder.holds_run():
             check_owner(mirror, marker, folder)
-        own = max((step_of(path) or 0 for path in folder.step_checkpoints()), default=0)
-        if own < marker.newest_step or not (folder.path / folder.CONFIG).exists():
+        if _newest_step(folder) < marker.newest_step or not (folder.path / folder.CONFIG).exists():
             with folder.lock():
-                mirror.fetch(marker, folder.path, marker.needed)
+                mirror.fetch(marker, folder.path, marker.needed, needs_best=False)

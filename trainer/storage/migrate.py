@@ -15,8 +15,8 @@ _ADDED_KEYS: dict[str, Any] = {
     "hooks": {},
     "phases": {},
     "ramps": {},
-    "train": {"max_tokens": None, "skip_spikes": None, "weights_dtype": "given"},
-    "checkpoint": {"keep_every": None, "mirror": None},
+    "train": {"max_tokens": None, "skip_spikes": None},
+    "checkpoint": {"keep_every": None, "mirror": None, "exact_stream": True},
     "lr_scaling": {"base": None, "length_exponent": 0.3},
     "tracker": None,
     "choices": {"tracker": None},
@@ -75,6 +75,8 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
         values |= {"data": _old_data(values["data"], "data", values["data"])} if "data" in values else {}
     if isinstance(stored.get("eval"), Mapping) and "max_overlap" not in stored["eval"] and "data" in values:
         values["data"] = with_old_split(values["data"])
+    if isinstance(values["train"], Mapping) and isinstance(model := values.get("model"), Mapping):
+        values["train"] = _filled(values["train"], {"weights_dtype": _dtype(model.get("_target_"), model.get("dtype"))})
     data, hardware = values.get("data"), stored.get("hardware")
     if isinstance(hardware, Mapping):
         values["hardware"] = _filled(values["hardware"], {"collective_timeout": values["hardware"]["timeout"]})
@@ -87,6 +89,11 @@ def config(stored: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(phases := values["phases"], Mapping):
         values["phases"] = {name: _with_arguments(phase) for name, phase in phases.items()}
     return _with_arguments(values)
+
+
+def _dtype(model_target: Any, model_dtype: Any) -> str:
+    """Weights were trained in the dtype that they came in, which for our models is fp32 unless they say otherwise."""
+    return "fp32" if str(model_target).startswith("trainer.") and model_dtype in (None, "None") else "given"
 
 
 def _with_arguments(section: Any) -> Any:
@@ -131,6 +138,7 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         if state["hooks"] is None:
             state |= {"hooks": {"names": [], "done": {}, "ranks": [{}]}, "left_out": ["hooks"]}
             state["unsaved"].remove("hooks")
+    state.setdefault("trained_on", [])
     state |= {part: uncompiled_names(state[part]) for part in ("model", "task", "ema", "task_ema") if part in state}
     for group in (g for phase in (state, *state["phases"].values()) for g in phase["optimizer"]["param_groups"]):
         if "param_names" in group:
@@ -176,10 +184,16 @@ def compared_config(stored: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in stored.items() if now_auto.get(key) != value or key in typed}
 
 
-def compared_rates(stored: Mapping[str, str]) -> list[str]:
-    """Overrides by which a stored comparison keeps the default learning rates that it began with, which were `blr`s."""
-    rates = {key: value for key, value in stored.items() if key.endswith("optimizer.blr") and value != "None"}
-    return [f"{key}={value}" for key, value in rates.items() if f"{key}=" not in stored.get("the command", "")]
+def compared_defaults(stored: Mapping[str, str]) -> list[str]:
+    """Overrides by which a stored comparison keeps the defaults that it began with: `blr`s, its split and its dtype."""
+    kept = {key: value for key, value in stored.items() if key.endswith("optimizer.blr") and value != "None"}
+    for key, target in stored.items():
+        own = key.removesuffix("_target_") + "_old_split"
+        if target in _DRAW_A_SPLIT and (own in stored or "eval.max_overlap" not in stored):
+            kept[f"++{own}"] = "true"
+    if stored.get("train.weights_dtype", _dtype(stored.get("model._target_"), stored.get("model.dtype"))) == "given":
+        kept["train.weights_dtype"] = "given"
+    return [f"{key}={value}" for key, value in kept.items() if f"{key}=" not in stored.get("the command", "")]
 
 
 def param_groups(groups: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

@@ -19,11 +19,16 @@ from trainer.storage.run_folder import SHARD_INDEX, RunFolder, step_of
 
 _T = TypeVar("_T")
 MARKER = "mirror.json"
+_WRITTEN = {*RunFolder.RECORDS, *RunFolder.SUBFOLDERS, RunFolder.ERROR}
 _ANSWER_SECONDS = 20
 
 
 class Unreachable(UsageError):
     """The store does not answer, or refuses."""
+
+
+class Incomplete(UsageError):
+    """A checkpoint in the store lacks a file, or a part of one."""
 
 
 class Copied(msgspec.Struct):
@@ -39,6 +44,7 @@ class Marker(msgspec.Struct):
     checkpoints: dict[str, Copied] = {}
     files: list[str] = []  # all else of the run folder
     writer: str = ""  # the process that has last begun to upload
+    folder: str = ""  # from which it does
 
     @property
     def steps(self) -> list[Path]:
@@ -109,14 +115,16 @@ class Mirror:
             try:
                 content = self._store.cat_file(f"{self._root}/{MARKER}")
             except FileNotFoundError:
-                if not self._store.exists(f"{self._root}/{RunFolder.CONFIG}"):
+                there = self._store.ls(self._root, detail=False) if self._store.isdir(self._root) else []
+                if not {path.rstrip("/").rpartition("/")[2] for path in there} & _WRITTEN:
                     return None
                 content = b""
         try:
             return msgspec.json.decode(content, type=Marker)
         except msgspec.DecodeError:
             raise UsageError(
-                f"{self.url} holds a run without a whole {MARKER}. Choose another checkpoint.mirror."
+                f"{self.url} holds files that a mirror would write over, and no whole {MARKER} that makes them a "
+                "run's. Choose another checkpoint.mirror."
             ) from None
 
     def marker_soon(self) -> Marker | None:
@@ -165,20 +173,20 @@ class Mirror:
         except NotImplementedError:
             self.write(target, content)
 
-    def fetch(self, marker: Marker, folder: Path, checkpoints: list[str], records: bool = True) -> None:
+    def fetch(self, marker: Marker, folder: Path, checkpoints: list[str], needs_best: bool = True) -> None:
         """Downloads those checkpoints that `folder` lacks, and the other files. The summary comes last."""
         (folder / RunFolder.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
         self._check_names([*marker.files, *checkpoints])
         (folder / RunFolder.ID).write_text(marker.run)
-        for name in [name for name in marker.files if name != RunFolder.SUMMARY] if records else ():
+        for name in [name for name in marker.files if name != RunFolder.SUMMARY]:
             self._download(name, folder / name)
         for name in checkpoints:
             copied, path = marker.checkpoints[name], folder / RunFolder.CHECKPOINTS / name
             if not (path.exists() and written_at(path) == copied.written):
-                self.fetch_checkpoint(copied, path)
-        if records:
-            with contextlib.suppress(FileNotFoundError):  # the run was killed before its first
-                self._download(RunFolder.SUMMARY, folder / RunFolder.SUMMARY)
+                with contextlib.suppress(*() if needs_best or step_of(path) else (Incomplete,)):
+                    self.fetch_checkpoint(copied, path)
+        with contextlib.suppress(FileNotFoundError):  # the run was killed before its first
+            self._download(RunFolder.SUMMARY, folder / RunFolder.SUMMARY)
 
     def fetch_checkpoint(self, copied: Copied, path: Path) -> None:
         """Downloads it, in place of what is at `path`."""
@@ -188,7 +196,8 @@ class Mirror:
             with contextlib.suppress(FileNotFoundError):
                 self._download(f"{RunFolder.CHECKPOINTS}/{copied.where}/{name}".rstrip("/"), partial / name)
             if not (partial / name).exists() or (partial / name).stat().st_size != size:
-                raise UsageError(
+                shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+                raise Incomplete(
                     f"{path.name} in {self.url} is damaged. Try again, or give an earlier checkpoint's URL."
                 )
             os.utime(partial / name, ns=(copied.written, copied.written))

@@ -154,7 +154,7 @@ class Uploader:
         mirror, marker = self._mirror, self._mirror.marker()
         check_owner(mirror, marker, self._folder)
         if marker is None:
-            mirror.commit(marker := Marker(self._folder.own_id()))
+            marker = Marker(self._folder.own_id())
         self._mirrored_step = marker.newest_step
         if self._writer and marker.writer not in (self._writer, ""):
             raise UsageError(
@@ -163,7 +163,7 @@ class Uploader:
         if offer.newest_step < marker.newest_step:
             raise Unreachable(f"{mirror.url} is ahead of this run, at step {marker.newest_step}, and is left as it is.")
         if not (self._writer and marker.writer):
-            marker.writer = uuid.uuid4().hex
+            marker.writer, marker.folder = uuid.uuid4().hex, str(self._folder.path.resolve())
             mirror.commit(marker)
             self._writer = marker.writer
         there = {name: copied.written for name, copied in marker.checkpoints.items()}
