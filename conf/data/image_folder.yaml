@@ -16,14 +16,14 @@ max_pixels: 80000000
 # Applied in order to an RGB PIL image. The result is then normalised by mean and std.
 train_transform:
   - _target_: torchvision.transforms.v2.RandomResizedCrop
-    size: ${data.image_size}
+    size: ${...image_size}
     scale: [0.35, 1.0]
   - _target_: torchvision.transforms.v2.RandomHorizontalFlip
 val_transform:
   - _target_: torchvision.transforms.v2.Resize
-    size: ${data.image_size}
+    size: ${...image_size}
   - _target_: torchvision.transforms.v2.CenterCrop
-    size: ${data.image_size}
+    size: ${...image_size}
 erase_probability: null  # of filling a random box of a training image with noise
 mean: [0.485, 0.456, 0.406]  # ImageNet's, which torchvision's pretrained weights expect
 std: [0.229, 0.224, 0.225]

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainer.config.instantiate import filled, instantiate, is_curve, locate, parameters
+from trainer.config.instantiate import filled, instantiate, is_curve, locate, parameters, required
 from trainer.config.schema import Scheduler
 from trainer.engine.schedule import Schedule
 from trainer.errors import UsageError, passed_through_users_code
@@ -39,11 +39,26 @@ def build_schedule(settings: Scheduler, key: str, label: str, plan: Plan, optimi
         raise UsageError(f"{label}: {key}.{error}" if names_key else f"{label}: {error}") from None
     if isinstance(scheduler, ReduceLROnPlateau) and every != 1:
         raise UsageError(f"{key}.interval has no effect: plateau moves at each evaluation. Set eval.every.")
+    if not isinstance(scheduler, ReduceLROnPlateau):
+        _check_can_be_stepped(scheduler, key, settings.interval)
     arguments = filled(node, key, derived.get).items()
     shown = ", ".join(f"{k}={v}" for k, v in arguments if k[0] != "_" and isinstance(v, int | float | str))
     when = "evaluation" if isinstance(scheduler, ReduceLROnPlateau) else "update" if every == 1 else "epoch"
     text = f"{type(scheduler).__name__}({shown}), stepped per {when}"
     return Schedule(scheduler, optimizer, plan.peak_lr, peaks, every, text)
+
+
+def _check_can_be_stepped(scheduler: Any, key: str, interval: str | None) -> None:
+    name = type(scheduler).__name__
+    if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
+        raise UsageError(f"{key} is a {name}. A scheduler needs step(), state_dict() and load_state_dict().")
+    needs = {*required(scheduler.step)} - {"epoch"}
+    if needs or any(isinstance(part, ReduceLROnPlateau) for part in vars(scheduler).values()):
+        raise UsageError(
+            f"{name}.step() needs {min(needs, default='a metric')}. To follow a metric, use {key}=plateau."
+        )
+    if getattr(scheduler, "t_in_epochs", False) and interval != "epoch":
+        raise UsageError(f"{name} counts in epochs. Set {key}.interval=epoch, or +{key}.t_in_epochs=false.")
 
 
 def _curve(node: Mapping[str, Any], key: str, plan: Plan) -> Curve:

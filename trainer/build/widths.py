@@ -25,17 +25,25 @@ class Pair(NamedTuple):
     growth: Growth
 
 
-def pair_up(root: nn.Module, base: nn.Module, prefix: str = "") -> dict[Tensor, Pair]:
-    """Empty if no parameter has grown."""
+def pair_up(
+    root: nn.Module, base: nn.Module, summed: Mapping[Tensor, set[int]], prefix: str = ""
+) -> dict[Tensor, Pair]:
+    """Empty if no parameter has grown. `summed` has the axes that the base was seen to sum over."""
     layouts, tables, base_names = _roles.layouts(root), _roles.embeddings(root), dict(base.named_parameters(prefix))
     heads, both = _roles.head(root) | _roles.head(base), layouts | _roles.layouts(base)
     kinds: dict[Tensor, object] = {p: (p.ndim, p in heads, both.get(p)) for m in (root, base) for p in m.parameters()}
+    # Unlike that of a convolution, the weight of a transposed one has all inputs and one group's outputs.
+    layers = (layer for module in (root, base) for layer in module.modules() if getattr(layer, "transposed", 0) is True)
+    groups = {p: getattr(layer, "groups", 1) for layer in layers for p in _roles.layouts(layer)}
     partners, ratios, blocks = {}, {}, (_blocks(dict(root.named_parameters(prefix))), _blocks(base_names))
     for name, p in root.named_parameters(prefix):
         if nn.parameter.is_lazy(p):
             raise UsageError(f"lr_scaling.base cannot tell how {name} grows, as its layer is lazy. Give it a size.")
         partner = _partner(name, p, base_names, kinds, *blocks)
-        partners[p], ratios[p] = (name, partner), _ratios(name, p, partner, None if p in tables else layouts.get(p))
+        axes = {_roles.OUT_IN: {*range(1, p.ndim)}, _roles.IN_OUT: {0, *range(2, p.ndim)}}.get(layouts.get(p, ""))
+        fan_in, fan_out = _ratios(name, p, partner, None if p in tables else axes or summed.get(partner))
+        more_groups = groups.get(p, 1) / groups.get(partner, 1)
+        partners[p], ratios[p] = (name, partner), (fan_in / more_groups, fan_out * more_groups)
     widths = [fan_in for fan_in, fan_out in ratios.values() if fan_in != 1 != fan_out]
     widths = widths or [ratio for pair in ratios.values() for ratio in pair if ratio != 1]
     if not widths:
@@ -80,12 +88,12 @@ def _partner(
     return base[max(reversed(alike), key=likeness)]
 
 
-def _ratios(name: str, p: Tensor, partner: Tensor, layout: str | None) -> tuple[float, float]:
+def _ratios(name: str, p: Tensor, partner: Tensor, summed: set[int] | None) -> tuple[float, float]:
     """Its fan-in and its fan-out over its partner's."""
     sides = [ours / theirs if theirs else 1.0 for ours, theirs in zip(p.shape, partner.shape, strict=True)]
-    if layout is not None:
-        fan_out = sides.pop(0 if layout == _roles.OUT_IN else 1)
-        return math.prod(sides), fan_out
+    if summed:
+        fan_in = math.prod(side for axis, side in enumerate(sides) if axis in summed)
+        return fan_in, math.prod(side for axis, side in enumerate(sides) if axis not in summed)
     grown = [side for side in sides if side != 1]
     if len(grown) < 2:  # a table, a gain or a bias
         return 1.0, math.prod(grown)

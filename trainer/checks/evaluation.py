@@ -12,6 +12,7 @@ from trainer.config.instantiate import required
 from trainer.engine.context import MAIN
 from trainer.engine.evaluate import Evaluator
 from trainer.engine.metrics import Collector, Rows, finalizes_rows, flat_numbers, unknown_metric
+from trainer.engine.no_trace import in_eval_mode, leaving_no_trace
 from trainer.engine.state import TrainState, TrialPass
 from trainer.errors import UsageError
 
@@ -23,6 +24,15 @@ def check_evaluation(state: TrainState) -> None:
     for name, metric in state.evaluator.metrics.items():
         _check_metric(f"eval.metrics.{name}", metric, collected, state.learner.device.torch)
     _check_objective(state)
+    for held_out in (*state.data.validations, *state.data.tests):
+        with leaving_no_trace(state.learner, set(state.learner.modules())), in_eval_mode(state.learner):
+            try:
+                state.evaluator.try_on(held_out)
+            except (RuntimeError, IndexError, TypeError, ValueError, KeyError) as error:
+                cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+                raise UsageError(
+                    f"{held_out.key} does not fit the model ({cause}). Make it like the training set."
+                ) from error
 
 
 def _check_metric(key: str, metric: Any, example: Rows, device: torch.device) -> None:
@@ -46,7 +56,7 @@ def _try_metric(metric: Any, example: Rows, device: torch.device) -> None:
         raise ValueError(
             "a binary metric takes one score a sample. For two outputs, use task: multiclass, num_classes: 2."
         )
-    collector = Collector({"": metric}, False, device)
+    collector = Collector({"": metric}, False, device, {})
     collector.add(example)
     # Many metrics refuse so few samples, or warn of them. An IndexError is a misfit at any number.
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError, RuntimeError, ZeroDivisionError):

@@ -27,7 +27,11 @@ def adopt(cfg: DictConfig, hydra: Any) -> tuple[Composer, Request]:
         lines = [*plain_list(hydra.overrides.hydra), *plain_list(hydra.overrides.task)]
         request = composer.request(lines)
         composed = _plain(compose_plainly(composer, lines))
-        request = replace(request, notes=_differences(request, composed))
+        picks = {g: name for g, name in request.choices.items() if name and hydra.runtime.choices.get(g, name) != name}
+        unlike = {g: name for g, name in picks.items() if g not in request.picked} | _differences(request, composed)
+        shown = ", ".join(f"{key}={value}" for key, value in unlike.items())
+        notes = [f"by the rules for layers, and unlike in the script's cfg: {shown}"] if unlike else []
+        request = replace(request, notes=notes, unlike_cfg=unlike)
     else:
         composer = Composer(cwd="." if hydra is None else hydra.runtime.cwd)
         request = _nearest_options(composer, values)
@@ -65,12 +69,11 @@ def _is_only_resolved(change: Typed, composed: Mapping[str, Any], cfg: DictConfi
         return False
 
 
-def _differences(request: Request, composed: Mapping[str, Any]) -> list[str]:
-    """A note on the values that our layers give otherwise than Hydra has given them to the script."""
+def _differences(request: Request, composed: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that our layers give otherwise than Hydra has given them to the script."""
     seen = dict(flatten(composed))
     ours = flatten(merge(request, strict=False).values)
-    other = [f"{key}={value}" for key, value in ours if value is not None and seen.get(key, value) != value]
-    return [f"by the rules for layers, and unlike in the script's cfg: {', '.join(other)}"] if other else []
+    return {key: value for key, value in ours if value is not None and seen.get(key, value) != value}
 
 
 def _nearest_options(composer: Composer, values: Mapping[str, Any]) -> Request:

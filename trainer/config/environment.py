@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.config.secrets import is_credential, is_path, keyed_texts, looks_random, redact, with_reference
+from trainer.config.secrets import is_credential, is_path, keyed_texts, redact, with_reference
 
 _VARIABLE = re.compile(r"""\$\{oc\.env:\s*['"]?(\w+)""")
 _NEVER_SECRET = ("eval.metric", "eval.mode", "._target_", ".interval")  # and read from a stored config as they stand
@@ -39,11 +39,7 @@ def taken_from_environment(written: Mapping[str, Any], resolved: Mapping[str, An
 def changed_variables(from_env: Mapping[str, Any]) -> list[str]:
     """The variables of a stored `from_env` that hold another setting now. A credential may have been renewed."""
     values = {name: os.environ.get(name) for name in from_env if from_env[name]["digest"]}
-    return [
-        name
-        for name, value in values.items()
-        if value and _digest(value) != from_env[name]["digest"] and not looks_random(value, 12, 2)
-    ]
+    return [name for name, value in values.items() if value and _digest(value) != from_env[name]["digest"]]
 
 
 def _digest(value: str) -> str:

@@ -76,6 +76,7 @@ class Request:
     picked_values: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each picked option's files state
     stated_in_base: set[str] = field(default_factory=set)  # the keys of `base` that a file of the user's states
     notes: list[str] = field(default_factory=list)
+    unlike_cfg: dict[str, Any] = field(default_factory=dict)  # the values that a script's cfg has otherwise
     cache: dict[str, Any] = field(default_factory=dict)  # what resolvers such as ${now:...} have answered already
 
     @property

@@ -1,7 +1,7 @@
 """Keeps credentials out of what a run writes, shows or uploads.
 
 A value from the environment is replaced by its reference, `${oc.env:NAME}`, which a resume reads again. Other
-credentials are known by their name or their shape, and are hidden.
+credentials are known by their name, by a published prefix or by their place in a URL, and are hidden.
 """
 
 import functools
@@ -20,7 +20,8 @@ _REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 # Names are matched by their last words, in snake case: model.hfToken is model_hf_token.
 _SURE_NAME = re.compile(
     r"(^|_)(passwords?|passwd|pwd|passphrase|db_pass|secret|authorization|webhook(_url)?"
-    r"|(api|access|secret|private|account|license|wandb)_?keys?|(hf|hub|api|auth|access|bearer|refresh)_?token)$"
+    r"|(api|access|secret|private|account|license|subscription|encryption|signing|auth|app|client|service)_?keys?"
+    r"|(wandb|openai|anthropic|hf|comet|neptune|azure|aws)_?keys?|(hf|hub|api|auth|access|bearer|refresh)_?token)$"
 )
 # Under these, only a value that is no ordinary word is a credential.
 _LIKELY_NAME = re.compile(r"(^|_)(token|auth|cookie|credentials?|pass)$")
@@ -39,12 +40,15 @@ _URL = re.compile(r"""(\b[A-Za-z][\w+.-]{0,30}://)([^/\s?#'"]*@)?([^/\s?#'"]*)([
 _SIGNATURE = re.compile(
     r"([?&;](?:[\w-]*signature|sig|key|code|x-[\w-]+-credential)=)[^&;$\s'\"][^&;\s'\"]*", re.IGNORECASE
 )
-# Hugging Face's, GitHub's, OpenAI's and Anthropic's, Slack's, Google's, and a JSON Web Token.
+_LONG_QUERY_VALUE = re.compile(r"([?&][\w.-]+=)[^&$#]{16,}")
+# Hugging Face's, GitHub's, OpenAI's and Anthropic's, Slack's, GitLab's, Google's, AWS's, and a JSON Web Token.
 _TOKEN_SHAPES = re.compile(
-    r"\b((hf|gh[pousr])_[A-Za-z0-9]{30,}|(sk|xox[abp])-[\w-]{20,}|AIza[\w-]{35}|eyJ[\w-]{10,}\.[\w-]+\.[\w-]+)"
+    r"\b((hf|gh[pousr])_[A-Za-z0-9]{30,}|github_pat_\w{30,}|(sk|xox[abp]|glpat)-[\w-]{20,}|AIza[\w-]{35}"
+    r"|A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{10,}\.[\w-]+\.[\w-]+)"
 )
 # An old-style W&B key is 40 hex digits, like a git commit, so it is known only by its name or value.
 _WANDB_SHAPES = re.compile(r"wandb_v\d+_\w{30,}|\blocal-[0-9a-f]{40}\b")
+_SHORTEST_KEY = 16
 _SHORTEST_WANDB_KEY = 40  # A placeholder such as WANDB_API_KEY=x must not blank out every x.
 
 _remembered: set[str] = set()
@@ -133,7 +137,7 @@ def remember(config: Mapping[str, Any]) -> None:
     """From now on, `redact` knows this config's credentials wherever they turn up, as in an error message."""
     _remembered.update(_credentials(config))
     values = (os.environ.get(name, "") for name in config.get("from_env", ()))
-    _remembered.update(value for value in values if looks_random(value, 12, 2))
+    _remembered.update(value for value in values if len(value) >= _SHORTEST_KEY)
 
 
 def is_credential(key: str, value: Any) -> bool:
@@ -144,11 +148,8 @@ def is_credential(key: str, value: Any) -> bool:
     is_reference = "${" in value and not re.search(r",(?! ?null\b)", value)  # a default after a comma may be one
     if value.lower() in ("", "null", "none", "true", "false") or is_reference or _exists(value):
         return False
-    is_mixed_case = value not in (value.lower(), value.upper())
-    if _SURE_NAME.search(name) or (is_mixed_case and re.fullmatch(r"[\w-]{32,}", value) and looks_random(value)):
+    if _SURE_NAME.search(name) or (name.endswith("key") and value.startswith("sk-")):
         return True
-    if re.search("(^|_)key$", name):  # mostly the name of a field
-        return value.startswith("sk-") or looks_random(value, 12, 1) or bool(re.fullmatch("[0-9a-f]{32,}", value))
     if _VOCABULARY.search(name) or value.startswith(("<", "[")):
         return False
     *sections, last = key.lower().split(".")
@@ -160,7 +161,7 @@ def is_credential(key: str, value: Any) -> bool:
 def is_path(text: str) -> bool:
     """Whether `text` names a file or a folder, which need not exist yet. A key in base64 may start with a slash."""
     looks_like_one = text.startswith(("/", "~/", "./", "../")) and not re.search(r"[?&+!#%^]|=$", text)
-    looks_like_one &= not re.fullmatch("[A-Za-z0-9/]{32,}", text) or not looks_random(text, 12, 2)
+    looks_like_one &= not re.fullmatch("[A-Za-z0-9/]{32,}", text) or Path(*Path(text).parts[:2]).exists()
     return looks_like_one or os.path.exists(text)  # noqa: PTH110  (it never raises)
 
 
@@ -200,19 +201,12 @@ def _hide_assigned(match: re.Match[str]) -> str:
 
 
 def _without_capabilities(url: re.Match[str]) -> str:
-    """Hides what makes a URL grant access: a signature, a webhook's path, or any random part."""
+    """Hides what makes a URL grant access: a token in place of a user, a webhook's path, a long value in its query."""
     scheme, user, host, rest = url.groups("")
     if "${" not in rest and rest.strip("/") and (host.startswith("hooks.") or "webhook" in (host + rest).lower()):
         rest = f"/{_HIDDEN}"
-    parts = re.split("([/?&=@])", rest)
-    hidden = "".join(_HIDDEN if looks_random(part) else part for part in parts)
-    return scheme + (f"{_HIDDEN}@" if looks_random(user) else user) + host + hidden
-
-
-def looks_random(text: str, length: int = 20, numbers: int = 3) -> bool:
-    """Whether so many letters and digits stand in a row, with so many numbers among them. A commit's hash is public."""
-    runs = re.findall(rf"[A-Za-z0-9]{{{length},}}", re.sub(r"\b([0-9a-f]{64}|[0-9a-f]{40})\b", "", text))
-    return any(len(re.findall("[0-9]+", run)) >= numbers and not run.isdigit() for run in runs)
+    is_token = "http" in scheme and len(user.partition(":")[0]) > _SHORTEST_KEY and "${" not in user
+    return scheme + (f"{_HIDDEN}@" if is_token else user) + host + _LONG_QUERY_VALUE.sub(rf"\1{_HIDDEN}", rest)
 
 
 def _referred_keys(config: Any) -> dict[str, list[str]]:

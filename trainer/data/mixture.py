@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from trainer.loading.mixture_order import Share
 
 _KEYS = ("weight", "dataset", "val")
 _IGNORED_TARGET = -100
+_NUMBERS = (int, float, np.number, np.ndarray, Tensor)
 
 
 def mixture(
@@ -48,6 +49,10 @@ def mixture(
     val = _validation([(parts[name].val, weight) for name, weight in weights.items() if parts[name].val is not None])
     train = _joined([parts[name].train for name in weights])
     train.prefers_workers = all(getattr(parts[name].train, "prefers_workers", False) for name in weights)
+    for part in parts.values():
+        for key in part.least_sizes:
+            part.sizes[key] = max(other.sizes.get(key, 0) for other in parts.values())
+            part.inference |= {key: part.sizes[key]} if key in part.inference else {}
     stated = _agreed({name: part.sizes for name, part in parts.items()})
     if limits := [part.train.block_size for part in parts.values() if "answer_ends" in part.inference]:
         train.block_size = max(stated.pop("block_size", 0), *limits)  # rows of chat have a limit, but no one length
@@ -158,12 +163,38 @@ def _joined(datasets: Sequence[Any], picks: Sequence[np.ndarray] | None = None) 
         return _JoinedBatches(datasets, picks)
     if picks:
         datasets = [Subset(dataset, pick.tolist()) for dataset, pick in zip(datasets, picks, strict=True)]
-    joined: Any = ConcatDataset(datasets)
+    joined: Any = _Joined(datasets)
     for name in ("vocab_size", "num_classes"):  # so that they need not be found by reading every sample
         stated = [getattr(dataset, name, None) for dataset in datasets]
         if all(isinstance(size, int) for size in stated):
             setattr(joined, name, max(size or 0 for size in stated))
     return joined
+
+
+class _Joined(ConcatDataset[Any]):
+    """Makes tensors of a sample's numbers if some source has them so, as torch collates no mix of the two."""
+
+    def __init__(self, datasets: Sequence[Any]) -> None:
+        super().__init__(datasets)
+        firsts = [dict(_entries(dataset[0])) for dataset in datasets]
+        kinds = {key: {type(first.get(key)) for first in firsts} for key in firsts[0]}
+        self._mixed = [key for key, own in kinds.items() if len(own) > 1 and all(issubclass(t, _NUMBERS) for t in own)]
+
+    def __getitem__(self, index: int) -> Any:
+        sample = super().__getitem__(index)
+        if not self._mixed:
+            return sample
+        values = dict(_entries(sample))
+        for key in self._mixed:
+            tensor = torch.as_tensor(values[key])
+            values[key] = tensor.float() if tensor.is_floating_point() else tensor.long()
+        return values if isinstance(sample, Mapping) else getattr(sample, "_make", tuple)(values.values())
+
+
+def _entries(sample: Any) -> Iterable[tuple[Any, Any]]:
+    return (
+        sample.items() if isinstance(sample, Mapping) else enumerate(sample if isinstance(sample, tuple | list) else ())
+    )
 
 
 class _JoinedBatches(BatchedDataset):

@@ -102,6 +102,7 @@ def tokens(
         digest=" ".join(part.digest for part in parts),
         tokenizer=decoder,
     )
+    splits.least_sizes = () if vocab_size or decoder else ("vocab_size",)
     if test_path:
         splits.test = agreeing(_whole(test_path, dtype, None, block_size, splits.inference), "data.test_path", splits)
     return splits

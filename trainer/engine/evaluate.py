@@ -20,6 +20,7 @@ from trainer.engine.whole_batch import checked_rows, joined
 from trainer.loading.data import HeldOut
 from trainer.loading.order import MicroBatch
 from trainer.parallel.failures import ErrorOnAllRanks, Failures
+from trainer.parallel.ranks import as_the_only_rank
 from trainer.parallel.strategy import Strategy
 
 
@@ -77,11 +78,24 @@ class Evaluator:
         return evaluation
 
     @torch.no_grad()
+    def try_on(self, held_out: HeldOut) -> None:
+        """Scores its first samples on each rank, to no other end than that a mistake shows."""
+        contexts = Contexts(0, self.max_steps, False, MAIN, self.seed, 0, self.learner.device)
+        with contextlib.closing(held_out.groups(2, 2)) as groups:  # type: ignore[type-var]
+            firsts = self._ranks.all_gather(next(groups, [])[:1])
+        with self.strategy.inference():
+            self._call_task(firsts[0], [] if firsts[0] else [copy.deepcopy(self.example)], contexts)
+
+    @torch.no_grad()
     def _evaluate(
         self, held_out: HeldOut, step: int, stop_request: Callable[[], int]
     ) -> tuple[dict[str, float], dict[str, Tensor]] | None:
         ranks, device, sums, failures = self._ranks, self.learner.device.torch, Means(), Failures(self._ranks)
-        collector = Collector(self.metrics, self.keeps_predictions or self._finalizes_rows, device)
+        keeps_rows, padding = (
+            self.keeps_predictions or self._finalizes_rows,
+            getattr(self.learner.task, "collected_padding", {}),
+        )
+        collector = Collector(self.metrics, keeps_rows, device, padding)
         what = f"A metric over the whole {held_out.name} set"
         contexts = Contexts(step, self.max_steps, False, MAIN, self.seed, 0, self.learner.device, self._is_collecting)
         groups = held_out.groups(self.group_size or self.batch_size, self.batch_size)
@@ -101,7 +115,7 @@ class Evaluator:
             means |= self._finalize(dict(means)) or {}
         if self._is_collecting:
             if ranks.rank == 0 and not failures:
-                with failures.catching(what):
+                with failures.catching(what), as_the_only_rank():
                     whole = collector.whole()
                     derived = self._finalize(dict(means), dict(whole)) if self._finalizes_rows else None
                     results = flat_numbers({**(derived or {}), **collector.compute()})

@@ -120,6 +120,9 @@ class Loop:
         state, step = self._state, self._progress.step
         for ramp in state.ramps:
             ramp.write(ramp.value(step))
+        if step in self._starts or any(step == phase.start_step > 0 for phase in state.phases):
+            for spikes in filter(None, (phase.updater.spikes for phase in state.phases)):
+                spikes.window.clear()  # the loss and the gradient norm have another level from now on
         if step in self._starts:
             state.learner.keep_frozen_parts({p for phase in state.phases for p in phase.moving_parameters(step)})
 
@@ -154,10 +157,11 @@ class Loop:
         else:
             update = self._accumulate(phase, self._stop_request)
         seed_all(self._step_keys[phase.name] + self._progress.position, self._device.torch)  # an optimizer may draw too
-        if line is not None and self._config.log.diagnostics:
-            with measure_update(phase, line, self._strategy):
-                phase.updater.step(update, self._stop_request)
-        else:
+        diagnoses = self._config.log.diagnostics
+        with (
+            measure_update(phase, line, self._strategy) if diagnoses and line is not None else contextlib.nullcontext(),
+            phase.only_started_groups(self._progress.step) if phase.starts else contextlib.nullcontext(),
+        ):
             phase.updater.step(update, self._stop_request)
         self._stop_code = self._stop_code or update.stop
         if phase.counts.updates == 0:  # a layer may have initialised itself from each rank's own first samples

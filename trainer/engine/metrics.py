@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from trainer.config.instantiate import parameters, required
 from trainer.errors import UsageError, suggest
@@ -103,7 +104,11 @@ def finalizes_rows(task: Any) -> bool:
 class Collector:
     """Takes the rows of one set in the data set's order, each once. It keeps them only if `keeps_rows`."""
 
-    def __init__(self, metrics: Mapping[str, Any], keeps_rows: bool, device: torch.device) -> None:
+    def __init__(
+        self, metrics: Mapping[str, Any], keeps_rows: bool, device: torch.device, padding: Mapping[str, float]
+    ) -> None:
+        """`padding` has, by name, the value that fills up rows of unequal length."""
+        self._padding = padding
         self._metrics, self._keeps_rows, self._device = metrics, keeps_rows, device
         self._batches: list[Rows] = []
         for metric in metrics.values():
@@ -126,6 +131,10 @@ class Collector:
         """What was collected, as one tensor for each name, on the host."""
         whole = {}
         for name in dict.fromkeys(name for batch in self._batches for name in batch):
+            if name in self._padding and all(name in batch and batch[name].ndim > 1 for batch in self._batches):
+                rows = [row for batch in self._batches for row in batch[name]]
+                whole[name] = pad_sequence(rows, batch_first=True, padding_value=self._padding[name])
+                continue
             if len({batch[name].shape[1:] if name in batch else None for batch in self._batches}) > 1:
                 raise UsageError(f"The task must collect {name} in every batch, in rows of one shape. Pad them.")
             whole[name] = torch.cat([batch[name] for batch in self._batches])

@@ -1,8 +1,9 @@
 """A phase: one optimizer with its parameters and schedule. Every run has `main`; a GAN has one more."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from trainer.engine.context import MAIN
 from trainer.engine.schedule import Schedule
 from trainer.engine.update import Update, Updater
 from trainer.errors import RunError
+from trainer.optim._base import BaseOptimizer
 from trainer.plan.run import Plan
 from trainer.storage.shards import materialize_all
 from trainer.storage.snapshot import lacks_anything, revived
@@ -57,6 +59,17 @@ class Phase:
 
     def parameters_at(self, step: int) -> list[Tensor]:
         return [p for p in self.parameters if self.starts.get(p, 0) <= step]
+
+    @contextlib.contextmanager
+    def only_started_groups(self, step: int) -> Iterator[None]:
+        """An optimizer may count its steps by group, and would take a group that joins late for an old one."""
+        groups, before = self.optimizer.param_groups, list(self.optimizer.param_groups)
+        if self.starts and not isinstance(self.optimizer, BaseOptimizer):
+            groups[:] = [group for group in before if any(self.starts.get(p, 0) <= step for p in group["params"])]
+        try:
+            yield
+        finally:
+            groups[:] = before
 
     def label(self, kind: str, *parts: str) -> str:
         """The name under which a value of this phase is logged, as in `lr/critic/decay`. `main` goes unnamed."""

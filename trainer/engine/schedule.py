@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from trainer.config.instantiate import required
 from trainer.schedules import CurveLR
 from trainer.storage.snapshot import unsaveable
 
@@ -20,6 +21,7 @@ class Schedule:
         self.scheduler, self._optimizer, self.every, self.description = scheduler, optimizer, every, text
         self.is_curve = isinstance(scheduler, CurveLR)
         self.follows_metric = isinstance(scheduler, ReduceLROnPlateau)
+        self._takes_epoch = "epoch" in required(scheduler.step)  # as timm's do
         # The logged learning rate is read from this group, and scaled to the run's peak.
         self._group = group_peaks.index(peak_lr if peak_lr in group_peaks else max(group_peaks))
         self._to_peak = peak_lr / (group_peaks[self._group] or 1.0)
@@ -36,7 +38,9 @@ class Schedule:
 
     def after_update(self, step: int) -> None:
         if not self.follows_metric and step % self.every == 0:
-            self.scheduler.step()
+            self.scheduler.step(*[step // self.every] * self._takes_epoch)
+        if self._takes_epoch and hasattr(self.scheduler, "step_update"):
+            self.scheduler.step_update(step)
 
     def after_evaluation(self, value: float) -> None:
         if self.follows_metric:

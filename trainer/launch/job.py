@@ -15,6 +15,7 @@ from typing import Any, Literal
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import HydraJob
 from trainer.config.layers import BESIDE_GIVEN_DATA, Request, Typed, merge
+from trainer.config.roles import is_users_own
 from trainer.config.schema import Config
 from trainer.errors import UsageError
 from trainer.files import is_url, make_unique
@@ -172,6 +173,13 @@ def _with_given(request: Request, caller: Caller) -> Request:
         if key not in caller.given:
             continue
         keys = [t.key for t in request.typed if t.key.split(".")[0] == group and not t.key.startswith(beside)]
+        for name, value in request.unlike_cfg.items():
+            is_its_own = name.partition(".")[0] == group and not name.startswith(beside)
+            if (is_its_own or is_users_own(name)) and name not in (t.key for t in request.typed):
+                raise UsageError(
+                    f"The run has {name}={value}, but Hydra has given your script what its primary config says, and "
+                    f"from that it may have built the {group}. Type {name}={value} too."
+                )
         given = (
             getattr(caller.given[key], "func", caller.given[key]) if key == "task" else caller.given[key]
         )  # a partial

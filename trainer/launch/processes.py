@@ -1,6 +1,7 @@
 """The ranks of a run: this process alone, one of a launcher's ranks, or the parent of ranks of its own."""
 
 import contextlib
+import os
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -46,6 +47,8 @@ def run_ranks(job: Job) -> Outcome:
         outcome = run_local_ranks(job, processes)
     else:
         outcome = _run_here(job, rank_info)
+    if outcome.folder is not None and job.config.wandb.mode != "disabled" and "WANDB_RUN_ID" in os.environ:
+        os.environ["TRAINER_USED_WANDB_RUN_ID"] = os.environ["WANDB_RUN_ID"]  # a script's next run is another
     if rank_info.rank == 0:
         if outcome.status == "failed" and outcome.folder is not None:
             record_failure(outcome.folder, outcome)

@@ -1,6 +1,6 @@
 """What a data option with a `_target_` hands to the engine, and two kinds of data set that it reads faster."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -133,6 +133,7 @@ class Splits:
     # Model arguments that follow from the data. Text: vocab_size, block_size.
     # Images: num_classes, in_channels, image_size.
     sizes: dict[str, int] = field(default_factory=dict)
+    least_sizes: Collection[str] = ()  # those of them that are only the least that the samples need
     # Follows the content and not its path, so that a run resumes on a copy of its data.
     fingerprint: str | None = None
     description: str = ""

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -204,6 +205,17 @@ class Ranks:
         yield
         for _ in range(2 - turn):
             self.barrier()
+
+
+@contextlib.contextmanager
+def as_the_only_rank() -> Iterator[None]:
+    """For users' code that one rank runs alone. Libraries such as torchmetrics would wait for the others."""
+    is_initialized, thread = dist.is_initialized, threading.get_ident()
+    dist.is_initialized = lambda: threading.get_ident() != thread and is_initialized()
+    try:
+        yield
+    finally:
+        dist.is_initialized = is_initialized
 
 
 def in_turns(rank_info: RankInfo, timeout_seconds: float, work: Callable[[Any], _T]) -> _T:

@@ -37,6 +37,14 @@ def fit_law(flops: Sequence[float], losses: Sequence[float]) -> PowerLaw:
     return with_floor(optimize.minimize_scalar(misfit, bounds=(0, _FLOORS[-1] * y.min()), method="bounded").x)
 
 
+def is_steepening(flops: Sequence[float], losses: Sequence[float], target: float, lowest: float) -> bool:
+    """Whether the rungs bend down, which no such law does, and so much that they head below `lowest` at `target`."""
+    x = np.log(np.divide(flops, target))
+    parabola = np.polynomial.Polynomial.fit(x, np.log(losses), 2)
+    first, last = (-parabola.deriv()(end) for end in (x.min(), x.max()))
+    return bool(last > 2 * first and parabola(0) < np.log(lowest))
+
+
 def interval(flops: Sequence[float], seeds: Sequence[Sequence[float]], target: float) -> tuple[float, float]:
     """Holds the loss of one run at `target` FLOPs with 95%. `seeds` has each rung's losses.
 

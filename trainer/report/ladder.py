@@ -30,9 +30,10 @@ class Rung:
 @dataclass
 class Forecast:
     run: ForecastRun
-    law: forecast.PowerLaw | None = None  # None unless three rungs have a loss above 0 that falls with compute
+    law: forecast.PowerLaw | None = None
     mean: float = math.nan
     interval: tuple[float, float] = (math.nan, math.nan)
+    lack: str = "that takes three finished rungs whose loss is above 0 and falls with compute"  # if it has no law
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Ladder:
         if self.leader is None or (own := self.forecasts.get(self.leader)) is None:
             return ""
         if own.law is None:
-            return "There is no forecast: that takes three finished rungs whose loss is above 0 and falls with compute."
+            return f"There is no forecast: {own.lack}."
         largest = max(rung.fact("flops") for rung in self.rungs[self.leader] if rung.setting)
         low, high = (measured(end) for end in own.interval)
         return (
@@ -111,4 +112,9 @@ def _forecast(run: ForecastRun, rungs: list[Rung]) -> Forecast:
     if len(set(flops)) < 3 or min(means) <= 0 or (law := forecast.fit_law(flops, means)).exponent <= 0:
         return Forecast(run)
     seeds = [[*setting.seeds.values()] for _, setting in points]
-    return Forecast(run, law, law(run.flops), forecast.interval(flops, seeds, run.flops))
+    interval = forecast.interval(flops, seeds, run.flops)
+    if forecast.is_steepening(flops, means, run.flops, interval[0]):
+        return Forecast(
+            run, lack="the loss falls ever faster, as it does near chance, so the rungs fix no law. Add larger ones"
+        )
+    return Forecast(run, law, law(run.flops), interval)

@@ -181,6 +181,7 @@ def compared_config(stored: Mapping[str, str]) -> dict[str, str]:
     now_auto = {"hardware.compile": "False", "hardware.workers": "0"}
     now_auto |= {"hardware.sync_batchnorm": "False"} if is_old and is_alone else {}
     typed = stored.get("the command", "")
+    stored = {key: value.replace("${data.image_size}", "${...image_size}") for key, value in stored.items()}
     return {key: value for key, value in stored.items() if now_auto.get(key) != value or key in typed}
 
 

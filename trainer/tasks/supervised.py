@@ -6,6 +6,7 @@ as torchmetrics takes them.
 
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -155,6 +156,7 @@ class LanguageModel(Classification):
     """
 
     capturable = True
+    collected_padding = MappingProxyType({"preds": 0, "target": IGNORE})
     _last_axis_wins_up_to = 3
     _large_head = LargeHead()  # until `check_model` has examined a model
     _router_weight = 0.0

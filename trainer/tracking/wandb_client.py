@@ -146,7 +146,8 @@ def _set_variables(job: dict[str, Any], saved_id: str | None) -> None:
             env.setdefault("WANDB_GIT_REMOTE_URL", re.sub(r"//[^/]*@", "//", remote))
     under_agent = "WANDB_SWEEP_ID" in env
     is_branch = not job["resumed"] and job["config"].get("resume") not in (None, "auto")
-    if job["group"] is not None or (is_branch and not under_agent):  # a run of its own
+    is_used = env.get("WANDB_RUN_ID") == env.get("TRAINER_USED_WANDB_RUN_ID", "")
+    if job["group"] is not None or is_used or (is_branch and not under_agent):  # a run of its own
         env.pop("WANDB_RUN_ID", None)
         env.pop("WANDB_RESUME", None)
     if not (under_agent and "WANDB_RUN_ID" in env):
