@@ -162,7 +162,7 @@ def test_attention_heads_of_another_size_are_refused_in_a_model_without_the_fact
 
 
 class Bare(nn.Module):
-    """Its head is a bare matrix, which the rules take for a table."""
+    """Its head is a bare matrix in no matrix product, which the rules take for a table."""
 
     def __init__(self, width, is_bare):
         super().__init__()
@@ -172,7 +172,7 @@ class Bare(nn.Module):
 
     def forward(self, tokens):
         x = self.body(tokens)
-        return F.linear(x, self.head[0]) if isinstance(self.head, nn.ParameterList) else self.head(x)
+        return (x[..., None, :] * self.head[0]).sum(-1) if isinstance(self.head, nn.ParameterList) else self.head(x)
 
 
 @pytest.mark.parametrize(

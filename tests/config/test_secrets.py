@@ -160,7 +160,7 @@ PLANTED = {
     "+blob='https://localhost/c/data.bin?sv=2024&sig=plantedTwo%3D'": "plantedTwo",
     "+dsn='Server=localhost;uid=me;pwd=planted3;db=a'": "planted3",
     "+notify=https://hooks.localhost/services/T0/B0/plantedfour": "plantedfour",
-    "+ping=https://localhost/p/9fX2kQ7mZ4pL8vB3nR6tY1wD": "9fX2kQ7mZ4pL8vB3nR6tY1wD",
+    "+ping='https://localhost/p?u=9fX2kQ7mZ4pL8vB3nR6tY1wD'": "9fX2kQ7mZ4pL8vB3nR6tY1wD",
     "+azure=${oc.env:AZURE_SAS}": "plantedfive",
     "+aws=${oc.env:IN_BASE64}": "k3J9aQz7Lm2X",
     "+both='a ${azure} b'": "plantedfive",

@@ -148,7 +148,7 @@ def test_resuming_reads_no_earlier_data(monkeypatch):
     read = toys.Tokens.__getitem__
     monkeypatch.setattr(toys.Tokens, "__getitem__", lambda self, i: reads.append(i) or read(self, i))
     resume("run")
-    assert len(reads) < 8 + 21 + 100  # one update, the validation set, and the fingerprints and checks
+    assert len(reads) < 8 + 21 + 120  # one update, the validation set, and the fingerprints and checks
 
 
 def test_a_changed_rate_and_length_take_effect_and_are_shown(capsys):

@@ -15,6 +15,7 @@ from trainer.engine.metrics import Collector, Rows, finalizes_rows, flat_numbers
 from trainer.engine.no_trace import in_eval_mode, leaving_no_trace
 from trainer.engine.state import TrainState, TrialPass
 from trainer.errors import UsageError
+from trainer.loading.workers import explain_worker_death
 
 
 def check_evaluation(state: TrainState) -> None:
@@ -29,6 +30,8 @@ def check_evaluation(state: TrainState) -> None:
             try:
                 state.evaluator.try_on(held_out)
             except (RuntimeError, IndexError, TypeError, ValueError, KeyError) as error:
+                if explain_worker_death(error) is not error:
+                    raise
                 cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
                 raise UsageError(
                     f"{held_out.key} does not fit the model ({cause}). Make it like the training set."

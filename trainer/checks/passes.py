@@ -11,6 +11,7 @@ from torch import Tensor
 from trainer.engine.auto_batch import AnotherRankRanOut, is_out_of_memory
 from trainer.engine.phase import Phase
 from trainer.engine.state import TrainState
+from trainer.loading.workers import explain_worker_death
 
 _T = TypeVar("_T")
 Values = dict[str, Tensor]  # the loss, this rank's part of each gradient, and the like
@@ -28,6 +29,8 @@ def on_all_ranks(state: TrainState, passes: Callable[[], _T], is_training: bool 
     try:
         result = passes()
     except Exception as error:
+        if explain_worker_death(error) is not error:  # torch raises that wherever the process happens to be
+            raise
         is_agreed, first_line = isinstance(error, AnotherRankRanOut), str(error).strip().partition("\n")[0]
         cause = is_agreed or is_out_of_memory(error), f"{type(error).__name__}: {first_line:.200}".rstrip(".: ")
     agree = state.strategy.any_rank_failed if is_training else lambda own: state.ranks.all_reduce_max([own])[0]

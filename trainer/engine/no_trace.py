@@ -28,7 +28,7 @@ def leaving_no_trace(root: nn.Module, constant: Collection[nn.Module]) -> Iterat
     """
     lazy = [part for part in root.modules() if any(map(is_lazy, (*part.parameters(False), *part.buffers(False))))]
     attributes = Attributes({"": root}, skipped=[*lazy, *(p for part in constant for p in part.parameters(False))])
-    kept = [(t, t.data, t.detach().to("cpu", copy=True)) for t in attributes.tensors if t.is_leaf]
+    kept = [(t, t.data, t.detach().to("cpu", copy=True)) for t in attributes.tensors if t.is_leaf and not t.is_meta]
     try:
         yield
     finally:
