@@ -36,6 +36,12 @@ train:
   weights_dtype: fp32  # weights that come in 16 bits are trained in fp32; given leaves them as they are
   time_limit: null  # seconds of this command, or of a sweep's job, after which the run saves and stops
   init_from: null  # start a new run from these weights
+  max_samples: null  # train on a fixed draw of so many samples; null is all
+  debug: null  # fast tries every part of the run in two updates; overfit trains on the first batch again and again
+  rollout:
+    samples: null  # for a task with a rollout: the training samples, such as prompts, that each rollout starts from
+    batch_size: null  # the most of those in one call; the ranks take the calls in turn, and null makes one call
+    updates: 1  # the updates that train on what one rollout has made
 
 lr_scaling:
   rule: linear  # how optimizer.blr follows the batch: linear, sqrt or none
@@ -72,7 +78,7 @@ hardware:
   planned_mfu: 0.4  # and the share of its peak FLOP/s that the run is taken to reach
 
 eval:
-  every: 200  # updates between evaluations; null is after the last only
+  every: 200  # updates between evaluations, or epoch; null is after the last only
   metric: val/loss  # the objective of best.pt, plateau, searches and reports
   mode: null  # min or max; null follows from a metric that is known
   batch_size: null  # null is the micro-batch size
@@ -90,7 +96,7 @@ log:
   sample_tokens: 240  # length of the text that is generated at the end; 0 for none
 
 checkpoint:
-  every: 200  # updates between checkpoints; null is after the last only
+  every: 200  # updates between checkpoints, or epoch; null is after the last only
   keep: 2  # how many of the newest to keep; null for all
   keep_every: null  # also save at multiples of this, and never remove those
   mirror: null  # an fsspec URL that holds a copy of the run folder

@@ -10,6 +10,8 @@ IMAGES = TESTS / "fixtures" / "release_7943b0c" / "images"
 GENTLE = ["optimizer=sgd", "optimizer.lr=0.02"]
 MATCHING = ["data=points", "model=towers", "task=matching"]
 RESNET = ["data=masks", "model=tiny_resnet", "task=segmentation", *GENTLE]
+ROLLOUTS = [*POINTS, "task=guessing", "eval.metric=val/reward"]
+ROLLOUTS += ["train.rollout.samples=7", "train.rollout.batch_size=2", "train.rollout.updates=3"]
 FEATURES = {
     "muon and a task's own weights": ["optimizer=gmuon", "task=tempered", "data.train.noisy=true", "data.train.seed=2"],
     "context noise and hooks": [
@@ -134,6 +136,16 @@ FEATURES = {
         "task=nodes",
         "eval.predictions=true",
     ],
+    "rollouts, stopped in the middle of one": [*ROLLOUTS, "task.draws_globally=true", "eval.predictions=true"],
+    "rollouts from a stream, with a phase and an objective that training logs": [
+        *ROLLOUTS,
+        *("data.train._target_=research.PointStream", "train.rollout.batch_size=null", "eval.metric=rollout/reward"),
+        *("optimizer@phases.last.optimizer=sgd", "phases.last.match='*bias'"),
+    ],
+    "a draw of the samples, evaluated and saved by epoch": [
+        *("train.max_samples=13", "eval.every=epoch", "checkpoint.every=epoch"),
+    ],
+    "overfitting": ["train.debug=overfit"],
     "mixup and cutmix": [
         *POINTS,
         "task=classification",

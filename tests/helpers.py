@@ -70,8 +70,9 @@ def checkpoint(folder, pattern="step_*"):
 
 def outputs(folder):
     """The predictions and the media of a run."""
-    predictions = {path.stem: load_file(path) for path in Path(folder).glob("predictions/*")}
-    return predictions, {path.name: path.read_bytes() for path in Path(folder).glob("media/*")}
+    predictions = {path.stem: load_file(path) for path in Path(folder).glob("predictions/*.safetensors")}
+    files = [*Path(folder).glob("media/*"), *Path(folder).glob("predictions/*.json")]
+    return predictions, {path.name: path.read_bytes() for path in files}
 
 
 def assert_same_run(one, other):

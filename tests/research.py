@@ -236,3 +236,34 @@ class Garments(Labels):
             torch.randint(10, (size,), generator=generator),
         )
         self.x *= torch.rand(size, 1, 28, 1, generator=generator)
+
+
+class Guessing:
+    """Policy gradient on `toys.Points`: each point gets one to three guesses at its class, in samples of any length."""
+
+    def __init__(self, draws_globally=False):
+        self.draws_globally = draws_globally
+
+    def rollout(self, model, batch, context):
+        (points, classes), samples = batch, []
+        chances = model(points).softmax(-1)
+        noise = torch.rand(len(points), 3, 3, device=points.device) if self.draws_globally else context.rand(3, 3)
+        guesses = (noise.flatten(1)[..., None] > chances.cumsum(-1)[:, None, :-1]).sum(-1).view(-1, 3, 3)
+        for point, wanted, chance, own in zip(points, classes, chances, guesses, strict=True):
+            for length in range(1, 2 + int(wanted) % 3):
+                made = own[length - 1, :length]
+                reward = (made == wanted).float().mean()
+                samples.append({"point": point, "guesses": made, "old": chance[made].log(), "advantage": reward})
+        context.collect(first=guesses[:, 0, 0], words=[f"class {wanted}" for wanted in classes])
+        total = sum(sample["advantage"] for sample in samples)
+        return samples, {"reward": (total, len(samples)), "sure": chances.max(-1).values.sum()}
+
+    def prepare(self, samples):
+        rewards = torch.stack([sample["advantage"] for sample in samples])
+        return [sample | {"advantage": sample["advantage"] - rewards.mean()} for sample in samples]
+
+    def __call__(self, model, batch):
+        rows = zip(model(batch["point"]).log_softmax(-1), batch["guesses"], batch["old"], strict=True)
+        ratios = [(scores[guesses] - old).exp() for scores, guesses, old in rows]
+        loss = -sum((ratio * advantage).sum() for ratio, advantage in zip(ratios, batch["advantage"], strict=True))
+        return loss, sum(map(len, ratios)), {"advantage": (batch["advantage"].sum(), len(ratios))}

@@ -4,7 +4,7 @@ Importing it imports neither torch nor Hydra.
 """
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,8 @@ def fit(
     val_data: Any = None,
     test_data: Any = None,
     task: Any = None,
+    hooks: Mapping[str, Any] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
 ) -> dict[str, Any]:
     """Trains one run and returns its summary.
 
@@ -42,7 +44,8 @@ def fit(
     """
     from trainer.launch.fit import fit  # here, so that `trainer.optim` imports no Hydra
 
-    return fit(overrides, {"model": model, "train": train_data, "val": val_data, "test": test_data, "task": task})
+    data = {"train": train_data, "val": val_data, "test": test_data, "collate": collate_fn}
+    return fit(overrides, {"model": model, "task": task, "hooks": hooks, **data})
 
 
 def load(path: str | Path, ema: bool = False, base: str | Path | None = None, module: str | None = None) -> "nn.Module":

@@ -48,6 +48,11 @@ def unwrap_compiled_parts(root: Any) -> None:
                 setattr(parent, name, original)
 
 
+def hide_sharding(module: nn.Module) -> None:
+    """With FSDP's mark on a model, transformers' `generate` waits at every token for all ranks to generate too."""
+    vars(module).pop("_is_fsdp_managed_module", None)
+
+
 def compile_per_shape(function: Callable[..., Any], shapes: int, **options: Any) -> Callable[..., Any]:
     """Compiles a graph for each of up to `shapes` shapes. By default torch gives up after eight."""
     compiled = torch.compile(function, **{"dynamic": False, **options})

@@ -26,7 +26,12 @@ def build_evaluator(state: TrainState) -> Evaluator:
         batch.effective if learner.is_whole_batch else None,
         state.data.example,
     )
-    if getattr(learner.task, "per_micro_batch", False) or any(map(is_batchnorm_without_statistics, learner.modules())):
+    if (rollout := config.train.rollout).samples:  # each call has its own noise, so all ranks must make the same calls
+        evaluator.rolls_out = True
+        evaluator.batch_size = evaluator.group_size = settings.batch_size or rollout.batch_size or rollout.samples
+    elif getattr(learner.task, "per_micro_batch", False) or any(
+        map(is_batchnorm_without_statistics, learner.modules())
+    ):
         evaluator.keep_together(settings.batch_size or batch.effective)
     return evaluator
 

@@ -13,15 +13,14 @@ from torch import nn
 from trainer.build.model import build_model, build_task, takes_model
 from trainer.build.pretrained import frozen_task_parts, pretrained_parameters, zoo_parameters
 from trainer.build.restore import Initial
+from trainer.build.rollout import check_declared, try_rollout
 from trainer.build.trial import is_lazy, try_learner
-from trainer.config.schema import Config
 from trainer.engine.context import MAIN, Context
 from trainer.engine.frozen_parts import FrozenParts
 from trainer.engine.learner import Learner, as_module
 from trainer.engine.no_trace import leaving_no_trace
 from trainer.engine.state import TrainState
 from trainer.errors import UsageError
-from trainer.loading.data import Data
 from trainer.loading.seeding import seed_all
 from trainer.parallel.prepare import prepare
 from trainer.plan.run import synchronises_batchnorm
@@ -45,6 +44,7 @@ def build_learner(state: TrainState, given: Mapping[str, Any], initial: Initial 
             initial.load_into(model)
         task = given["task"] if "task" in given else build_task(task_node, model)
         unwrap_compiled_parts(as_module(task))
+    check_declared(state, task)
     copies = _copies_of(model, as_module(task)) if initial and not copies_model else []
     if initial and copies:  # a teacher that was copied before the weights of train.init_from were there
         initial.load_into(model)
@@ -66,7 +66,7 @@ def build_learner(state: TrainState, given: Mapping[str, Any], initial: Initial 
 
     needs_ema_model = bool(config.hooks) and config.train.ema_decay is not None
     parts, bare = dict(learner.named_parts()), learner.unregistered_parameters()
-    learner.compiler = prepare(learner, model, parts, strategy, bare, needs_ema_model, _passes(config, learner, data))
+    learner.compiler = prepare(learner, model, parts, strategy, bare, needs_ema_model, _passes(state))
     learner.rebind_task_buffers()
     state.frozen_parts = FrozenParts(learner.task_module, fingerprints, strategy)
     state.pretrained = pretrained_parameters(config, learner, task_is_loaded=copies_initial)
@@ -111,9 +111,11 @@ def _copies_of(model: nn.Module, task: nn.Module) -> list[tuple[nn.Module, nn.Mo
     return [pair for child in task.children() for pair in search(child)]
 
 
-def _passes(config: Config, learner: Learner, data: Data) -> Iterator[Callable[[], Any]]:
+def _passes(state: TrainState) -> Iterator[Callable[[], Any]]:
     """A training pass of each phase, and one of an evaluation, where the model is now. None of them leaves a trace."""
-    (batch, ids), where = data.example, next(learner.parameters()).device
+    try_rollout(state, is_distributed=False, is_last_try=True)
+    config, learner = state.config, state.learner
+    (batch, ids), where = state.data.example, next(learner.parameters()).device
     device = dataclasses.replace(learner.device, torch=where)
     for training, phase in [*((True, phase) for phase in (MAIN, *config.phases)), (False, MAIN)]:
         with leaving_no_trace(learner, set(learner.modules())):

@@ -12,6 +12,7 @@ from trainer.build.optimizer import build_groups, build_optimizer, first_matches
 from trainer.build.scheduler import build_schedule
 from trainer.build.speed import choose_graph
 from trainer.build.widths import Pair
+from trainer.config.layers import WARMUP_LENGTHS
 from trainer.config.schema import Config, Rule, Scheduler
 from trainer.engine.context import MAIN
 from trainer.engine.cuda_graph import GraphUpdater
@@ -19,6 +20,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.objective import Objective, SumOverSamples
 from trainer.engine.phase import Phase, config_key, train_only
 from trainer.engine.requires_grad import RequiresGrad
+from trainer.engine.schedule import Schedule
 from trainer.engine.spikes import Spikes
 from trainer.engine.state import TrainState
 from trainer.engine.update import Updater
@@ -27,11 +29,12 @@ from trainer.errors import UsageError, suggest
 from trainer.loading.data import Data
 from trainer.parallel.loss_scale import LossScale
 from trainer.parallel.strategy import Strategy
-from trainer.plan.run import given_lr, plan_phase
+from trainer.plan.run import Plan, given_lr, plan_phase
 from trainer.start.resume import Resume
 from trainer.storage import migrate
 
 CONSTANT_SCHEDULER = {"_target_": "trainer.schedules.noop", "interval": "step"}
+_TRIAL_UPDATES = 2
 
 
 def build_phases(state: TrainState, pairs: Mapping[Tensor, Pair], resumed: Resume | None) -> list[Phase]:
@@ -80,9 +83,7 @@ def build_phases(state: TrainState, pairs: Mapping[Tensor, Pair], resumed: Resum
                 f"{label}: its {rate} would override the learning rates that are carried to each group. Leave it "
                 "out, or use one of our schedules, as in scheduler=cosine scheduler.final_lr=1e-5."
             )
-        schedule = build_schedule(
-            scheduler, config_key(name, "scheduler"), label, own_plan, optimizer, config.eval.mode
-        )
+        schedule = _schedule(state, scheduler, config_key(name, "scheduler"), label, own_plan, optimizer)
         strategy.add_phase(name, learner)
         updater = make_updater(
             phase=name,
@@ -108,6 +109,20 @@ def build_phases(state: TrainState, pairs: Mapping[Tensor, Pair], resumed: Resum
         phases.append(phase)
     train_only(list(trained), list(names))
     return phases
+
+
+def _schedule(state: TrainState, scheduler: Scheduler, key: str, label: str, plan: Plan, optimizer: Any) -> Schedule:
+    """A run that only tries things out goes without a warm-up that does not fit into it."""
+    config = state.config
+    try:
+        return build_schedule(scheduler, key, label, plan, optimizer, config.eval.mode)
+    except UsageError:
+        is_trial = config.train.debug or state.plan.max_steps <= _TRIAL_UPDATES
+        if not (is_trial and any(map(scheduler.node.get, WARMUP_LENGTHS))):
+            raise
+    without = scheduler.model_copy(update=dict.fromkeys(scheduler.node.keys() & WARMUP_LENGTHS) | {"warmup_steps": 0})
+    state.notes.append("the warm-up does not fit into so short a run, and is left out")
+    return build_schedule(without, key, label, plan, optimizer, config.eval.mode)
 
 
 def _objective(config: Config, learner: Learner, strategy: Strategy, data: Data, flags: RequiresGrad) -> Objective:

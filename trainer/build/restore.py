@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from trainer.engine.metrics import Means, merged
+from trainer.engine.rollout import Rollouts
 from trainer.engine.state import TrainState
 from trainer.errors import UsageError
 from trainer.loading.stream import StreamBatches
 from trainer.parallel.ranks import Ranks
+from trainer.plan.run import plan_rollouts
 from trainer.start.decide import Start
 from trainer.start.resume import Resume, best_is_reset
 from trainer.storage.download import local_copy
@@ -60,7 +62,7 @@ def load_raw_weights(state: TrainState, resume: Resume | None, initial: Initial 
 
 def restore(state: TrainState, resume: Resume | None, initial: Initial | None) -> None:
     """Opens the data at the run's position, and puts back all but the raw weights, which the run was built with."""
-    state.batches = state.data.training_batches(state.plan, state.progress.position)
+    _open_data(state, resume)
     if initial and state.config.eval.only:
         state.load_ema(initial.state)
     if resume is None:
@@ -81,11 +83,19 @@ def restore(state: TrainState, resume: Resume | None, initial: Initial | None) -
         windows = [merged(windows), *({} for _ in range(state.ranks.world_size))]
     state.log_sums = Means(windows[state.ranks.rank])
     state.hooks.load_state_dict(saved["hooks"], progress.step, repeats_calls=not is_trained)
-    if isinstance(state.batches, StreamBatches) and "stream" in saved and is_trained and not state.has_other_data:
+    if isinstance(state.source, StreamBatches) and "stream" in saved and is_trained and not state.has_other_data:
         is_complete, is_exact = not lacks_anything(saved["stream"]), state.config.checkpoint.exact_stream
-        state.batches.resume(revived(saved["stream"]), is_complete, is_exact)
+        state.source.resume(revived(saved["stream"]), is_complete, is_exact)
     if progress.best and resume.best.group_size != state.evaluator.group_size:
         progress.best = None
         state.notes.append(best_is_reset("the loss is now evaluated in groups of another size", resume.best.step))
     if progress.best is None:
         progress.evaluations_since_best = 0
+
+
+def _open_data(state: TrainState, resume: Resume | None) -> None:
+    plan, position, rollout = state.plan, state.progress.position, state.config.train.rollout
+    if rollout.samples:
+        plan, position = plan_rollouts(plan, rollout), math.ceil(position / rollout.updates)
+        state.rollouts = Rollouts(state, resume.state.get("rollout") if resume and state.data.made else None)
+    state.source = state.data.training_batches(plan, position)

@@ -18,7 +18,7 @@ from trainer.loading.data import Data
 from trainer.parallel.strategy import Strategy
 from trainer.plan.batch import BatchSplit
 from trainer.plan.origin import Origin
-from trainer.plan.run import plan_batch, plan_run
+from trainer.plan.run import plan_batch, plan_run, steps_per_epoch
 from trainer.start.decide import Start
 from trainer.start.resume import Resume
 
@@ -106,6 +106,8 @@ def _origin(config: Config, data: Data, batch_size: int, resume: Resume, is_othe
         new = replace(new, mixed_from=new.samples, drawn=saved["drawn"])
     if is_other or data.samples is None:
         return replace(new, epoch=0, offset=0, epochs=0)
+    if config.train.rollout.samples:  # they go through the training set at their own pace
+        return replace(new, epochs=old.epochs_at(position, steps_per_epoch(config.train, data.samples, before)))
     epoch, offset = old.place(position, before, data.samples, config.train.drop_last)
     return replace(new, epoch=epoch, offset=offset, epochs=epoch + offset / data.samples)
 

@@ -5,7 +5,7 @@ import copy
 import functools
 import hashlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from trainer.build.costs import count_flops
+from trainer.build.rollout import try_rollout
 from trainer.config.instantiate import own_method
 from trainer.config.schema import Config
 from trainer.engine.auto_batch import is_out_of_memory
 from trainer.engine.context import Context
 from trainer.engine.learner import Learner
-from trainer.engine.metrics import finalizes_rows
+from trainer.engine.metrics import check_numbers, finalizes_rows
 from trainer.engine.no_trace import leaving_no_trace, unsaved_modules
 from trainer.engine.state import TrainState, TrialPass
 from trainer.engine.whole_batch import checked_rows
@@ -30,6 +31,7 @@ from trainer.torch_internals import BatchNorm, persistent_buffer_names
 
 def try_learner(state: TrainState, inference: contextlib.AbstractContextManager[Any] | None = None) -> TrialPass:
     """`inference` replaces the strategy's context for calling the model, before that has the model."""
+    try_rollout(state, is_distributed=inference is None, is_last_try=True)
     config, learner, data = state.config, state.learner, state.data
     (batch, ids), device, sizes = data.example, learner.device, data.splits.sizes
     new_context = functools.partial(Context, 0, config.train.max_steps or 1, False, "main", config.seed, ids, device)
@@ -53,7 +55,7 @@ def try_learner(state: TrainState, inference: contextlib.AbstractContextManager[
                 checked_rows(learner.score(copy.deepcopy(batch), new_context(), "encode")[1], len(ids))
             loss, count, metrics = learner.score(copy.deepcopy(batch), context)
             has_graph, loss = loss.requires_grad, None
-            _check_numbers(metrics)
+            check_numbers(metrics)
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
             if passed_through_users_code(error) or is_out_of_memory(error):
                 raise
@@ -61,21 +63,12 @@ def try_learner(state: TrainState, inference: contextlib.AbstractContextManager[
         draws = generator_states(device.torch) != before
         flops = count_flops(lambda: learner.score(copy.deepcopy(batch), new_context()))
         changing = _changing_state(learner, batch, new_context(), constant)
-    per_sample = float(count) / len(ids) if 0 < float(count) < math.inf else 1.0
+    is_repeatable = data.made is None  # a resumed run must find the same number, and a rollout has other weights then
+    per_sample = float(count) / len(ids) if is_repeatable and 0 < float(count) < math.inf else 1.0
     learner.run_without_gradients = {layer for layer, _ in grad_modes if (layer, True) not in grad_modes}
     learner.changing_parameters = [p for p, names in learner.parameter_names().items() if {*names} & {*changing}]
     per_sample, flops = state.ranks.broadcast((per_sample, flops / len(ids)))
     return TrialPass(per_sample, metrics, context.collected, draws, changing, has_graph, flops)
-
-
-def _check_numbers(metrics: Mapping[str, Any]) -> None:
-    for name, value in metrics.items():
-        try:
-            torch.as_tensor(value)
-        except (TypeError, ValueError, RuntimeError):
-            raise UsageError(
-                f"The task's metric {name} is {value!r:.40}. Return a number or a tensor, or leave the metric out."
-            ) from None
 
 
 def is_batchnorm_without_statistics(module: nn.Module) -> bool:

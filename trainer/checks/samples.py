@@ -13,6 +13,7 @@ from torch import Tensor
 from trainer.checks.noise import SameNoise, steady_layers
 from trainer.checks.passes import Failed, Values, gradients, on_all_ranks
 from trainer.engine.context import Context
+from trainer.engine.metrics import is_pair
 from trainer.engine.no_trace import leaving_no_trace, unsaved_modules
 from trainer.engine.phase import Phase, train_only
 from trainer.engine.state import TrainState
@@ -31,6 +32,7 @@ class Sums(NamedTuple):
     terms: float  # its count
     metrics: dict[str, Tensor]
     gradients: Values
+    pairs: tuple[str, ...] = ()  # the names of the metrics that have a count of their own
 
     def values(self) -> Values:
         return {"the loss": torch.tensor(self.loss), **self.gradients}
@@ -108,12 +110,10 @@ class Samples:
             state.strategy.backward(loss, float(rest[0] > 0))
         if not rest[0]:  # the loss may be 0 / 0
             return Sums(0.0, 0.0, {}, {})
-        metrics = {
-            name: torch.as_tensor(value).cpu() for name, value in rest[1].items() if not isinstance(value, tuple)
-        }
+        metrics = {name: torch.as_tensor(value).cpu() for name, value in rest[1].items() if not is_pair(value)}
         own = gradients(state, self._phase) if with_gradients else {}
         kept = {name: part.flatten()[:: part.numel() // _ELEMENTS | 1].clone() for name, part in own.items()}
-        return Sums(float(loss.detach()), float(rest[0]), metrics, kept)
+        return Sums(float(loss.detach()), float(rest[0]), metrics, kept, tuple(rest[1].keys() - metrics))
 
     def _batch(self, rows: Sequence[int]) -> MicroBatch:
         seed_all(derive("sums"))  # for a stream's collate function

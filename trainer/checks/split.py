@@ -23,13 +23,14 @@ def is_split(state: TrainState) -> bool:
 def check_sums(state: TrainState, resume: Resume | None) -> None:
     """Before the run. An evaluation is always split, so a loss that couples samples is evaluated in fixed groups."""
     keeps_groups = resume and resume.in_place and resume.state["fingerprints"]  # its scores must stay comparable
-    for phase in state.phases:
+    for phase in () if state.evaluator.rolls_out else state.phases:
         with calling(state, phase, training=False) as samples:
             is_coupled = _coupling(state, samples, [0], with_metrics=True)
             if resume.state["eval_group_size"] if resume and keeps_groups else is_coupled:
                 state.evaluator.keep_together(state.config.eval.batch_size or state.plan.batch.effective)
     # Where nothing is split, only a loss that evaluation does not compute has yet to show that it is no mean.
-    if is_split(state) or not (state.trial.has_graph or state.config.eval.only):
+    is_unchecked = state.evaluator.rolls_out or not state.trial.has_graph
+    if is_split(state) or (is_unchecked and not state.config.eval.only):
         check_training(state, range(_FIRST_SETS), with_metrics=True)
         for ramp in state.ramps:  # a term may have no weight yet
             ramp.write(ramp.last)

@@ -15,6 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.config import DEFAULTS
 from trainer.config.hydra_bridge import Composition, File, Loader, literal, plain_list, search_path
 from trainer.config.layers import (
     GROUPS,
@@ -33,7 +34,6 @@ from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.errors import UsageError, suggest
 
-DEFAULTS = "trainer_defaults"
 _OURS = {*Config.model_fields, "per_option", "from_scratch"}
 _EXTRAS = {"submitit": "slurm", "joblib": "joblib", "optuna": "optuna"}
 

@@ -15,7 +15,7 @@ _LOWER_IS_BETTER = (
 _HIGHER_IS_BETTER = (
     "accuracy acc accuracy_top5 top1 top5 top_1 top_5 precision recall f1 f1_score mcc auc auroc roc_auc auprc "
     "average_precision map map50 iou miou dice ndcg mrr exact_match bleu rougel psnr ssim r2 pearson spearman "
-    "samples_per_s tokens_per_s mfu"
+    "reward return episode_return success_rate map_50 map_75 samples_per_s tokens_per_s mfu"
 )
 _KNOWN: dict[str, Literal["min", "max"]] = {
     **dict.fromkeys(_LOWER_IS_BETTER.split(), "min"),

@@ -8,7 +8,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config.compose import DEFAULTS, Composer
+from trainer.config import DEFAULTS
+from trainer.config.compose import Composer
 from trainer.config.layers import GROUPS, OPTION_GROUPS, Request, flatten, merge
 from trainer.config.reference import described_keys
 from trainer.config.schema import Config

@@ -44,7 +44,7 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from trainer.config import CONF
+from trainer.config import CONF, DEFAULTS
 from trainer.config.layers import LAYER_GROUPS, nested
 from trainer.config.secrets import redact
 from trainer.config.yaml_files import read_yaml
@@ -134,13 +134,30 @@ class _Folder(FileConfigSource):
 
 
 class _Repository(ConfigRepository):
+    def __init__(self, path: ConfigSearchPath, primary: str) -> None:
+        super().__init__(path)
+        self._primary = primary
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        """A group may stand in the defaults only once, so our `experiment` gives way to the primary config's."""
+        result = super().load_config(config_path)
+        if result and config_path == DEFAULTS != self._primary and result.defaults_list:
+            primary = super().load_config(self._primary)
+            if any(map(_adds_experiment, (primary and primary.defaults_list) or ())):
+                result.defaults_list = [entry for entry in result.defaults_list if not _adds_experiment(entry)]
+        return result
+
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)
         self.sources = [_Folder(s.provider, s.path) if s.scheme() == "file" else s for s in self.sources]
         self._path = config_search_path
 
     def __deepcopy__(self, memo: Any) -> "_Repository":
-        return _Repository(self._path)  # a true copy, which each composition takes, would hold the whole ConfigStore
+        return _Repository(self._path, self._primary)  # a true copy would hold the whole ConfigStore
+
+
+def _adds_experiment(entry: Any) -> bool:
+    return isinstance(entry, GroupDefault) and entry.group in ("experiment", "/experiment") and not entry.override
 
 
 class _Application(Hydra):
@@ -154,7 +171,7 @@ class Loader(ConfigLoaderImpl):
 
     def __init__(self, path: ConfigSearchPath, config_name: str) -> None:
         super().__init__(path)
-        self.repository = _Repository(path)
+        self.repository = _Repository(path, config_name)
         self.config_name = config_name
         self.identity = (*(source.path for source in self.get_sources()), config_name, JobRuntime().get("name"))
 

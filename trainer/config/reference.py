@@ -15,10 +15,11 @@ class KeyHelp(NamedTuple):
 
 
 def described_keys(file: Path, prefix: str = "") -> Iterator[KeyHelp]:
-    """Those of the file's top level and of its sections, less Hydra's own."""
-    section = ""
+    """The keys that have a comment, or that lie at most one section deep. Hydra's own are left out."""
+    path: list[str] = []
     for match in filter(None, map(_LINE.fullmatch, file.read_text(encoding="utf-8-sig").splitlines())):
         indent, name, default, meaning = match.groups("")
-        section = section if indent else "" if default else f"{name}."
-        if default and len(indent) <= 2 and section not in ("hydra.", "defaults.") and not name.startswith("_"):
-            yield KeyHelp(f"{prefix}{section}{name}", default, meaning)
+        path[len(indent) // 2 :] = [name]
+        is_shown = (len(path) <= 2 or meaning) and path[0] not in ("hydra", "defaults")
+        if default and is_shown and not name.startswith("_"):
+            yield KeyHelp(prefix + ".".join(path), default, meaning)

@@ -21,6 +21,8 @@ from trainer.config.schema import Config, switched_on, validate
 from trainer.errors import UsageError
 from trainer.files import is_url
 
+_DEBUG_SAMPLES = 64
+
 
 def resolve(request: Request) -> tuple[Config, list[str]]:
     """The config of a new run, and notes for its plan."""
@@ -60,7 +62,20 @@ def finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
         if (mode := direction(config.eval.metric, config.eval.metrics)) is None:
             raise unknown_direction(config.eval.metric)
         config = config.with_values({"eval.mode": mode})
-    return _with_stated_scaling(config, merged.stated), merged.notes
+    return _with_stated_scaling(_for_debugging(config), merged.stated), merged.notes
+
+
+def _for_debugging(config: Config) -> Config:
+    """`train.debug=fast` keeps the run's length, so that all that depends on it is checked. The loop ends it early."""
+    if config.train.debug != "fast":
+        return config
+    values = {"wandb.mode": "disabled", "checkpoint.mirror": None, "log.every": 1}
+    values |= {"eval.max_samples": min(config.eval.max_samples or _DEBUG_SAMPLES, _DEBUG_SAMPLES)}
+    values |= {
+        "log.sample_tokens": min(config.log.sample_tokens, 8),
+        "hardware.compile": config.hardware.compile is True,
+    }
+    return config.with_values(values)
 
 
 def _with_stated_scaling(config: Config, stated: set[str]) -> Config:
@@ -158,6 +173,10 @@ def _check_together(config: Config, typed: set[str]) -> None:
     for index, rule in enumerate(config.param_groups.rules):
         if rule.frozen and rule.start_step:
             raise UsageError(f"param_groups.rules[{index}] is frozen for good, and has a start_step. Remove one.")
+    if train.rollout.samples is None and (train.rollout.batch_size or train.rollout.updates > 1):
+        raise UsageError("train.rollout has no effect without train.rollout.samples. Set that too.")
+    if train.rollout.samples and train.max_tokens:
+        raise UsageError("train.max_tokens cannot know the tokens that rollouts will make. Set train.max_steps.")
     if not (train.max_steps or train.max_epochs or train.max_tokens):
         raise UsageError("The run has no length. Set train.max_steps, max_epochs or max_tokens.")
     if train.effective_batch_size is None and train.batch_size is None:
@@ -179,5 +198,5 @@ def _check_together(config: Config, typed: set[str]) -> None:
             f"hardware.loss_scale has no effect with hardware.precision={config.hardware.precision}. "
             "Add hardware.precision=fp16, or leave it out."
         )
-    if config.eval.only and train.init_from is None and config.resume is None:
+    if config.eval.only and train.init_from is None and config.resume is None and config.choices["model"] != "given":
         raise UsageError("eval.only=true needs weights. Add train.init_from=PATH or resume=PATH.")

@@ -44,7 +44,7 @@ def _not_bool(value: Any) -> Any:
 
 
 def _has_target(node: dict[str, Any]) -> dict[str, Any]:
-    if "_target_" not in node:
+    if "_target_" not in node and node.keys() != {"given"}:  # an object given to trainer.fit
         raise ValueError("needs a _target_ such as my_code.Thing")
     return node
 
@@ -148,6 +148,12 @@ class RampSettings(_Section):
     end_step: Count | None = None
 
 
+class Rollout(_Section):
+    samples: Count | None
+    batch_size: Annotated[Count | None, Role.EXECUTION]
+    updates: Count
+
+
 class Train(_Section):
     max_steps: Annotated[Count | None, Role.SCHEDULE]
     max_epochs: Annotated[Positive | None, Role.SCHEDULE]
@@ -162,6 +168,9 @@ class Train(_Section):
     weights_dtype: Literal["fp32", "given"]
     time_limit: Annotated[Positive | None, Role.COMMAND]
     init_from: Annotated[str | None, Role.EXECUTION]
+    max_samples: Count | None
+    debug: Literal["fast", "overfit"] | None
+    rollout: Rollout
 
 
 class BaseTrain(_Section):
@@ -233,7 +242,7 @@ class Hardware(_Section):
 
 
 class Eval(_Section):
-    every: Annotated[Count | None, Role.EXECUTION]
+    every: Annotated[Count | Literal["epoch"] | None, Role.EXECUTION]
     metric: str
     mode: Literal["min", "max"]
     batch_size: Annotated[Count | None, Role.EXECUTION]
@@ -253,7 +262,7 @@ class Log(_Section):
 
 
 class Checkpoint(_Section):
-    every: Count | None
+    every: Count | Literal["epoch"] | None
     keep: Count | None
     keep_every: Count | None
     mirror: str | None
@@ -332,7 +341,9 @@ def _explain(errors: list[Any]) -> str:
             "phases": PhaseSettings,
             "ramps": RampSettings,
         }
-        section: Any = {"default_lr": DefaultRate, "scaling_rule": ScalingRule}.get(path[-2]) or named.get(path[0])
+        section: Any = {"default_lr": DefaultRate, "scaling_rule": ScalingRule, "rollout": Rollout}.get(
+            path[-2]
+        ) or named.get(path[0])
         section = section or Config.model_fields[path[0]].annotation
         return f"Unknown key {key}.{suggest(path[-1], section.model_fields)}"
     if first["type"] == "value_error" and isinstance(first["input"], Mapping):

@@ -14,6 +14,7 @@ from trainer.loading.seeding import derive, mix, seed_all
 from trainer.parallel.device import Device
 
 MAIN = "main"  # the phase that every run has
+ROLLOUT = "rollout"  # what a context has for its phase in a task's rollout
 # SplitMix64's constants (Steele et al., 2014), as the int64 numbers with the same bits.
 _STRIDE, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _COUNTERS_PER_DRAW = 2**40
@@ -23,8 +24,9 @@ _DRAWS_OF_ENCODE = 2**20
 class Context:
     """The third argument of a task: `task(model, batch, context)`.
 
-    `step` is the number of updates done, `max_steps` the run's length, `training` is false in evaluation, and `phase`
-    is `main` or the name of another phase. `collecting` says whether anything reads what the task gives to `collect`.
+    `step` is the number of updates done, and `max_steps` is the run's length. `training` is false in evaluation.
+    `phase` is `main`, `rollout` or the name of another phase. `collecting` says whether anything reads what the task
+    gives to `collect`.
 
     The draws return one row for each sample of the micro-batch. A row is a function of the seed, the phase, the number
     of draws before it, and the sample's number: in the run when training, and in its data set when evaluating.
@@ -40,7 +42,7 @@ class Context:
         self._draws = 0
         self.collecting = False
         self.from_host: Any = None  # what the task's `on_host` has made of this batch
-        self.collected: dict[str, Tensor] = {}
+        self.collected: dict[str, Tensor | list[Any]] = {}
         self.is_closed = False  # whether the task has returned
 
     @property
@@ -68,17 +70,22 @@ class Context:
         bits = self._bits(math.prod(sizes))  # (B, N)
         return (_shifted(bits, 1) % high).reshape(len(bits), *sizes)
 
-    def collect(self, **tensors: Tensor) -> None:
-        """Hands any number of rows to `eval.metrics`, `finalize` and `eval.predictions`. Ignored in training."""
+    def collect(self, **columns: Tensor | list[Any]) -> None:
+        """Hands rows to `eval.metrics`, `finalize` and `eval.predictions`. It is ignored in training.
+
+        Each column is a tensor of any number of rows, or a list, such as one of strings or of dicts.
+        """
         if not self.collecting:
             return
-        for name, rows in tensors.items():
-            if not isinstance(rows, Tensor) or not rows.ndim:
+        for name, rows in columns.items():
+            if not (isinstance(rows, list | tuple) or (isinstance(rows, Tensor) and rows.ndim)):
                 what = "has no dimension" if isinstance(rows, Tensor) else f"is a {type(rows).__name__}"
-                raise UsageError(f"context.collect needs a tensor of rows, and {name} {what}. Give one of (rows, ...).")
+                raise UsageError(
+                    f"context.collect needs rows, and {name} {what}. Give a list, or a tensor (rows, ...)."
+                )
             if name in self.collected:
                 raise UsageError(f"context.collect was given {name} twice for one batch. Use two names.")
-            self.collected[name] = rows
+            self.collected[name] = rows if isinstance(rows, Tensor) else list(rows)
 
     def _sample_keys(self) -> Tensor:
         """Made on first use, so that a task that draws nothing pays nothing."""

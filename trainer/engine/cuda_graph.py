@@ -12,6 +12,7 @@ from trainer.engine.attributes import Attributes
 from trainer.engine.capturable import Watch, python_state, undeclared_part
 from trainer.engine.context import Contexts
 from trainer.engine.learner import Learner, Staged
+from trainer.engine.metrics import as_pair
 from trainer.engine.update import Update, Updater
 from trainer.errors import RunError, UsageError
 from trainer.loading.order import MicroBatch, Passes
@@ -140,7 +141,8 @@ class GraphUpdater(Updater):
             with (watch := Watch(self.learner)).watching(contexts, self._state):
                 update = self._passes(inputs, sample_ids, replace(contexts, seed_all=watch.seed))
             for sums, count in update.sums:
-                numbers = [repr(value) for value in (count, *sums.values()) if not getattr(value, "is_cuda", False)]
+                values = [part for metric in sums.values() for part in as_pair(metric, count)]
+                numbers = [repr(value) for value in values if not getattr(value, "is_cuda", False)]
                 watch.calls.append(("", "the task's count or metrics", numbers))
             if earlier[-1] is not None:
                 watch.compare(earlier[-1])

@@ -12,9 +12,19 @@ import torch
 from torch import Tensor
 
 from trainer.engine.averaging import Ema
-from trainer.engine.context import MAIN, Context, Contexts
+from trainer.engine.context import MAIN, ROLLOUT, Context, Contexts
 from trainer.engine.learner import Learner, Scores
-from trainer.engine.metrics import Collector, Means, Rows, finalizes_rows, flat_numbers, means_of, merged
+from trainer.engine.metrics import (
+    Collector,
+    Means,
+    Rows,
+    as_pair,
+    finalizes_rows,
+    flat_numbers,
+    means_of,
+    merged,
+    on_host,
+)
 from trainer.engine.no_trace import in_eval_mode
 from trainer.engine.whole_batch import checked_rows, joined
 from trainer.loading.data import HeldOut
@@ -27,7 +37,7 @@ from trainer.parallel.strategy import Strategy
 @dataclass
 class Evaluation:
     metrics: dict[str, float] = field(default_factory=dict)
-    predictions: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by set; on rank 0, if they are wanted
+    predictions: dict[str, dict[str, Any]] = field(default_factory=dict)  # by set; on rank 0, if they are wanted
 
 
 @dataclass(eq=False)
@@ -48,6 +58,7 @@ class Evaluator:
     keeps_predictions: bool
     group_size: int | None  # the samples that are scored together, if the loss couples them
     example: MicroBatch  # for a rank that has no batch of its own to make a pass with
+    rolls_out: bool = False  # whether it calls the task's `rollout`, which has no loss
 
     def __post_init__(self) -> None:
         self._ranks, self._guard = self.strategy.ranks, self.strategy.forbid_partial_reads()
@@ -57,7 +68,7 @@ class Evaluator:
 
     def keep_together(self, samples: int) -> None:
         """For a loss that couples the samples of a pass: each pass gets the same ones on any ranks."""
-        if not self.learner.is_whole_batch:
+        if not (self.learner.is_whole_batch or self.rolls_out):
             self.batch_size = self.group_size = samples
 
     def __call__(
@@ -78,18 +89,23 @@ class Evaluator:
         return evaluation
 
     @torch.no_grad()
-    def try_on(self, held_out: HeldOut) -> None:
-        """Scores its first samples on each rank, to no other end than that a mistake shows."""
-        contexts = Contexts(0, self.max_steps, False, MAIN, self.seed, 0, self.learner.device)
+    def try_on(self, held_out: HeldOut) -> tuple[Mapping[str, Any], Rows]:
+        """Scores its first samples on each rank, so that a mistake shows. Returns the metrics and what is collected."""
+        contexts = self._contexts(0)
         with contextlib.closing(held_out.groups(2, 2)) as groups:  # type: ignore[type-var]
             firsts = self._ranks.all_gather(next(groups, [])[:1])
         with self.strategy.inference():
-            self._call_task(firsts[0], [] if firsts[0] else [copy.deepcopy(self.example)], contexts)
+            scores, used = self._call_task(firsts[0], [] if firsts[0] else [copy.deepcopy(self.example)], contexts)
+        return scores[2], _collected(used)
+
+    def _contexts(self, step: int) -> Contexts:
+        phase = ROLLOUT if self.rolls_out else MAIN
+        return Contexts(step, self.max_steps, False, phase, self.seed, 0, self.learner.device, self._is_collecting)
 
     @torch.no_grad()
     def _evaluate(
         self, held_out: HeldOut, step: int, stop_request: Callable[[], int]
-    ) -> tuple[dict[str, float], dict[str, Tensor]] | None:
+    ) -> tuple[dict[str, float], dict[str, Any]] | None:
         ranks, device, sums, failures = self._ranks, self.learner.device.torch, Means(), Failures(self._ranks)
         keeps_rows, padding = (
             self.keeps_predictions or self._finalizes_rows,
@@ -97,9 +113,8 @@ class Evaluator:
         )
         collector = Collector(self.metrics, keeps_rows, device, padding)
         what = f"A metric over the whole {held_out.name} set"
-        contexts = Contexts(step, self.max_steps, False, MAIN, self.seed, 0, self.learner.device, self._is_collecting)
         groups = held_out.groups(self.group_size or self.batch_size, self.batch_size)
-        for rows in self._score(groups, contexts, sums, stop_request):
+        for rows in self._score(groups, self._contexts(step), sums, stop_request):
             if not failures:
                 with failures.catching(what):
                     collector.add(rows)
@@ -108,7 +123,7 @@ class Evaluator:
             return None
 
         totals, whole, results = merged(states), {}, {}
-        if not totals["loss"][1]:
+        if not (self.rolls_out or totals["loss"][1]):
             return self._without_targets(held_out, collector, failures)
         means = means_of(totals)
         if not self._finalizes_rows:
@@ -125,7 +140,7 @@ class Evaluator:
 
     def _without_targets(
         self, held_out: HeldOut, collector: Collector, failures: Failures
-    ) -> tuple[dict[str, float], dict[str, Tensor]]:
+    ) -> tuple[dict[str, float], dict[str, Any]]:
         """A set without labels has predictions, and for its only metric their number."""
         if not self.keeps_predictions:
             raise ErrorOnAllRanks(
@@ -152,17 +167,23 @@ class Evaluator:
             fillers = [copy.deepcopy(filler) for _ in range(passes - len(group))]
             with self.strategy.inference(is_repeated=True):
                 scores, used = self._call_task(group, fillers, contexts)
-            rows = _record(scores, used, sums) if group else None
+            rows = _collected(used) if group else None
+            if group:
+                _record(scores, sums)
             if self._is_collecting:
                 if rows is not None and ranks.world_size > 1:
-                    rows = {name: tensor.to("cpu", copy=True) for name, tensor in rows.items()}
+                    rows = on_host(rows)
                 yield from (part for part in ranks.gather(rows) if part is not None)
 
     def _call_task(
         self, group: list[MicroBatch], fillers: list[MicroBatch], contexts: Contexts
     ) -> tuple[Scores, list[Context]]:
         """Returns the group's scores, or without one a filler's, and the contexts that have served for them."""
-        learner, results, used = self.learner, [], []
+        learner, results, used = self.learner, [], list[Context]()
+        if self.rolls_out:
+            used = [contexts.for_micro_batch(int(sample_ids[0]), sample_ids) for _, sample_ids in group]
+            metrics = learner.roll_out(group[0].data, used[0])[1] if group else {}
+            return (None, sum(len(sample_ids) for _, sample_ids in group), metrics), used  # type: ignore[return-value]
         for batch, sample_ids in (*group, *fillers):
             used.append(contexts.for_micro_batch(int(sample_ids[0]), sample_ids))
             result = learner.score(batch, used[-1], learner.micro_batch_stage)
@@ -174,16 +195,22 @@ class Evaluator:
         return learner.score(joined(results[: len(counted)]), whole, "loss"), [*used[: len(counted)], whole]
 
 
-def _record(scores: Scores, contexts: list[Context], sums: Means) -> Rows:
-    """Adds the scores to `sums`, and returns what the task has collected."""
+def _record(scores: Scores, sums: Means) -> None:
     loss, count, metrics = scores
+    values = metrics if loss is None else {"loss": loss} | {name: v for name, v in metrics.items() if name != "loss"}
+    pairs = {name: as_pair(value, count) for name, value in values.items()}
     # A task may return 0 / 0 for a batch with nothing to count.
-    values = {"loss": loss} | {name: value for name, value in metrics.items() if name != "loss"}
-    sums.add({name: _if_counted(value, count) for name, value in values.items()}, count)
-    collected: dict[str, list[Tensor]] = {}
+    sums.add({name: (_if_counted(*pair), pair[1]) for name, pair in pairs.items()}, count)
+
+
+def _collected(contexts: list[Context]) -> Rows:
+    columns: dict[str, list[Any]] = {}
     for name, rows in (item for context in contexts for item in context.collected.items()):
-        collected.setdefault(name, []).append(rows)
-    return {name: torch.cat(parts) if parts[1:] else parts[0] for name, parts in collected.items()}
+        columns.setdefault(name, []).append(rows)
+    return {
+        name: torch.cat(parts) if isinstance(parts[0], Tensor) else [row for part in parts for row in part]
+        for name, parts in columns.items()
+    }
 
 
 def _check_finite(loss: float, held_out: HeldOut, ema: bool) -> None:

@@ -44,6 +44,7 @@ class RunView:
         self._learner, self._ema_source, self._trackers = learner, ema_source, trackers
         self._ema_model: nn.Module | None = None
         self._is_in_eval = self._wants_stop = False
+        self.logged: dict[str, float] = {}
 
     @property
     def model(self) -> nn.Module:
@@ -72,6 +73,7 @@ class RunView:
                     f"run.log cannot write {name}, which is the engine's. "
                     "Choose another name, or return the value from after_evaluation."
                 )
+        self.logged |= numbers
         self._trackers.log(self.step, numbers)
 
     def log_image(self, name: str, tensor: Tensor) -> None:

@@ -117,6 +117,16 @@ class Learner(nn.Module):
             return scores[0], count.item(), scores[2]  # a GPU's kernels take a number, but not always a host's tensor
         return scores
 
+    def roll_out(self, batch: Any, context: Context) -> tuple[list[Any], dict[str, Any]]:
+        """Calls the task's `rollout` on a batch from the host. Returns its samples and its metrics."""
+        with torch.no_grad(), self.device.autocast():
+            result = self.task.rollout(self.model, Deferred.finished(self.device.put(batch)), context)
+        context.is_closed = True
+        match result:
+            case list() as samples, Mapping() as metrics:
+                return samples, dict(metrics)
+        raise UsageError("A task's rollout must return (a list of samples, {metric: (sum, count)}). Correct yours.")
+
     def has_targets(self, batch: Any) -> bool | None:
         """Whether this CPU batch has targets, if the task can say. None if only its count can tell."""
         if isinstance(batch, Staged):  # whoever has staged it has asked already
@@ -168,6 +178,8 @@ class Learner(nn.Module):
 
 
 def _detached(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_detached, value))
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 

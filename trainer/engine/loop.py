@@ -24,7 +24,11 @@ from trainer.parallel.stop import Stop
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.writer import CheckpointWriter
 from trainer.tracking.profile import Profile
+from trainer.tracking.tracker import EVALUATION_PREFIXES
 from trainer.tracking.trackers import Trackers
+
+_DEBUG_UPDATES = 2
+_MEANS = ("train/", "rollout/")
 
 
 class Loop:
@@ -50,6 +54,8 @@ class Loop:
         self._data_wait = DataWait(state.data.may_want_workers, self._device.torch, trackers.say)
         self._stop_code = 0  # on which all ranks have agreed
         self._has_unsaved_best = False
+        objective = state.config.eval.metric  # train/loss stands in where there is nothing to evaluate
+        self._judges_by_training = objective != "train/loss" and not objective.startswith(EVALUATION_PREFIXES)
 
     def train(self, check_again: Callable[[], None]) -> int:
         config, progress, state = self._config, self._progress, self._state
@@ -64,7 +70,7 @@ class Loop:
                 self._evaluate_at_start()
             while not (self._is_finished() or self._stop_code):
                 # The start of this update's line of metrics, or None if it logs none.
-                line = self._scheduled_values() if self._is_due(config.log.every, progress.step + 1) else None
+                line = self._scheduled_values() if self._logs(progress.step + 1) else None
                 update = profile.around(self._update, line)
                 if update.skipped:
                     continue
@@ -92,6 +98,8 @@ class Loop:
             progress.finished_at.append(progress.step)
         self._save(step_checkpoint=True)
         self._writer.wait()
+        if config.train.debug == "fast":
+            self._load_again()
         if not self._stop_code:
             best_is_earlier = progress.best and progress.best["step"] != progress.step
             self._test(self._trackers.folder if best_is_earlier else None)
@@ -110,8 +118,16 @@ class Loop:
     def _is_finished(self) -> bool:
         return self._progress.step >= self._state.plan.max_steps or self._progress.ended_by is not None
 
-    def _is_due(self, every: int | None, step: int) -> bool:
-        return step == self._state.plan.max_steps or (every is not None and step % every == 0)
+    def _is_due(self, every: int | str | None, step: int) -> bool:
+        plan = self._state.plan
+        if every == "epoch":
+            return step == plan.max_steps or plan.ends_an_epoch(step)
+        return step == plan.max_steps or (isinstance(every, int) and step % every == 0)
+
+    def _logs(self, step: int) -> bool:
+        """An objective that training logs has to be fresh at each evaluation."""
+        is_judged = self._judges_by_training and self._is_due(self._config.eval.every, step)
+        return is_judged or self._is_due(self._config.log.every, step)
 
     # Updating
 
@@ -130,7 +146,7 @@ class Loop:
         """Runs `main` and then each phase that is due, on one batch. If `main` is skipped, all are."""
         state, progress = self._state, self._progress
         with self._data_wait.measuring():
-            state.passes = next(state.batches)
+            state.passes = next(state.rollouts or state.source)
         progress.position += 1
         main, *others = state.phases
         update = self._update_phase(main, line)
@@ -173,7 +189,7 @@ class Loop:
             self._trackers.say(f"Skipped a batch of {phase.name} after step {self._progress.step}: {update.skipped}.")
         if not update.skipped:
             phase.schedule.after_update(phase.counts.updates)
-            for sums, count in update.sums:
+            for sums, count in (*update.sums, *phase.updater.objective.without_targets):
                 state.log_sums.add(sums, count, prefix=phase.label("train", ""))
         return update
 
@@ -208,18 +224,24 @@ class Loop:
         state, progress = self._state, self._progress
         self._check_finite()
         windows, samples = zip(*self._ranks.all_gather((state.log_sums.state_dict(), self._speed.samples)), strict=True)
-        means, state.log_sums = flat_numbers(means_of(merged(windows))), Means()
+        counted = {name: pair for name, pair in merged(windows).items() if pair[1]}
+        means, state.log_sums = flat_numbers(means_of(counted)), Means()
         if not means:
             return
-        progress.last |= {name: value for name, value in means.items() if name.startswith("train/")}
-        line = means | flat_numbers(line) | self._speed.read(sum(samples))
+        line, objective = means | flat_numbers(line), self._config.eval.metric
+        progress.last |= {name: line[name] for name in line if name.startswith(_MEANS) or name == objective}
+        line |= self._speed.read(sum(samples))
         for phase in state.phases:
             if phase.updater.loss_scale:
                 line[phase.label("loss_scale")] = phase.updater.loss_scale.value
             if phase.counts.skipped:
                 line[phase.label("skipped_updates")] = phase.counts.skipped
         per_epoch = state.plan.steps_per_epoch
-        line["epoch"] = state.plan.origin.epochs_at(progress.position, per_epoch) if per_epoch else state.batches.epoch
+        line["epoch"] = (
+            state.plan.origin.epochs_at(progress.position, per_epoch)
+            if per_epoch
+            else getattr(state.source, "epoch", 0)
+        )
         self._write(line)
 
     def _write(self, metrics: dict[str, float]) -> None:
@@ -234,15 +256,20 @@ class Loop:
 
     def _call_hooks_and_evaluate(self) -> None:
         """Hooks come first, so that what is scored is what is saved. After a stop, the resumed run evaluates."""
-        state, progress, patience = self._state, self._progress, self._config.eval.patience
+        state, progress, settings = self._state, self._progress, self._config.eval
+        patience = settings.patience
         if state.hooks.listens_to("after_update"):
             with self._speed.paused(), state.optimizer_averages.swapped_in(keep_edits=True):
-                state.hooks.call("after_update", self.view())
-        if self._is_due(self._config.eval.every, progress.step) and not self._ensure_evaluated():
+                state.hooks.call("after_update", view := self.view())
+            if self._judges_by_training:
+                progress.last |= self._ranks.broadcast({n: v for n, v in view.logged.items() if n == settings.metric})
+        if self._is_due(settings.every, progress.step) and not self._ensure_evaluated():
             return
         if not self._is_finished():
             is_out_of_patience = patience is not None and progress.evaluations_since_best >= patience
             progress.ended_by = "eval.patience" if is_out_of_patience else state.hooks.stopped_by
+            if self._config.train.debug == "fast" and progress.step >= _DEBUG_UPDATES:
+                progress.ended_by = "train.debug"
         if progress.ended_by is not None:  # it ends early: do the final log and evaluation now
             self._log({})
             self._ensure_evaluated()
@@ -252,7 +279,7 @@ class Loop:
         state, progress = self._state, self._progress
         if progress.evaluated_step == progress.step:
             return True
-        if not (state.data.validations or state.hooks.listens_to("after_evaluation")):
+        if not (state.data.validations or state.hooks.listens_to("after_evaluation") or self._judges_by_training):
             return True
         if not self._stop_code:
             self._evaluate()
@@ -299,8 +326,10 @@ class Loop:
                 if self._ranks.all_reduce_max([not torch.equal(before, state.weights_checksum())])[0]:
                     metrics = self._score(state.data.validations)  # of the weights that will be saved
             metrics = None if metrics is None else metrics | of_hooks
-        if metrics is not None and metric not in {*metrics, "train/loss"}:
-            raise ErrorOnAllRanks(unknown_metric(metric, list(metrics)))
+        # Some names show only now, as those of hooks do.
+        is_due = metric not in state.known_objectives and (self._progress.step or not self._judges_by_training)
+        if is_due and metrics is not None and metric not in {*metrics, *self._progress.last}:
+            raise ErrorOnAllRanks(unknown_metric(metric, [*metrics, *self._progress.last]))
         return metrics
 
     def _test(self, folder: RunFolder | None) -> None:
@@ -353,6 +382,12 @@ class Loop:
                     "anew."
                 )
             self._ranks.barrier()  # the others wait here, where a slow disk is not taken for a collective that hangs
+
+    def _load_again(self) -> None:
+        self._ranks.barrier()  # every rank has written its shards
+        path = self._ranks.broadcast(self._ranks.rank == 0 and self._trackers.folder.step_checkpoints()[-1])
+        with self._state.optimizer_averages.swapped_in(), self._state.with_weights_of(path):
+            self._trackers.say(f"The checkpoint {path.name} loads.")
 
     def _check_finite(self) -> None:
         for phase in self._state.phases:

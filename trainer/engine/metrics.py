@@ -12,8 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainer.config.instantiate import parameters, required
 from trainer.errors import UsageError, suggest
+from trainer.nested import map_tensors
 
-Rows = Mapping[str, Tensor]  # what a task collects from one batch
+Rows = Mapping[str, Any]  # what a task collects from one batch: tensors and lists
 MeansState = dict[str, tuple[Any, float]]  # name -> (the sum, as a number or nested lists; its count)
 
 
@@ -29,10 +30,10 @@ class Means:
         }
 
     def add(self, sums: Mapping[str, Any], count: Any, prefix: str = "") -> None:
-        """`sums` holds numbers, arrays or tensors of any shape."""
-        for name, value in sums.items():
-            total, counted = self._totals.get(prefix + name, (None, None))
-            self._totals[prefix + name] = _plus(total, value), _plus(counted, count)
+        """`sums` holds numbers, arrays or tensors of any shape, each of which may be paired with its own count."""
+        for name, metric in sums.items():
+            (value, own_count), (total, counted) = as_pair(metric, count), self._totals.get(prefix + name, (None, None))
+            self._totals[prefix + name] = _plus(total, value), _plus(counted, own_count)
 
     def state_dict(self) -> MeansState:
         """Waits for the device."""
@@ -40,6 +41,26 @@ class Means:
             name: (total.squeeze().tolist() if isinstance(total, Tensor) else total, float(count))
             for name, (total, count) in self._totals.items()
         }
+
+
+def is_pair(metric: Any) -> bool:
+    return isinstance(metric, tuple) and len(metric) == 2
+
+
+def as_pair(metric: Any, count: Any) -> tuple[Any, Any]:
+    """A metric's sum and its count, which is that of the loss unless the metric is such a pair already."""
+    return metric if is_pair(metric) else (metric, count)
+
+
+def check_numbers(metrics: Mapping[str, Any]) -> None:
+    for name, metric in metrics.items():
+        value, count = as_pair(metric, 1)
+        try:
+            torch.as_tensor(value), float(count)
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(
+                f"The task's metric {name} is {metric!r:.40}. Return a sum or a pair (sum, count), or leave it out."
+            ) from None
 
 
 def merged(states: Iterable[MeansState]) -> MeansState:
@@ -119,7 +140,7 @@ class Collector:
         for metric in self._metrics.values():
             _feed(metric, rows, self._device)
         if self._keeps_rows:
-            self._batches.append({name: tensor.to("cpu", copy=True) for name, tensor in rows.items()})
+            self._batches.append(on_host(rows))
 
     def compute(self) -> dict[str, Any]:
         results = {name: metric.compute() for name, metric in self._metrics.items()}
@@ -127,10 +148,13 @@ class Collector:
             metric.reset()  # some hold every row
         return results
 
-    def whole(self) -> dict[str, Tensor]:
-        """What was collected, as one tensor for each name, on the host."""
-        whole = {}
+    def whole(self) -> dict[str, Any]:
+        """What was collected, as one tensor or one list for each name, on the host."""
+        whole: dict[str, Any] = {}
         for name in dict.fromkeys(name for batch in self._batches for name in batch):
+            if any(isinstance(batch.get(name), list) for batch in self._batches):
+                whole[name] = [row for batch in self._batches for row in batch.get(name, ())]
+                continue
             if name in self._padding and all(name in batch and batch[name].ndim > 1 for batch in self._batches):
                 rows = [row for batch in self._batches for row in batch[name]]
                 whole[name] = pad_sequence(rows, batch_first=True, padding_value=self._padding[name])
@@ -144,7 +168,11 @@ class Collector:
 def _detached(rows: Rows) -> Rows:
     """Without a graph, and in floats that NumPy knows."""
     narrow = (torch.bfloat16, torch.float16)
-    return {name: (tensor.float() if tensor.dtype in narrow else tensor).detach() for name, tensor in rows.items()}
+    return dict(map_tensors(rows, lambda tensor: (tensor.float() if tensor.dtype in narrow else tensor).detach()))
+
+
+def on_host(rows: Rows) -> Rows:
+    return dict(map_tensors(rows, lambda tensor: tensor.detach().to("cpu", copy=True)))
 
 
 def _feed(metric: Any, rows: Rows, device: torch.device) -> None:
@@ -153,4 +181,5 @@ def _feed(metric: Any, rows: Rows, device: torch.device) -> None:
     if not rows.keys() >= {*required(metric.update)}:  # a set without labels
         return
     takes_all = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in takes.values())
-    metric.update(**{name: tensor.to(device) for name, tensor in rows.items() if takes_all or name in takes})
+    taken = {name: column for name, column in rows.items() if takes_all or name in takes}
+    metric.update(**map_tensors(taken, lambda tensor: tensor.to(device)))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainer.engine.context import Context, Contexts
 from trainer.engine.learner import Learner
+from trainer.engine.metrics import is_pair
 from trainer.engine.requires_grad import RequiresGrad
 from trainer.loading.order import MicroBatch, Passes
 from trainer.parallel.running_statistics import RunningStatistics
@@ -29,6 +30,7 @@ class Objective:
     def __init__(self, learner: Learner, strategy: Strategy, example: MicroBatch, flags: RequiresGrad) -> None:
         self._learner, self._strategy, self._example, self._flags = learner, strategy, example, flags
         self.watch: Callable[[Tensor], bool] | None = None  # is shown each loss, for as long as it returns True
+        self.without_targets: Sums = []  # the last update's metrics that have a count although their loss has none
         self._statistics = RunningStatistics(learner, strategy.ranks)
         self._norm_lockstep = learner.norm_sync.new_lockstep(strategy.ranks)
 
@@ -42,6 +44,7 @@ class Objective:
         `on_sums` gets the sums just before the last backward pass, so that their all-reduce can overlap it.
         """
         self._flags.accept()
+        self.without_targets = []
         self._statistics.begin(len(passes))
         if self._norm_lockstep is not None:
             self._norm_lockstep.begin("", always_agrees=False)
@@ -110,6 +113,8 @@ class SumOverSamples(Objective):
                     has_targets = bool(count > 0)  # if the count is a tensor, this waits for the device
                 if has_targets:
                     sums.append(({**metrics, "loss": loss.detach()}, count))
+                elif own is not None:
+                    self.without_targets.append(({name: m for name, m in metrics.items() if is_pair(m) and m[1]}, 0))
                 if is_done := self._strategy.can_backward(loss):
                     if not has_targets and self._learner.norm_sync.takes_part():
                         self._backward(loss * 0, 1.0, sums, report)  # its samples are in the other ranks' statistics

@@ -21,6 +21,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.metrics import Means
 from trainer.engine.phase import Phase
 from trainer.engine.ramps import Ramp
+from trainer.engine.rollout import Rollouts
 from trainer.loading.data import Data
 from trainer.loading.mixture_order import drawn_before
 from trainer.loading.order import Passes
@@ -72,7 +73,7 @@ class TrialPass:
 
     count_per_sample: float = 1.0
     metrics: dict[str, Any] = field(default_factory=dict)
-    collected: dict[str, Tensor] | None = None
+    collected: dict[str, Any] | None = None
     draws_globally: bool = False  # noise from a global generator, although dropout is off
     changing: list[str] = field(default_factory=list)  # the buffers and frozen parameters that a training pass changes
     has_graph: bool = True  # whether the loss depends on any weights in evaluation too
@@ -94,7 +95,8 @@ class TrainState:
     evaluator: Evaluator
     hooks: Hooks
     ramps: list[Ramp]
-    batches: Any  # an iterator of this rank's `Passes`
+    source: Any  # an iterator of this rank's `Passes` of the training set
+    rollouts: Rollouts | None = None  # takes those, and gives the ones to train on
 
     def __init__(self, config: Config, plan: Plan, data: Data, strategy: Strategy, progress: Progress) -> None:
         self.config, self.plan, self.data, self.progress = config, plan, data, progress
@@ -104,6 +106,8 @@ class TrainState:
         self.notes: list[str] = []  # for the printed plan
         self.log_sums = Means()  # this rank's sums since the last line of metrics
         self.passes: Passes = []  # this rank's, of the update that is being made
+        self.rollout_metrics: list[str] = []  # the names that a trial has shown
+        self.known_objectives: set[str] = set()  # what `eval.metric` may be even while it has no value
 
     @property
     def evaluates_at_start(self) -> bool:
@@ -116,8 +120,11 @@ class TrainState:
     def resplit(self, batch: BatchSplit) -> None:
         """Cuts this update's samples, and those of all later ones, into other micro-batches."""
         self.plan = dataclasses.replace(self.plan, batch=batch)
-        self.batches = self.data.repeat_last(self.batches, self.plan, self.progress.position - 1)
-        self.passes = next(self.batches)
+        if self.rollouts is not None:
+            self.passes = self.rollouts.passes(self.progress.position - 1)
+            return
+        self.source = self.data.repeat_last(self.source, self.plan, self.progress.position - 1)
+        self.passes = next(self.source)
         if self.evaluator.group_size is None or self.learner.is_whole_batch:
             self.evaluator.batch_size = self.config.eval.batch_size or batch.micro
 
@@ -223,7 +230,8 @@ class TrainState:
             "progress": dataclasses.asdict(self.progress),
             "window": self.ranks.gather(self.log_sums.state_dict()),
             "hooks": self.hooks.state_dict(),
-            "stream": self.batches.state_dict() if isinstance(self.batches, StreamBatches) else None,
+            "stream": self.source.state_dict() if isinstance(self.source, StreamBatches) else None,
+            "rollout": self.rollouts and self.rollouts.state_dict(),
             "drawn": drawn_before(self.data.splits.shares, origin, origin.first_sample(self.progress.position, batch)),
             "data_fingerprint": self.data.fingerprint,
             "fingerprints": self.data.sample_hashes,

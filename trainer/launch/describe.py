@@ -22,6 +22,7 @@ from trainer.loading.loader import Reader
 from trainer.loading.mixture_order import describe_shares
 from trainer.parallel.blocks import describe_blocks
 from trainer.plan.batch import BatchSplit
+from trainer.plan.run import plan_rollouts
 from trainer.tracking.console import plot, table, wrapped
 
 _NAMES_SHOWN = 4
@@ -50,6 +51,7 @@ def describe(state: TrainState, notes: Sequence[str], brief: bool, estimates: Se
         *([("speed", speed)] if (speed := ", ".join(_speed(state))) else []),
         ("memory", describe_memory(state)),
         *estimates,
+        *_rollout(state),
         ("batch", split + (", or smaller micro-batches if need be" if config.train.batch_size == "auto" else "")),
         *([("depends", causes)] if (causes := depends_on(state)) else []),
         ("length", f"{_some(plan.max_steps, 'update')}{epochs}{clip}{ema}"),
@@ -158,6 +160,14 @@ def _split(batch: BatchSplit) -> str:
     return f"{micro} per micro-batch × {_some(batch.ranks, 'rank')} × {batch.grad_accum} accumulation"
 
 
+def _rollout(state: TrainState) -> Iterator[tuple[str, str]]:
+    if (rollout := state.config.train.rollout).samples:
+        calls = plan_rollouts(state.plan, rollout).batch
+        text = f"{rollout.samples:,} samples in {_some(calls.count, 'call')}, then {_some(rollout.updates, 'update')}"
+        idle = calls.ranks - calls.count
+        yield "rollout", text + f"; {idle} rank(s) get no call, so lower train.rollout.batch_size" * (idle > 0)
+
+
 def _compute(state: TrainState) -> Iterator[tuple[str, str]]:
     counts, forms = state.compute(), {"samples": "{:,} samples", "tokens": "{:,} tokens", "flops": "{:.3g} FLOPs"}
     yield "compute", ", ".join(forms[name].format(count) for name, count in counts.items())
@@ -182,6 +192,10 @@ def _data(state: TrainState) -> str:
     more = "".join(f"; {s.name}: {'a stream' if s.samples is None else _some(s.samples, 'sample')}" for s in further)
     if weighting := state.config.data.get("sample_weights"):
         more += "; classes are drawn equally often" if weighting == "balanced" else "; drawn by their weights"
+    if state.config.train.max_samples:
+        more += f"; it trains on {data.samples:,} samples only"
+    if state.config.train.debug:
+        more += "; it ends after 2 updates" if state.config.train.debug == "fast" else "; it repeats the first batch"
     if data.splits.description:
         return data.splits.description + more
     if not isinstance(data.train, Reader):
@@ -192,7 +206,7 @@ def _data(state: TrainState) -> str:
         )
         return (f"a stream; {how}" if state.plan.batch.ranks > 1 else "a stream") + more
     val = f", {len(data.val.dataset):,} for validation" if isinstance(data.val, Reader) else ""
-    return f"{data.samples:,} samples{val}{more}"
+    return f"{len(data.train.dataset):,} samples{val}{more}"
 
 
 def _phase(state: TrainState, phase: Phase, names_all: bool) -> Iterator[tuple[str, str]]:
@@ -243,7 +257,7 @@ def _evaluation(state: TrainState) -> Iterator[tuple[str, str]]:
             f"; finish after {_some(settings.patience, 'evaluation')} with no new best" if settings.patience else ""
         )
         yield "objective", f"{settings.metric}, {way} is better (eval.mode){patience}"
-    if size := state.evaluator.group_size:
+    if (size := state.evaluator.group_size) and not state.evaluator.rolls_out:
         yield "evaluation", f"in groups of {size}, since the loss couples samples"
     for label, names in (("metrics", settings.metrics), ("hooks", state.config.hooks)):
         if names:

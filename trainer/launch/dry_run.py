@@ -84,7 +84,7 @@ def _planned(start: Start, given: Mapping[str, Any], world_size: int) -> Iterato
     with use_device(hardware, RankInfo()) as device, keeping_forwards(trained.values()):
         strategy = _Planned(device, hardware, world_size, "cuda" in (device.torch.type, start.config.hardware.device))
         state, activations = _set_up(start, {**given, **trained}, strategy)
-        with contextlib.closing(state.batches):
+        with contextlib.closing(state.source):
             yield state, activations
 
 
@@ -106,7 +106,7 @@ def _set_up(start: Start, given: Mapping[str, Any], strategy: Strategy) -> tuple
         state.notes.append("the model is too large for a dry run to allocate, so it has not been tried on a batch")
         with on_meta_if_large():
             pairs = pair_with_base(state.config, state.learner, state.data)
-        build_training(state, pairs, start.resume)
+        build_training(state, given, pairs, start.resume)
         check_parts(state, start)
     restore(state, start.resume and _without_tensors(start.resume), None)
     return state, activations

@@ -30,6 +30,10 @@ def fit(overrides: Sequence[str] | DictConfig, objects: Mapping[str, Any]) -> di
         raise UsageError("trainer.fit was given val_data without train_data. Give both.")
     if "task" in given and (isinstance(given["task"], type) or not callable(given["task"])):
         raise UsageError(f"trainer.fit was given task={given['task']!r}. Give an object to call as task(model, batch).")
+    if not isinstance(hooks := given.get("hooks", {}), Mapping) or any(isinstance(h, type) for h in hooks.values()):
+        raise UsageError('trainer.fit takes hooks as objects by name, as in hooks={"sampler": Sampler()}.')
+    if not callable(given.get("collate", list)):
+        raise UsageError("trainer.fit takes collate_fn as a function of a list of samples.")
     outcome = _fit_config(overrides, given) if isinstance(overrides, DictConfig) else _fit_overrides(overrides, given)
     if outcome.exception is not None:
         raise outcome.exception

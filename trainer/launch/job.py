@@ -1,6 +1,7 @@
 """A job: what is handed to the ranks of a run, and what comes back. Imports no torch."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import os
@@ -14,7 +15,7 @@ from typing import Any, Literal
 
 from trainer.config.compose import Composer
 from trainer.config.hydra_bridge import HydraJob
-from trainer.config.layers import BESIDE_GIVEN_DATA, Request, Typed, merge
+from trainer.config.layers import BESIDE_GIVEN_DATA, Request, Typed, flatten, merge
 from trainer.config.roles import is_users_own
 from trainer.config.schema import Config
 from trainer.errors import UsageError
@@ -180,10 +181,7 @@ def _with_given(request: Request, caller: Caller) -> Request:
                     f"The run has {name}={value}, but Hydra has given your script what its primary config says, and "
                     f"from that it may have built the {group}. Type {name}={value} too."
                 )
-        given = (
-            getattr(caller.given[key], "func", caller.given[key]) if key == "task" else caller.given[key]
-        )  # a partial
-        node = {"given": (given if inspect.isroutine(given) else type(given)).__qualname__}
+        node = _node_of(caller.given[key])
         if caller.has_config:  # the script may have built the object from these values, so they are recorded
             node |= {name: value for name, value in merge(request).values[group].items() if name != "_target_"}
             layers = [replace(layer, values=layer.values | {group: None}) for layer in request.layers]
@@ -192,4 +190,17 @@ def _with_given(request: Request, caller: Caller) -> Request:
         elif keys or group in request.picked:
             raise UsageError(f"{(keys or [group])[0]} has no effect: the {group} is given as an object. Leave it out.")
         request = replace(request, base=request.base | {group: node}, choices=request.choices | {group: "given"})
+    parts = {f"hooks.{name}": hook for name, hook in caller.given.get("hooks", {}).items()}
+    parts |= {"data.collate": caller.given["collate"]} if "collate" in caller.given else {}
+    configured = [key for key, value in flatten(merge(request, strict=False).values) if value is not None]
+    for key, part in parts.items():
+        if any(f"{other}.".startswith(f"{key}.") for other in configured):
+            raise UsageError(f"{key} is in the config, and was given to trainer.fit too. Drop one of them.")
+        request = replace(request, typed=[*request.typed, Typed(key, _node_of(part), "")])
     return request
+
+
+def _node_of(given: Any) -> dict[str, Any]:
+    """What the config says in place of that object."""
+    given = given.func if isinstance(given, functools.partial) else given
+    return {"given": (given if inspect.isroutine(given) else type(given)).__qualname__}

@@ -121,7 +121,7 @@ class _Rank:
         self._trains_copies = any(given[part] is not own for part, own in trained.items())
         cleanup.enter_context(keeping_forwards(trained.values()))
         self._state = state = set_up(self._start, given, strategy)
-        cleanup.callback(lambda: state.batches.close())
+        cleanup.callback(lambda: state.source.close())
         if state.learner.compiler.is_on:
             cleanup.callback(torch.compiler.reset)  # or a sweep's jobs would use up the limit of graphs
         cleanup.enter_context(timing_convolutions(state.data.has_fixed_images, device, config.hardware))
@@ -185,8 +185,9 @@ class _Rank:
         self._cleanup.callback(writer.close)
         loop = Loop(state, trackers, writer, redact(self._start.overrides), stop)
         if config.eval.only:
-            source = local_copy(str(config.resume if self._start.resume else config.train.init_from))
-            stop_code = loop.evaluate_only(RunFolder(source) if is_run_folder(source) else None)
+            name = config.resume if self._start.resume else config.train.init_from  # a given model needs neither
+            source = local_copy(name) if name else None
+            stop_code = loop.evaluate_only(RunFolder(source) if source and is_run_folder(source) else None)
         else:
             stop_code = loop.train(lambda: check_again(state, trackers.say))
         state.optimizer_averages.finish()

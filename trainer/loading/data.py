@@ -1,5 +1,6 @@
 """Builds a run's data, and hides whether it is map-style or a stream."""
 
+import contextlib
 import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,8 @@ from trainer.loading.datasets import BatchedDataset, RaggedDataset, Splits
 from trainer.loading.fingerprint import has_changed, sample_hashes
 from trainer.loading.further_sets import build_option, check_classes, further_set, paths_of
 from trainer.loading.mixture_order import MixtureOrder
-from trainer.loading.order import AnyOrder, MicroBatch, Order
+from trainer.loading.order import Among, AnyOrder, MicroBatch, Order, Passes, permute
+from trainer.loading.rollout_samples import RolloutSamples
 from trainer.loading.seeding import derive, mix, seed_all
 from trainer.loading.stream import Stream, StreamBatches
 from trainer.loading.weighted_order import WeightedOrder, sample_weights
@@ -64,7 +66,7 @@ class Data:
         self.pack = Checks("data.{key}={value!r}", UsageError).choice("pack", option.pop("pack", "auto"), _SWITCH)
         seed_all(config.seed)
         with ranks.rank_zero_first():
-            collate, further = _collate(option.pop("collate", None)), _take_further_sets(option)
+            collate, further = _collate(option.pop("collate", None), given), _take_further_sets(option)
             held_out = paths_of(list(further.values()))
             self.splits = Splits(given["train"], given.get("val")) if "train" in given else _splits(option, held_out)
             sets = {"train": self.splits.train, "val": self.splits.val, "test": self.splits.test}
@@ -85,7 +87,8 @@ class Data:
         self._hashed |= {key: _open(set_, list, ranks, key) for key, set_ in self.splits.unfingerprinted.items()}
         self.train, self.val = readers.pop("train"), readers.get("val")
         # A subset makes frequent evaluations cheap. The one test is of all samples.
-        self.tests = [self._held_out("test", readers.pop("test"), None)] if "test" in readers else []
+        limit = config.eval.max_samples if config.train.debug == "fast" else None
+        self.tests = [self._held_out("test", readers.pop("test"), limit)] if "test" in readers else []
         self.validations = [
             self._held_out(key.removeprefix("val_sets."), reader, config.eval.max_samples)
             for key, reader in readers.items()
@@ -93,6 +96,7 @@ class Data:
 
         self.workers = self._stream_workers  # that read the training set
         self.samples: int | None = None
+        self.made: RolloutSamples | None = None  # with rollouts, what the task is tried on in place of the training set
         if isinstance(self.train, Stream):
             self.train.check_workers(self._stream_workers)
             first = self.train.first[:_EXAMPLE_SAMPLES]
@@ -119,6 +123,10 @@ class Data:
                 f"The ranks have data sets of different lengths ({', '.join(map(str, sizes))}). "
                 "Give every rank the whole data set: the engine shares each batch out."
             )
+        if config.train.max_samples:
+            if self.samples is None or self.splits.shares:
+                raise UsageError("train.max_samples draws from one data set with a length, not a stream or a mixture.")
+            self.samples = min(self.samples, config.train.max_samples)
         labelled = [part for part in (self.train, self.val) if isinstance(part, loader.Reader)]
         splits, example = self.splits, self.example.data
         self.size = cache(lambda name: inspect.infer_size(name, splits.sizes, example, splits.train, labelled))
@@ -134,8 +142,10 @@ class Data:
 
     def _tokens_per_sample(self, is_collated: bool) -> float | None:
         """The mean, for rows of several lengths. A collate function may pad, so one batch's shape would not tell."""
+        if self._config.train.rollout.samples:
+            return None
         if isinstance(train := self.splits.train, RaggedDataset) and self.samples:
-            return float(train.lengths(np.unique(np.linspace(0, self.samples - 1, 4096).astype(np.int64))).mean())
+            return float(np.mean(train.lengths(np.unique(np.linspace(0, self.samples - 1, 4096).astype(np.int64)))))
         is_stated = "block_size" in self.splits.sizes or isinstance(getattr(train, "block_size", None), int)
         return self.size("block_size") if is_stated or not is_collated else None
 
@@ -181,12 +191,16 @@ class Data:
         """The batch of these `rows`: the first `of` are evenly spaced training samples, and the rest follow those.
 
         Each `key` gives other augmentation."""
+        offsets, spaced = np.divmod(rows, of)
+        if self.made is not None:
+            size = len(self.made.samples)
+            return MicroBatch(self.made.batch((spaced * size // of + offsets) % size), np.array(rows))
         if isinstance(self.train, Stream):
             samples = self.train.first
             return MicroBatch(
                 self.train.collate(copy.deepcopy([samples[row % len(samples)] for row in rows])), np.array(rows)
             )
-        size, (offsets, spaced) = len(self.train.dataset), np.divmod(rows, of)
+        size = len(self.train.dataset)
         indices = (spaced * size // of + offsets) % size
         return MicroBatch(self.train.read(indices, mix(indices, derive("trial", key))), np.array(rows))
 
@@ -199,6 +213,11 @@ class Data:
 
     def training_batches(self, plan: Plan, position: int) -> Any:
         """An iterator of this rank's `Passes`, update by update. It has `close()`."""
+        if self._config.train.debug == "overfit":
+            return _first_again_and_again(self._batches_from(plan, 0))
+        return self._batches_from(plan, position)
+
+    def _batches_from(self, plan: Plan, position: int) -> Any:
         config, batch, ranks = self._config, plan.batch, self._ranks
         if isinstance(self.train, Stream):
             workers, drop_last = self._stream_workers, config.train.drop_last
@@ -207,12 +226,16 @@ class Data:
             )
         assert self.samples
         order: AnyOrder
+        total = len(self.train.dataset)
+        drawn = None if self.samples == total else np.sort(permute(np.arange(self.samples), total, derive("fewer")))
         if self._weights is not None:
-            order = WeightedOrder(self._weights, batch.effective, config.seed, plan.origin)
+            weights = self._weights if drawn is None else self._weights[drawn]
+            order = WeightedOrder(weights, batch.effective, config.seed, plan.origin)
         elif self.splits.shares:
             order = MixtureOrder(self.splits.shares, batch.effective, config.seed, plan.origin)
         else:
             order = Order(self.samples, batch.effective, config.train.drop_last, config.seed, plan.origin)
+        order = order if drawn is None else Among(drawn, order)
         is_mixed = self._take is not loader.take_own_rows  # images are mixed on the host, as floats
         reader, self.workers = self._reading(self.train, -(-batch.effective // batch.ranks), not is_mixed)
         return loader.training_batches(
@@ -231,7 +254,7 @@ class Data:
     def may_want_workers(self) -> bool:
         """Whether the loop reads the training set sample by sample itself, and nobody has chosen that."""
         is_batched = isinstance(self.splits.train, BatchedDataset | TensorDataset)
-        return self._config.hardware.workers == "auto" and not (self.workers or is_batched)
+        return self._config.hardware.workers == "auto" and not (self.workers or is_batched or self.made)
 
     def _reading(self, reader: loader.Reader, samples: int, allows_bytes: bool) -> tuple[loader.Reader, int]:
         """How to read so many samples at a time: by which reader, and in how many workers."""
@@ -265,6 +288,13 @@ class Data:
         return HeldOut(name, groups, len(reader.dataset))
 
 
+def _first_again_and_again(batches: Any) -> Iterator[Passes]:
+    with contextlib.closing(batches):
+        first = next(batches)
+    while True:
+        yield copy.deepcopy(first)
+
+
 def _take_further_sets(option: dict[str, Any]) -> dict[str, Any]:
     """Removes `val_sets` and `test` from the option, and returns their nodes by key."""
     nodes = {f"val_sets.{name}": node for name, node in (option.pop("val_sets", None) or {}).items()}
@@ -295,9 +325,11 @@ def _splits(node: Mapping[str, Any], held_out: list[str]) -> Splits:
     return Splits(train, val)
 
 
-def _collate(node: Any) -> loader.Collate | None:
-    if node is None:
-        return None
+def _collate(node: Any, given: Mapping[str, Any]) -> loader.Collate | None:
+    if node is None or "collate" in given:
+        return given.get("collate")
+    if isinstance(node, Mapping) and node.keys() == {"given"}:
+        raise UsageError(f"This run was given collate_fn={node['given']}. Give that to trainer.fit again.")
     node = {"_target_": node} if isinstance(node, str) else node
     target = locate(node, "data.collate")
     # A function of the samples is used as it is; a class or a factory is called first.

@@ -120,7 +120,8 @@ class BatchedDataset(Dataset[tuple[Tensor, ...]]):
 class RaggedDataset(Dataset[Any]):
     """A data set whose samples are padded to the longest of their micro-batch."""
 
-    def lengths(self, indices: np.ndarray) -> np.ndarray:
+    def lengths(self, indices: np.ndarray) -> np.ndarray | list[int]:
+        """The length of each of those samples."""
         raise NotImplementedError
 
 

@@ -113,8 +113,9 @@ class _Updates(Dataset[Any]):
             self.origin.first_sample(position, self.batch.effective),
         )
         order = np.arange(len(indices))
-        if isinstance(self.reader.dataset, RaggedDataset) and (passes[1:] or self.batch.ranks > 1):
-            order = np.argsort(-self.reader.dataset.lengths(indices), kind="stable")  # like lengths need less padding
+        is_split = len(indices) > self.batch.size if self.batch.size else passes[1:] or self.batch.ranks > 1
+        if isinstance(self.reader.dataset, RaggedDataset) and is_split:  # like lengths need less padding
+            order = np.argsort(-np.asarray(self.reader.dataset.lengths(indices), np.int64), kind="stable")
             indices, seeds = indices[order], seeds[order]
 
         def read(rows: np.ndarray) -> Any:

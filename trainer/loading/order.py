@@ -48,6 +48,17 @@ class Order:
         return self._indices[rows], self._seeds[rows]
 
 
+class Among(NamedTuple):
+    """An order of only some samples of a data set."""
+
+    indices: np.ndarray
+    order: AnyOrder
+
+    def batch(self, position: int) -> tuple[np.ndarray, np.ndarray]:
+        places, seeds = self.order.batch(position)
+        return self.indices[places], seeds
+
+
 def permute(entries: np.ndarray, size: int, key: int) -> np.ndarray:
     """The `entries` of a random permutation of range(size), without holding a large one in memory."""
     if size <= _CHUNK:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from trainer.config.schema import BaseTrain, Config, Optimizer, PhaseSettings, ScalingRule, Train
+from trainer.config.schema import BaseTrain, Config, Optimizer, PhaseSettings, Rollout, ScalingRule, Train
 from trainer.errors import UsageError
 from trainer.plan.batch import BatchSplit, split_batch
 from trainer.plan.origin import Origin
@@ -33,12 +33,25 @@ class Plan:
     decay_factor: float = 1.0  # keeps rate × decay × updates at the base's value
     origin: Origin = field(default_factory=Origin)
 
+    def ends_an_epoch(self, step: int) -> bool:
+        assert self.steps_per_epoch is not None
+        done = step - self.origin.step + round(self.origin.epochs * self.steps_per_epoch)
+        return done % self.steps_per_epoch == 0
+
 
 def plan_batch(config: Config, ranks: int) -> BatchSplit:
     """`train.batch_size=auto` starts from one micro-batch a rank."""
     train = config.train
     micro = None if train.batch_size == "auto" else train.batch_size
     return split_batch(train.effective_batch_size, micro, train.grad_accum, ranks)
+
+
+def plan_rollouts(plan: Plan, rollout: Rollout) -> Plan:
+    """How the training set is read for them. A call is never cut finer for more ranks, as that changes its noise."""
+    assert rollout.samples is not None
+    size, ranks = rollout.batch_size or rollout.samples, plan.batch.ranks
+    calls = BatchSplit(rollout.samples, ranks, math.ceil(math.ceil(rollout.samples / size) / ranks), size=size)
+    return replace(plan, batch=calls, origin=Origin())
 
 
 def synchronises_batchnorm(config: Config) -> bool:
@@ -55,9 +68,12 @@ def plan_run(
     rule: ScalingRule | None = None,
 ) -> Plan:
     def lengths(train: Train | BaseTrain, size: int, since: Origin) -> tuple[int | None, int]:
-        per_epoch = None if train_samples is None else epoch_length(train_samples, size, config.train.drop_last)
+        per_epoch = None if train_samples is None else steps_per_epoch(config.train, train_samples, size)
         return per_epoch, run_length(train, per_epoch, tokens_per_sample and tokens_per_sample * size, since)
 
+    for key, every in (("eval.every", config.eval.every), ("checkpoint.every", config.checkpoint.every)):
+        if every == "epoch" and train_samples is None:
+            raise UsageError(f"A stream has no length, so {key}=epoch cannot work. Give it a number of updates.")
     (per_epoch, max_steps), base = lengths(config.train, batch.effective, origin), None
     if (of_base := config.lr_scaling.base) is not None:
         size = of_base.train.effective_batch_size or batch.effective
@@ -117,12 +133,18 @@ def _with_rates(
     return Plan(batch, per_epoch, steps, lr * factor, derivation, base, factor, base.updates / factor)
 
 
-def epoch_length(samples: int, batch_size: int, drop_last: bool) -> int:
+def steps_per_epoch(train: Train, samples: int, batch_size: int) -> int:
+    if train.rollout.samples is None:
+        return epoch_length(samples, batch_size, train.drop_last)
+    return train.rollout.updates * epoch_length(samples, train.rollout.samples, train.drop_last, "rollout.samples")
+
+
+def epoch_length(samples: int, batch_size: int, drop_last: bool, key: str = "effective_batch_size") -> int:
     updates = samples // batch_size if drop_last else math.ceil(samples / batch_size)
     if updates == 0:
         raise UsageError(
             f"The training data has {samples} samples, fewer than one batch of {batch_size}. "
-            "Lower train.effective_batch_size, set train.drop_last=false, or use more data."
+            f"Lower train.{key}, set train.drop_last=false, or use more data."
         )
     return updates
 

@@ -199,7 +199,9 @@ def _check_folder(folder: RunFolder, is_own: bool, must_be_free: bool) -> None:
     step, every = summary.get("step", 0), config.get("checkpoint", {}).get("every")
     ends_with_a_save = ("finished",) if config.get("eval", {}).get("only") else ("finished", "stopped")
     # The first checkpoint is on disk before the second is begun.
-    has_saved = summary.get("status") in ends_with_a_save or (every and step > 2 * every and not _branched_from(folder))
+    has_saved = summary.get("status") in ends_with_a_save or (
+        isinstance(every, int) and step > 2 * every and not _branched_from(folder)
+    )
     if step and has_saved and not folder.has_checkpoint():
         raise UsageError(
             f"{folder.path} got to step {step}, but has no checkpoint now, and starting again would erase its metrics. "

@@ -188,7 +188,7 @@ class RunFolder:
         return self._writing(f"media/{stem}_{step:08d}.{suffix}")
 
     def writing_predictions(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-        return self._writing(f"predictions/{name}.safetensors")
+        return self._writing(f"predictions/{name}")
 
     def _write_yaml(self, name: str, content: Any) -> None:
         with self._writing(name) as file:

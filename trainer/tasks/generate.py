@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from trainer.tasks.batches import predict
+from trainer.tasks.batches import is_transformers, predict
 
 
 @torch.no_grad()
@@ -27,10 +27,15 @@ def generate(
     torch's global generator is not used.
     """
     tokens, device = list(prompt), next(model.parameters()).device
-    generator = torch.Generator().manual_seed(seed)
+    generator, cache = torch.Generator().manual_seed(seed), None
     for _ in range(length):
-        inputs = torch.tensor([tokens[-block_size:]], device=device)  # (1, T)
-        logits = predict(model, (inputs,))[0, -1, :vocab_size].float().cpu()  # (V,), less a padded vocabulary's rows
+        if is_transformers(model) and len(tokens) <= block_size:  # a window that has moved on has other keys
+            new = tokens if cache is None else tokens[-1:]
+            outputs = model(torch.tensor([new], device=device), past_key_values=cache, use_cache=True)
+            scores, cache = outputs.logits, getattr(outputs, "past_key_values", None)
+        else:
+            scores = predict(model, (torch.tensor([tokens[-block_size:]], device=device),))  # (1, T, V)
+        logits = scores[0, -1, :vocab_size].float().cpu()  # (V,), less a padded vocabulary's rows
         if top_k is not None and top_k < len(logits):
             logits[logits < logits.topk(top_k).values[-1]] = -torch.inf
         if temperature == 0:

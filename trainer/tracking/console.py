@@ -74,6 +74,7 @@ class Console(Tracker):
         self._label, self._shows_samples = f"[{label}] " if label else "", shows_samples
         self._shown, self._status, self._best_step = -math.inf, "", None
         self._bar: Any = None
+        self._rolled_out: list[tuple[str, float]] = []  # the last rollout's metrics
 
     def start(self, run: RunInfo) -> None:
         self._total, self._first_step, self._started = run.max_steps, run.step, time.monotonic()
@@ -105,6 +106,8 @@ class Console(Tracker):
         elif "train/loss" in metrics and "lr" in metrics:
             unit = "tokens" if "tokens_per_s" in metrics else "samples"
             losses = {k.removeprefix("train/"): v for k, v in metrics.items() if re.fullmatch("train/(.+/)?loss", k)}
+            self._rolled_out = [(k, v) for k, v in metrics.items() if k.startswith("rollout/")] or self._rolled_out
+            losses |= dict(self._rolled_out[:2])
             self._status = f"{show_metrics(losses)}  lr {metrics['lr']:.2e}  {metrics[f'{unit}_per_s']:,.0f} {unit}/s  "
             if self._bar is None and (step == self._total or time.monotonic() - self._shown > _PLAIN_LINE_SECONDS):
                 self._shown = time.monotonic()

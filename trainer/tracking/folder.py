@@ -56,11 +56,16 @@ class FolderTracker(Tracker):
         with self._folder.writing_media(step, name, "json") as file:
             file.write(json.dumps([strict_json(record) for record in records], indent=1, default=str).encode())
 
-    def write_predictions(self, name: str, tensors: Mapping[str, Any]) -> None:
+    def write_predictions(self, name: str, columns: Mapping[str, Any]) -> None:
         from safetensors.torch import save
 
-        with self._folder.writing_predictions(name) as file:
-            file.write(save({key: tensor.contiguous() for key, tensor in tensors.items()}))
+        lists = {key: rows for key, rows in columns.items() if isinstance(rows, list)}
+        if tensors := {key: rows.contiguous() for key, rows in columns.items() if key not in lists}:
+            with self._folder.writing_predictions(f"{name}.safetensors") as file:
+                file.write(save(tensors))
+        if lists:
+            with self._folder.writing_predictions(f"{name}.json") as file:
+                file.write(rows_as_json(lists).encode())
 
     def update_summary(self, summary: Mapping[str, Any]) -> None:
         self._folder.write_summary(summary)
@@ -72,6 +77,17 @@ class FolderTracker(Tracker):
     def finish(self, summary: Mapping[str, Any], best_checkpoint: Path | None, hurry: bool) -> None:
         if self._metrics is not None:
             self._metrics.close()
+
+
+def rows_as_json(lists: Mapping[str, list[Any]]) -> str:
+    """Tensors and arrays become nested lists."""
+
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise TypeError(f"it holds a {type(value).__name__}")
+        return value.tolist()
+
+    return json.dumps(lists, default=plain)
 
 
 def _png(image: "np.ndarray") -> bytes:

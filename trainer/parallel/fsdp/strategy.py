@@ -33,7 +33,7 @@ from trainer.parallel.graph import parameters_reached_by
 from trainer.parallel.lockstep import Lockstep
 from trainer.parallel.ranks import Ranks
 from trainer.parallel.strategy import Strategy, check_right_on_shards
-from trainer.torch_internals import is_view
+from trainer.torch_internals import hide_sharding, is_view
 
 _LARGE_BYTES = 2**26  # of weights, from which host memory counts for more than speed
 _ROOT = "the weights outside the blocks"
@@ -132,6 +132,8 @@ class FSDP(Strategy):
             self._shard(name, unit, is_narrow, replicated)
             for p in set(parameters) - replicated:  # a reference that user code has kept must fail, not go stale
                 p.data = p.new_empty(0)
+        for part in filter(lambda part: hasattr(part, "generate"), module.modules()):
+            hide_sharding(part)  # in `inference` each rank may make any calls
         # By default FSDP prefetches in the order of earlier calls, which differs between ranks after `inference`.
         units: list[Any] = [*self.blocks.values(), self._root]
         for before, unit in zip([units[0], *units], units, strict=False):

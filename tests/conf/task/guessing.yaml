@@ -1,0 +1,2 @@
+_target_: research.Guessing
+draws_globally: false
