@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.config_store import ConfigStore
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 
@@ -26,8 +26,30 @@ class TrainerSearchPath(SearchPathPlugin):
             return
         conf = installed if (installed := _ROOT / "trainer" / "conf").is_dir() else _ROOT / "conf"
         if primaries and all(re.search(rb"(?m)^[^#\n]*[-\[,] *experiment:", text) for text in primaries):
-            # A group may stand in the defaults only once, so ours gives way.
-            ours = (conf / "trainer_defaults.yaml").read_text(encoding="utf-8").replace("  - experiment: null\n", "")
-            ConfigStore.instance().store("trainer_defaults", OmegaConf.create(ours))
-            search_path.append("trainer", "structured://")
+            search_path.append("trainer", f"{WithoutExperiment.scheme()}://{conf}")
         search_path.append("trainer", f"file://{conf}")
+
+
+class WithoutExperiment(ConfigSource):
+    """Serves `trainer_defaults` to an application that lists `experiment` itself, as a group may stand only once."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "trainer-defaults"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        text = Path(self.path, "trainer_defaults.yaml").read_text(encoding="utf-8")
+        config = OmegaConf.create(text.replace("  - experiment: null\n", ""))
+        return ConfigResult(self.provider, self.full_path(), config, {"package": None})
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.removesuffix(".yaml") == "trainer_defaults"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return False
+
+    def list(self, config_path: str, results_filter: object) -> list[str]:
+        return []

@@ -253,3 +253,22 @@ def test_the_coordinate_check_trains_with_every_optimizer(keys, capsys):
     sizes = ["model.n_layer=1", "lr_scaling.base.model.n_embd=32", "lr_scaling.base.model.n_head=1"]
     fit("run", *WIDE, *sizes, "optimizer.lr=0.01", keys, "dry_run=true")
     assert "passed" in capsys.readouterr().out
+
+
+class Routed(nn.Module):
+    """A router that is a bare matrix, and a transposed convolution whose groups keep their size."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.embedding, self.router = nn.Embedding(11, width), nn.Parameter(torch.randn(11, width) / width**0.5)
+        self.spread = nn.ConvTranspose1d(width, width, 1, groups=width // 4)
+
+    def forward(self, tokens):
+        return F.linear(self.spread(self.embedding(tokens).mT).mT, self.router)
+
+
+def test_the_fan_in_is_what_a_layer_sums_over():
+    model = ["model=small", f"model._target_={__name__}.Routed", "~model.inputs", "~model.outputs", "+model.width=64"]
+    fit("run", *model, "lr_scaling.base.model.width=8", "optimizer.lr=0.01", "scheduler=noop", "train.max_steps=1")
+    groups = groups_by_name("run")
+    assert (groups["router"]["lr"], groups["spread.weight"]["lr"]) == pytest.approx((0.01 / 8, 0.01))

@@ -490,3 +490,27 @@ def test_the_example_project_runs_on_the_installed_package(tmp_path):
     assert summary(sine)["val/loss"] == pytest.approx(summary(run)["val/loss"], rel=1e-3)
     loaded_models_value = main(f"resume={run}", "train.max_steps=600", "log.every=100").split()[-1]
     assert summary(run)["step"] == 600 and float(loaded_models_value) == pytest.approx(1, abs=0.25)  # sin(π/2)
+
+
+TEMPLATE = {
+    "conf/config.yaml": "defaults:\n- trainer_defaults\n- _self_\n- experiment: null\ntrain: {max_steps: 5}\n",
+    "conf/experiment/short.yaml": "# @package _global_\ndefaults: [{override /model: mlp}]\ntrain: {max_steps: 3}\n",
+}
+
+
+@pytest.mark.parametrize(("words", "expected"), [([], (5, "gpt")), (["experiment=short"], (3, "mlp"))])
+def test_a_primary_config_may_place_the_experiment_itself(script, words, expected):
+    for name, text in TEMPLATE.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    ours = resolve(Composer("conf").request(words))[0]
+    [theirs] = script(lambda cfg: (cfg.train.max_steps, HydraConfig.get().runtime.choices["model"]), *words)
+    assert (ours.train.max_steps, ours.choices["model"]) == theirs == expected
+
+
+def test_a_model_built_from_a_cfg_that_lacks_the_experiments_choice_is_refused(script):
+    for name, text in TEMPLATE.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text.replace("experiment: null", "override model: convnet"))
+    with pytest.raises(trainer.UsageError, match="Type model=mlp too"):
+        script(lambda cfg: trainer.fit(cfg, model=toys.Net()), "experiment=short")

@@ -198,3 +198,8 @@ def test_a_setting_from_the_environment_is_read_again_and_may_not_change(monkeyp
     monkeypatch.delenv("PRECISION")
     with pytest.raises(UsageError, match="PRECISION, which is not set"):
         trainer.fit(["resume=run"])
+
+
+def test_a_value_is_no_credential_for_looking_random():
+    values = {"label_key": "imagenet1klabels", "path": "s3://b/fineweb10BTgpt2tok2024v3/train"}
+    assert redact({"data": values}) == {"data": values}

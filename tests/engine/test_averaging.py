@@ -160,3 +160,13 @@ def test_a_buffer_that_takes_its_shape_in_training_is_averaged_and_resumed():
     fit("broken", *common, "train.ema_decay=0.5", "train.time_limit=1e-6")
     trainer.fit(["resume=broken"])
     assert_same_run("unbroken", "broken")
+
+
+def test_a_part_that_starts_late_takes_steps_of_the_usual_size():
+    keys = ["optimizer=schedule_free", "optimizer.lr=1e-3", "scheduler=noop", "train.max_steps=104", "log.every=null"]
+    keys += ["task=classification", "param_groups.rules=[{match:'1.*',start_step:100}]", "checkpoint.every=null"]
+    model = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.Linear(4, 3))
+    first = model[1].weight.detach().clone()
+    fit("run", *keys, model=model, train_data=toys.Points())
+    (moved,) = (s["z"] - first for s in checkpoint("run")["optimizer"]["state"].values() if s["z"].shape == first.shape)
+    assert 2e-3 < moved.abs().max() < 5e-3

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import toys
 from helpers import assert_close_runs, assert_same_run, checkpoint, column, fit, lines, summary
 
+import trainer
 from trainer.errors import RunError
 
 
@@ -248,3 +249,25 @@ def test_one_run_repeats_exactly():
     for name in ("one", "other"):
         fit(name, "model.dropout=0.3", "data.train.noisy=true", "optimizer=gmuon")
     assert_same_run("one", "other")
+
+
+def test_a_scheduler_of_timms_is_stepped():
+    schedulers = pytest.importorskip("timm.scheduler")
+    Path("conf/scheduler").mkdir(parents=True)
+    Path("conf/scheduler/timm.yaml").write_text("{_target_: timm.scheduler.CosineLRScheduler, t_initial: 3}")
+    keys = ["--config-dir", "conf", "scheduler=timm", "scheduler.interval=epoch", "optimizer.lr=0.1", "log.every=1"]
+    keys += ["task=classification", "train.max_epochs=3", "wandb.mode=disabled", "hydra.run.dir=run"]
+    trainer.fit(keys, model=torch.nn.Linear(5, 3), train_data=toys.Points(32))
+    plain, rates = torch.optim.SGD([torch.zeros(1)], 0.1), []
+    scheduler = schedulers.CosineLRScheduler(plain, t_initial=3)
+    for epoch in range(3):
+        scheduler.step(epoch)
+        rates.append(plain.param_groups[0]["lr"])
+    assert column("run", "lr") == pytest.approx(rates)
+
+
+def test_a_test_set_that_does_not_fit_is_refused_before_the_run():
+    wide = torch.utils.data.TensorDataset(torch.randn(4, 6), torch.zeros(4).long())
+    with pytest.raises(trainer.UsageError, match=r"data\.test does not fit the model"):
+        fit("run", "task=classification", model=torch.nn.Linear(5, 3), train_data=toys.Points(), test_data=wide)
+    assert not Path("run").exists()

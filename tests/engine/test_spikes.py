@@ -46,3 +46,13 @@ def test_the_window_is_resumed():
     command("hydra.run.dir=broken", *RUN, hook("stop", "At", step=150, action="SIGTERM"))
     assert 0 < summary("broken")["skipped_updates"] < trainer.fit(["resume=broken"])["skipped_updates"]
     assert_same_run("unbroken", "broken")
+
+
+def test_a_part_that_starts_late_is_no_spike():
+    model, data = (
+        nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)),
+        TensorDataset(9 * torch.randn(8, 5), torch.arange(8) % 5),
+    )
+    keys = ["train.skip_spikes=6", "train.max_steps=90", "param_groups.rules=[{match:'*weight',start_step:70}]"]
+    result = fit("run", *RUN[2:], *keys, "eval.every=null", "checkpoint.every=null", model=model, train_data=data)
+    assert (result["step"], result["skipped_updates"]) == (90, 0)

@@ -44,19 +44,24 @@ def command_of(source):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """Runs the command in an example's docstring, once for any overrides, and returns the run folder."""
+def garments(tmp_path_factory):
     data, generator = tmp_path_factory.mktemp("garments"), np.random.default_rng(0)
     for split, count in (("train", 600), ("t10k", 50)):
         labels = np.arange(count, dtype=np.uint8) % 10
         images = (255 * PATTERNS[labels] * generator.uniform(0.7, 1, (count, 28, 28))).astype(np.uint8)
         (data / f"{split}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 2051, *images.shape) + images.tobytes())
         (data / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, count) + labels.tobytes())
+    return data
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, garments):
+    """Runs the command in an example's docstring, once for any overrides, and returns the run folder."""
 
     @functools.cache
     def run(name, *overrides):
         (source,), folder = (EXAMPLES / name).glob("*.py"), tmp_path_factory.mktemp(name)
-        places = [f"data.path={data}", f"hydra.run.dir={folder}", "wandb.mode=disabled"]
+        places = [f"data.path={garments}", f"hydra.run.dir={folder}", "wandb.mode=disabled"]
         hardware = [] if "hardware=ddp_cpu" in overrides else ["hardware=cpu"]
         with contextlib.chdir(source.parent), pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "path", [*sys.path])

@@ -182,3 +182,27 @@ def test_a_dry_run_of_a_large_model_needs_no_weights(capsys):
 def test_a_bad_key_is_named(bases, keys, message):
     with pytest.raises(UsageError, match=message):
         hf_causal_lm(str(bases["llama"]), **keys)
+
+
+def test_generating_with_a_models_own_cache_gives_its_own_tokens_and_reads_each_once():
+    from trainer.tasks.generate import generate as sample
+
+    model, read = hf_causal_lm(str(save_model("base"))).eval(), []
+    expected = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=9, min_new_tokens=9, do_sample=False)[
+        0
+    ].tolist()
+    model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape[1]))
+    sizes = {"vocab_size": model.config.vocab_size, "temperature": 0}
+    assert sample(model, [5, 6, 7], 9, block_size=64, **sizes) == expected and read == [3] + [1] * 8
+    assert sample(model, [5, 6, 7], 9, block_size=6, **sizes)[:7] == expected[:7] and read[-1] == 6
+
+
+def test_an_encoder_decoder_has_its_own_loss():
+    import transformers
+
+    sizes = {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    inputs, labels = torch.randint(1, 20, (16, 5)), torch.randint(1, 20, (16, 3))
+    rows = [{"input_ids": x, "labels": y} for x, y in zip(inputs, labels, strict=True)]
+    result = fit("run", "optimizer.lr=1e-3", model=model, train_data=rows, val_data=rows)
+    assert result["val/loss"] == pytest.approx(model.eval()(inputs, labels=labels).loss.item())

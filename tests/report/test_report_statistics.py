@@ -12,6 +12,7 @@ from scipy import stats
 from trainer.report import intervals
 from trainer.report.candidates import hold_contest
 from trainer.report.criterion import Criterion
+from trainer.report.forecast import is_steepening
 from trainer.report.ranking import Comparison
 from trainer.report.rows import RankedSetting, Standing
 from trainer.report.runs import Run
@@ -172,3 +173,10 @@ def test_a_higher_metric_and_seeds_that_are_not_shared(tmp_path, capsys):
         write_run(tmp_path / str(seed), loss, seed=seed, optimizer="adamw" if seed < 3 else "gmuon")
     text = run_report(tmp_path, capsys, "--mode", "max").text
     assert text.startswith("gmuon beats adamw by 2.0 (1.8 to 2.2).") and "too few seeds with adamw" in text
+
+
+def test_rungs_that_bend_down_fix_no_law():
+    flops, target = [3e8, 1.3e9, 3.4e9], 1e11
+    assert is_steepening(flops, [2.198, 1.918, 1.624], target, lowest=1.17)  # the first rung is near chance
+    on_a_law = [1 + 50 * size**-0.2 for size in flops]
+    assert not is_steepening(flops, on_a_law, target, lowest=1.17)

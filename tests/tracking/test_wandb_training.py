@@ -81,3 +81,12 @@ def test_samples_of_the_data_stay_in_the_run_folder_unless_asked_and_a_hooks_med
     assert len(json.loads(next(Path("table/media").glob("samples_predictions*")).read_text())) == 16
     assert not any(b"confidential" in path.read_bytes() for path in Path("text/wandb").rglob("*") if path.is_file())
     assert {path.name for path in Path("table").glob("wandb/offline-run-*/files/media/*")} == {"html", "images"}
+
+
+def test_two_runs_in_one_trial_of_an_agent_are_two_runs(monkeypatch):
+    for name, value in {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": "trial", "TRAINER_USED_WANDB_RUN_ID": ""}.items():
+        monkeypatch.setenv(name, value)
+    for folder in "ab":
+        fit(folder, "train.max_steps=1", "wandb.mode=offline")
+    first, second = (json.loads(Path(folder, "wandb/run.json").read_text())["id"] for folder in "ab")
+    assert first == "trial" != second

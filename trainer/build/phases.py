@@ -112,7 +112,7 @@ def build_phases(state: TrainState, pairs: Mapping[Tensor, Pair], resumed: Resum
 
 
 def _schedule(state: TrainState, scheduler: Scheduler, key: str, label: str, plan: Plan, optimizer: Any) -> Schedule:
-    """A run that only tries things out goes without a warm-up that does not fit into it."""
+    """A run that only tries things out gives up a warm-up that does not fit into it."""
     config = state.config
     try:
         return build_schedule(scheduler, key, label, plan, optimizer, config.eval.mode)
@@ -120,8 +120,8 @@ def _schedule(state: TrainState, scheduler: Scheduler, key: str, label: str, pla
         is_trial = config.train.debug or state.plan.max_steps <= _TRIAL_UPDATES
         if not (is_trial and any(map(scheduler.node.get, WARMUP_LENGTHS))):
             raise
-    without = scheduler.model_copy(update=dict.fromkeys(scheduler.node.keys() & WARMUP_LENGTHS) | {"warmup_steps": 0})
-    state.notes.append("the warm-up does not fit into so short a run, and is left out")
+    without = scheduler.model_copy(update=dict.fromkeys(scheduler.node.keys() & WARMUP_LENGTHS))
+    state.notes.append("the warm-up does not fit into so short a run, so the schedule's default is used")
     return build_schedule(without, key, label, plan, optimizer, config.eval.mode)
 
 

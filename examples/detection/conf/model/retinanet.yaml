@@ -1,0 +1,3 @@
+# torchvision's RetinaNet on a small backbone
+_target_: detect.retinanet
+width: 48

@@ -1,0 +1,2 @@
+# The detector's own losses
+_target_: detect.detection

@@ -1,0 +1,3 @@
+# A pretrained Whisper
+_target_: speech.whisper
+name: openai/whisper-tiny
