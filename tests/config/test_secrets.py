@@ -164,7 +164,7 @@ PLANTED = {
     "+azure=${oc.env:AZURE_SAS}": "plantedfive",
     "+aws=${oc.env:IN_BASE64}": "k3J9aQz7Lm2X",
     "+both='a ${azure} b'": "plantedfive",
-    "+service=Zx8Qw3Er7Ty1Ui5Op9As2Df6Gh4Jk0Lm": "Zx8Qw3Er7Ty1",
+    "+service=glpat-Zx8Qw3Er7Ty1Ui5Op9As2Df6": "Zx8Qw3Er7Ty1",
 }
 
 

@@ -25,6 +25,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import hydra.utils
 import hydra.version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -46,7 +47,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from trainer.config import CONF, DEFAULTS
 from trainer.config.layers import LAYER_GROUPS, nested
-from trainer.config.secrets import redact
+from trainer.config.secrets import keyed_texts, redact
 from trainer.config.yaml_files import read_yaml
 from trainer.errors import UsageError
 from trainer.files import read_file
@@ -164,6 +165,10 @@ class _Application(Hydra):
     def compose_config(self, config_name: str | None, overrides: list[str], *_: Any, **__: Any) -> DictConfig:
         """Goes through `load_configuration`, which Hydra 1.4 would pass by."""
         return self.config_loader.load_configuration(config_name, overrides, RunMode.RUN)
+
+    def _print_aliases(self, config_name: str | None, overrides: list[str], *_: Any, **__: Any) -> None:
+        """Hydra 1.4 lists the overrides in this section of --info."""
+        super()._print_aliases(config_name, redact(overrides))  # type: ignore[misc]
 
 
 class Loader(ConfigLoaderImpl):
@@ -306,7 +311,7 @@ class HydraJob:
             setup_globals()
             HydraConfig.instance().cfg = self.config
             if self.logs:
-                configure_log(self.config.hydra.job_logging, self.config.hydra.verbose)
+                _configure_log(self.config.hydra)
 
 
 class HydraRun(contextlib.ExitStack):
@@ -335,7 +340,7 @@ class HydraRun(contextlib.ExitStack):
         with contextlib.chdir(folder) if node.job.chdir else contextlib.nullcontext():
             self._result.working_dir = os.fspath(Path.cwd())
             if logs:
-                configure_log(node.job_logging, node.verbose)
+                _configure_log(node)
             if node.output_subdir is not None:
                 values: Any = OmegaConf.to_container(self._config, enum_to_str=True)
                 saved = {"hydra": {"hydra": values.pop("hydra")}, "config": values, "overrides": self._result.overrides}
@@ -358,10 +363,24 @@ def _callbacks(config: DictConfig) -> Any:
     if config.hydra.runtime.cwd not in sys.path:  # they are the user's own code
         sys.path.append(config.hydra.runtime.cwd)
     try:
-        with as_hydra_config(config):
+        with as_hydra_config(config), _trusting(config.hydra.callbacks):
             return Callbacks(config)
     except InstantiationException as error:
         raise UsageError(f"hydra.callbacks: {' '.join(str(error).split())}") from None
+
+
+def _configure_log(node: DictConfig) -> None:
+    with _trusting(node.job_logging):
+        configure_log(node.job_logging, node.verbose)
+
+
+def _trusting(node: Any) -> contextlib.AbstractContextManager[Any]:
+    """Hydra 1.4 wants a whitelist of what it calls. This node is from the user's files, never from a stored run."""
+    if node is None or not (whitelist := getattr(hydra.utils, "execution_whitelist", None)):
+        return contextlib.nullcontext()
+    texts = keyed_texts(OmegaConf.to_container(node))
+    names = [name for key, name in texts if key.endswith(("_target_", ".class", ".()")) or name.startswith("ext://")]
+    return whitelist([name.removeprefix("ext://") for name in names])
 
 
 def redact_file(file: Path) -> None:
