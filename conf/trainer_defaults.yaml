@@ -13,14 +13,14 @@ defaults:
   - experiment: null
   - override hydra/job_logging: stdout
 
-seed: 0  # fixes the first weights, the data order, augmentation and dropout
+seed: 0  # fixes the initial weights, the data order, augmentation and dropout
 resume: null  # a run folder or a mirror's URL to continue, a checkpoint to branch from, or auto
 dry_run: false  # print the plan and stop, with no rank, GPU or job
 profile: false  # print where an update's time goes, and write a trace
 hooks: {}  # your code after an update or an evaluation, by name
-phases: {}  # further optimizers, by name
+phases: {}  # extra optimizers, by name
 ramps: {}  # numbers that move with the step, by name
-tracker: null  # a further tracker beside W&B
+tracker: null  # an extra tracker beside W&B
 
 train:
   max_steps: 300  # the length in updates
@@ -46,7 +46,7 @@ train:
 lr_scaling:
   rule: linear  # how optimizer.blr follows the batch: linear, sqrt or none
   reference_batch_size: 256  # the batch at which optimizer.blr is the learning rate
-  base: null  # the smaller run whose settings are carried to this one, as the keys in which it differs
+  base: null  # the smaller run whose hyperparameters are transferred to this one (muP), as the keys in which it differs
   length_exponent: 0.3  # the learning rate falls by this power of the length over the base's
 
 param_groups:
@@ -71,8 +71,8 @@ hardware:
   timeout: 7200  # seconds that a rank waits for others that prepare data, save or run a hook
   collective_timeout: 600  # seconds after which an exchange of tensors counts as hung
   shard_size: null  # the ranks over which one copy of the model is sharded, or all
-  shard_modules: null  # globs for the blocks to shard, recompute and compile; null takes the repeated ones
-  recompute: false  # compute each block's activations again in the backward pass
+  shard_modules: null  # globs for the blocks to shard, checkpoint and compile; null takes the repeated ones
+  recompute: false  # activation checkpointing: compute each block's activations again in the backward pass
   trust_optimizer: false  # let an optimizer that is not known here work on shards
   planned_gpu: H100  # the GPU for which a dry run estimates the time
   planned_mfu: 0.4  # and the share of its peak FLOP/s that the run is taken to reach

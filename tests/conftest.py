@@ -49,6 +49,7 @@ def _orphans():
 @pytest.fixture(autouse=True)
 def _in_an_empty_directory(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.setenv("COLUMNS", "2000")  # so that no line of a plan is wrapped
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -23,7 +23,7 @@ GAN += ["phases.critic.optimizer.eps=1e-3"]
 TORCHRUN = ("-m", "torch.distributed.run")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 TIMINGS = ("samples_per_s", "tokens_per_s", "mfu", "train_seconds")
-ENV = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(TESTS)])}
+ENV = {**os.environ, "COLUMNS": "2000", "PYTHONPATH": os.pathsep.join([str(ROOT), str(TESTS)])}
 
 
 def fit(folder, *overrides, **objects):

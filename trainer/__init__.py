@@ -36,11 +36,22 @@ def fit(
     hooks: Mapping[str, Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
 ) -> dict[str, Any]:
-    """Trains one run and returns its summary.
+    """Trains one run, and returns its summary.
 
-    `overrides` is a list, as on the command line, or the config of your own `@hydra.main` or `hydra.compose`. Inside a
-    Hydra job, such a run is written into that job's output folder. A given `model` or `task` (trained in
-    place) or data set replaces the configured one. A mistake raises `UsageError`; a failed run raises its error.
+    An object that you give replaces the configured one. The model and the task are trained in place.
+
+    Args:
+        overrides: A list of arguments as on the command line, or the config of your own `@hydra.main`.
+        model: Any `torch.nn.Module`.
+        train_data: A `Dataset` or an `IterableDataset`, without a `DataLoader`.
+        val_data: The validation set.
+        test_data: The test set, which is scored once at the end.
+        task: The loss. It is called as `task(model, batch)`, and returns `(loss_sum, count, {metric: sum})`.
+        hooks: Objects with `after_update(run)` or `after_evaluation(run)`, by name.
+        collate_fn: Makes a batch from a list of samples.
+
+    Raises:
+        UsageError: There is a mistake in the settings or the data. A run that fails raises its own error.
     """
     from trainer.launch.fit import fit  # here, so that `trainer.optim` imports no Hydra
 
@@ -49,12 +60,13 @@ def fit(
 
 
 def load(path: str | Path, ema: bool = False, base: str | Path | None = None, module: str | None = None) -> "nn.Module":
-    """Returns the trained model of a checkpoint, in eval mode and on the CPU.
+    """Returns a trained model, in eval mode and on the CPU. It needs no data, and leaves the random state alone.
 
-    A run folder gives the weights that its test score describes, or without one its newest.
-    With `ema` it has the averaged weights. `base` is where the base of a LoRA run is now, if it has moved.
-    `module` names another module to return, such as `task.teacher`.
-    The data is not needed, and the random state is left as it was.
+    Args:
+        path: A checkpoint or a run folder. A folder gives the weights that were tested, or else its newest ones.
+        ema: Whether to take the averaged weights.
+        base: Where the base model of a LoRA run is now, if it has moved.
+        module: Another module to return, such as `task.teacher`.
     """
     from trainer.export.load import read_run, trained_model
 
@@ -62,7 +74,7 @@ def load(path: str | Path, ema: bool = False, base: str | Path | None = None, mo
 
 
 def load_info(path: str | Path) -> "Info":
-    """Returns what using that model takes, as a dict: its tokenizer, or class names, image size and normalisation."""
+    """Returns a dict with what you need to use that model, such as its tokenizer, class names or normalisation."""
     from trainer.export.load import Info, read_run
 
     return Info(*read_run(path))

@@ -7,7 +7,7 @@ path: null  # the original archive or a folder of its files; null downloads it, 
 test_path: null  # other files of this format, whose test split then replaces the official one
 crop_padding: 4  # training images shift by up to this many pixels
 flip: true
-train_transform: null  # further transforms, one image at a time, such as RandAugment
+train_transform: null  # extra transforms, one image at a time, such as RandAugment
 erase_probability: null  # of filling a random box of a training image with noise
 mean: [0.4914, 0.4822, 0.4465]
 std: [0.247, 0.2435, 0.2616]

@@ -7,7 +7,7 @@ path: null  # a folder of the original files; null downloads them, once
 test_path: null  # other files of this format, whose test split then replaces the official one
 crop_padding: 2  # training images shift by up to this many pixels
 flip: true
-train_transform: null  # further transforms, one image at a time, such as RandAugment
+train_transform: null  # extra transforms, one image at a time, such as RandAugment
 erase_probability: null  # of filling a random box of a training image with noise
 mean: [0.286]
 std: [0.353]

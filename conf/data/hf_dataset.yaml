@@ -6,7 +6,7 @@ _target_: trainer.data.hf.dataset.hf_dataset
 path: null
 name: null  # the subset
 data_files: null
-options: {}  # further arguments of datasets.load_dataset, such as revision
+options: {}  # extra arguments of datasets.load_dataset, such as revision
 split: train
 val_split: null  # null: a split named validation, if there is one
 val_path: null

@@ -145,7 +145,7 @@ def test_flops_are_counted_alike_in_any_precision_and_without_allocating(monkeyp
         ([*WIDE, *BASE, "optimizer._target_=torch.optim.Adamax"], "no rules for torch.optim.Adamax"),
         (["model.tied=true", "lr_scaling.base.model.width=6"], "the head is tied to embedding.weight"),
         (["lr_scaling.base.model.widht=6"], "cannot be built. Unknown key model.widht"),
-        (["lr_scaling.base.optimizer.lr=1"], "no rule carries settings over that key"),
+        (["lr_scaling.base.optimizer.lr=1"], "no rule transfers settings over that key"),
         (["lr_scaling.base.train={max_steps:3,max_tokens:9}"], "two lengths"),
         (["lr_scaling.length_exponent=0.5"], "has no effect"),
         ([*POINTS, "task=classification", "train.max_tokens=100"], "attribute block_size"),

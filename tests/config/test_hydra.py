@@ -512,5 +512,5 @@ def test_a_model_built_from_a_cfg_that_lacks_the_experiments_choice_is_refused(s
     for name, text in TEMPLATE.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text.replace("experiment: null", "override model: convnet"))
-    with pytest.raises(trainer.UsageError, match="Type model=mlp too"):
+    with pytest.raises(trainer.UsageError, match="Add model=mlp to the command"):
         script(lambda cfg: trainer.fit(cfg, model=toys.Net()), "experiment=short")

@@ -3,6 +3,7 @@
 import ast
 import copy
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -271,3 +272,20 @@ def test_a_test_set_that_does_not_fit_is_refused_before_the_run():
     with pytest.raises(trainer.UsageError, match=r"data\.test does not fit the model"):
         fit("run", "task=classification", model=torch.nn.Linear(5, 3), train_data=toys.Points(), test_data=wide)
     assert not Path("run").exists()
+
+
+def test_the_speed_and_the_time_left_leave_out_the_first_update(monkeypatch, capsys):
+    class Clock:
+        """Each update takes a second, but the first an hour."""
+
+        now = 0.0
+        perf_counter = monotonic = classmethod(lambda clock: clock.now)
+
+    def task(model, batch, context):
+        Clock.now += toys.is_training(model) * (1 if context.step else 3600)
+        return toys.plain_task(model, batch)
+
+    for module in ("engine.diagnostics", "tracking.console"):
+        monkeypatch.setattr(f"trainer.{module}.time", Clock)
+    fit("run", "log.every=4", task=task, model=torch.nn.Linear(5, 3), train_data=toys.Points())
+    assert re.search(r"step 4/12 .* 8 samples/s  0:00:08 left", capsys.readouterr().out)

@@ -1,6 +1,7 @@
 import itertools
 import time
 
+import pytest
 import torch
 import toys
 from helpers import column, command, fit, summary
@@ -35,3 +36,19 @@ def test_objects_given_to_fit_are_part_of_a_runs_identity():
     for index, model in enumerate(models):
         fit(index, "data=points", "train.max_steps=1", model=model)
     assert summary("0")["given"] == summary("1")["given"] != summary("2")["given"]
+
+
+@pytest.mark.parametrize("more", [[], ["dry_run=true"]])
+def test_the_plan_fits_into_a_hundred_columns(more, monkeypatch, capsys):
+    monkeypatch.delenv("COLUMNS")
+    monkeypatch.setattr("sys.__stdout__", None)  # which is asked for its width
+    keys = [
+        "model=gpt",
+        "optimizer=gmuon",
+        "train.max_steps=2",
+        "train.effective_batch_size=null",
+        "train.batch_size=4",
+    ]
+    fit("run", *keys, "model.dropout=0.1", "log.sample_tokens=0", *more)
+    plan = capsys.readouterr().out.partition("\nstep ")[0].splitlines()
+    assert len(plan) > 12 and max(map(len, plan)) <= 100

@@ -78,6 +78,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
+def test_every_page_is_in_the_index_and_on_the_site():
+    names, texts = (
+        [page.name for page in PAGES[1:]],
+        [(ROOT / name).read_text() for name in ("docs/index.md", "mkdocs.yml")],
+    )
+    assert [name for name in names for text in texts if name not in text] == ["index.md"]
+
+
 def test_the_reference_and_the_help_give_each_key_its_default_and_meaning(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     from write_reference import reference

@@ -43,3 +43,12 @@ def test_the_tutorial_does_what_it_says(monkeypatch, capsys):
     assert Path("runs/which/report.html").exists()
     shown = capsys.readouterr().out
     assert "Stopped and saved at step 1." in shown and re.search(r"arm [012]\n$", shown)
+
+
+def test_the_page_on_reinforcement_learning_does_what_it_says(monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.syspath_prepend(Path.cwd())
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", (ROOT / "docs/rl.md").read_text(), re.DOTALL):
+        Path(name).write_text(code)
+    result = runpy.run_path("main.py")["summary"]
+    assert result["world_size"] == 2 and result["val/reward"] > 0.9

@@ -239,7 +239,7 @@ def test_the_chosen_dtype_is_shown_and_kept_on_other_hardware(monkeypatch):
     assert "in fp32" in optimizer.describe()
     optimizer.load_state_dict(saved)
     assert optimizer.describe() == (
-        "Muon (5 Gram Newton-Schulz iterations in bf16) for 6 matrices, AdamW for 10 other tensors"
+        "Muon (5 Gram Newton-Schulz steps in bf16) for 6 matrices, AdamW for 10 other tensors"
     )
 
 

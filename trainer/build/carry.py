@@ -1,4 +1,4 @@
-"""Carries settings from a base run: the spread of the first weights, and each group's learning rate, decay and eps."""
+"""Transfers settings from a base run: the initial weights, and the learning rate, decay and eps of each group."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -47,7 +47,7 @@ def absolute_lr_key(scheduler: Any) -> str | None:
 
 @torch.no_grad()
 def rescale(pairs: Mapping[Tensor, Pair], kept: Collection[Tensor], strategy: Strategy) -> None:
-    """Gives the first weights the spread that follows from their partners'. Constants, such as gains, stay."""
+    """Gives the initial weights the spread that follows from their partners'. Constants, such as gains, stay."""
     own = [p for p in pairs if p not in kept and p.is_floating_point()]
     if not own:
         return
@@ -112,5 +112,5 @@ def carry_groups(
             lists = {k: [group[k][i] for i in indices] for k in ("params", "param_names", "layouts") if k in group}
             result.append(group | lists | {"name": name} | {setting: values[setting] * on[setting] for setting in on})
             width = f"{_KINDS[growth.role]} at {growth.m:.3g} times the width" if growth else "the same width"
-            carried[name] = Carried(on, width + (f", first weights × {growth.std:.3g}" if growth else ""))
+            carried[name] = Carried(on, width + (f", initial weights × {growth.std:.3g}" if growth else ""))
     return result, carried

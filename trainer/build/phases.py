@@ -80,7 +80,7 @@ def build_phases(state: TrainState, pairs: Mapping[Tensor, Pair], resumed: Resum
         )
         if any(one.factors["lr"] != 1 for one in carried.values()) and (rate := absolute_lr_key(scheduler.node)):
             raise UsageError(
-                f"{label}: its {rate} would override the learning rates that are carried to each group. Leave it "
+                f"{label}: its {rate} would override the learning rates that are transferred to each group. Leave it "
                 "out, or use one of our schedules, as in scheduler=cosine scheduler.final_lr=1e-5."
             )
         schedule = _schedule(state, scheduler, config_key(name, "scheduler"), label, own_plan, optimizer)

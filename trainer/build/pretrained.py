@@ -1,4 +1,4 @@
-"""Which of a run's first weights are trained already."""
+"""Which of a run's initial weights are trained already."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -97,5 +97,5 @@ def _open_data(state: TrainState, resume: Resume | None) -> None:
     plan, position, rollout = state.plan, state.progress.position, state.config.train.rollout
     if rollout.samples:
         plan, position = plan_rollouts(plan, rollout), math.ceil(position / rollout.updates)
-        state.rollouts = Rollouts(state, resume.state.get("rollout") if resume and state.data.made else None)
+        state.rollouts = Rollouts(state, resume.state["rollout"] if resume and state.data.made else None)
     state.source = state.data.training_batches(plan, position)

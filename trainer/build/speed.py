@@ -14,7 +14,7 @@ def graph_obstacle(state: TrainState) -> str | None:
         "it has several ranks": state.strategy.world_size > 1,
         "it has several phases": config.phases,
         "an update may have several micro-batches": is_accumulated or config.train.batch_size == "auto",
-        "it recomputes activations": config.hardware.recompute,
+        "it uses activation checkpointing": config.hardware.recompute,
         "it packs rows of many lengths": state.learner.packs_rows,
     }
     return next(filter(obstacles.get, obstacles), None)

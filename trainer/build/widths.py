@@ -69,7 +69,7 @@ def _blocks(names: Collection[str]) -> Blocks:
 def _partner(
     name: str, p: Tensor, base: Mapping[str, Tensor], kinds: Mapping[Tensor, object], ours: Blocks, theirs: Blocks
 ) -> Tensor:
-    """The one of the same name and kind, or for a further block the last one's. In a `Sequential`, numbers move."""
+    """The one of the same name and kind, or for an extra block the last one's. In a `Sequential`, numbers move."""
 
     def fits(other: Tensor) -> bool:
         return kinds[other] == kinds[p]

@@ -39,7 +39,7 @@ def _compare(state: TrainState, parent: Mapping[str, Any], is_same_run: bool) ->
         share, who = max(((sketch.share_in(other, own), who) for who, other in others), default=(0, ""))
         if share > config.eval.max_overlap and not is_same_run:
             raise UsageError(
-                f"{key} is held out, but {who} on {share:.0%} of it, so its score would flatter the model. Hold out "
+                f"{key} is held out, but {who} on {share:.0%} of it, so its score would be too good. Hold out "
                 "other data, or keep the split that the weights had. To accept it, raise eval.max_overlap."
             )
         if share and not is_same_run:

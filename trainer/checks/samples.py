@@ -45,7 +45,6 @@ def calling(state: TrainState, phase: Phase, training: bool) -> Iterator["Sample
     with leaving_no_trace(learner, unsaved_modules(learner)), using_tf32(False), contextlib.ExitStack() as undo:
         undo.callback(train_only, trained, trained)
         undo.callback(learner.zero_grad)
-        undo.callback(state.strategy.discard)
         train_only(phase.parameters_at(max(state.progress.step, phase.start_step)), trained)
         learner.train(training).packs_rows = False
         if not (training and state.strategy.needs_autocast):
@@ -54,6 +53,7 @@ def calling(state: TrainState, phase: Phase, training: bool) -> Iterator["Sample
         if training:
             state.strategy.begin(phase.name, may_be_redone=True)
         yield Samples(state, phase, training)
+        state.strategy.discard()  # not after an error, which may be this rank's alone
 
 
 class Samples:

@@ -27,7 +27,7 @@ def resolved_base(
         is_users = key in own and key.partition(".")[0] not in Config.model_fields
         if not (has_a_rule(key) or is_users) or key.endswith("_target_"):
             raise UsageError(
-                f"lr_scaling.base.{key}: no rule carries settings over that "
+                f"lr_scaling.base.{key}: no rule transfers settings over that "
                 f"key.{suggest(key, filter(has_a_rule, own))} A base differs in sizes of the model or the task, in "
                 "train.effective_batch_size, or in its length."
             )

@@ -55,7 +55,7 @@ _COMPOSED: dict[tuple[str, ...], _Options] = {}
 class Composer(Loader):
     """Hydra's config loader with our rules for layers. Launchers and sweepers compose through it.
 
-    `folders` are further folders to look in, as provider and path. They all come before the shipped configs.
+    `folders` are extra folders to look in, as provider and path. They all come before the shipped configs.
     `cwd` is where the user started, if Hydra has left it since.
     """
 

@@ -129,7 +129,7 @@ _DATA = Arguments(
 
 
 class PhaseSettings(_Section):
-    """A further optimizer, for the parameters that `match` names."""
+    """An extra optimizer, for the parameters that `match` names."""
 
     match: str | list[str]
     optimizer: Annotated[Optimizer, _OPTIMIZER]

@@ -28,8 +28,8 @@ class Context:
     `phase` is `main`, `rollout` or the name of another phase. `collecting` says whether anything reads what the task
     gives to `collect`.
 
-    The draws return one row for each sample of the micro-batch. A row is a function of the seed, the phase, the number
-    of draws before it, and the sample's number: in the run when training, and in its data set when evaluating.
+    Each draw returns one row for each sample of the micro-batch. A sample's row does not depend on how the batch is
+    split. It follows from the seed, the phase, the number of earlier draws and the sample's place in the run.
     """
 
     def __init__(
@@ -47,6 +47,7 @@ class Context:
 
     @property
     def step(self) -> int:
+        """The number of updates that are done."""
         self.was_step_read = True  # a CUDA graph would freeze it
         return self._step
 
@@ -97,8 +98,8 @@ class Context:
         """For each sample, `count` outputs of SplitMix64 from a state of that sample's own."""
         if self.is_closed:
             raise UsageError(
-                "The context was drawn from after the task had returned, as happens in a block whose activations are "
-                "recomputed. That would give other noise: draw it outside the block, and pass it in."
+                "The context was drawn from after the task had returned, as happens in a block with activation "
+                "checkpointing. That would give other noise: draw it outside the block, and pass it in."
             )
         keys = self._sample_keys() + self._draws * _COUNTERS_PER_DRAW
         self._draws += 1

@@ -33,6 +33,10 @@ class Speedometer:
         factors = {"samples_per_s": 1, "tokens_per_s": self._tokens, "mfu": self._mfu_per_sample}
         return {name: speed * factor for name, factor in factors.items() if factor}
 
+    def restart(self) -> None:
+        """Forgets the time and the samples since the last reading."""
+        self._read_at, self.samples = time.perf_counter(), 0
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         started = time.perf_counter()

@@ -25,7 +25,7 @@ class FrozenParts:
     """The config builds these again. One that code changes, as a momentum teacher, is saved from then on."""
 
     def __init__(self, task: nn.Module, fingerprints: Mapping[str, str], strategy: Strategy) -> None:
-        """`fingerprints` are by the modules' names in `task`, which has its first weights and is distributed."""
+        """`fingerprints` are by the modules' names in `task`, which has its initial weights and is distributed."""
         self._task, self._as_built, self._strategy = task, dict(fingerprints), strategy
         self._checksums = {name: self._checksum(name) for name in fingerprints}
 

@@ -53,6 +53,7 @@ class RunView:
 
     @property
     def task(self) -> Any:
+        """The task itself, in eval mode."""
         return self._in_eval().task
 
     @property
@@ -81,6 +82,7 @@ class RunView:
         self._trackers.log_image(self.step, name, _pixels(torch.as_tensor(tensor).detach().cpu()))
 
     def log_text(self, name: str, text: str) -> None:
+        """Logs a text."""
         self._trackers.log_text(self.step, name, str(text))
 
     def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -61,6 +61,7 @@ class Loop:
         config, progress, state = self._config, self._progress, self._state
         to_profile = state.plan.max_steps - progress.step if config.profile else 0
         profile = Profile(to_profile, self._device.torch, self._ranks, self._trained, self._trackers)
+        first_step = progress.step + 1
         self._follow_step()
         try:
             if progress.step:  # a run that was stopped here may have left these undone
@@ -81,6 +82,8 @@ class Loop:
                 self._trackers.advance(progress.step)
                 if line is not None:
                     self._log(line | {"grad_norm": update.grad_norm()})
+                elif progress.step == first_step:  # it has compiled, tuned kernels and started the workers
+                    self._speed.restart()
                 self._call_hooks_and_evaluate()
                 if not (self._is_finished() or self._stop_code):
                     periods = config.checkpoint.every, config.checkpoint.keep_every
@@ -300,7 +303,7 @@ class Loop:
                 return
             if math.isnan(metrics.get(metric, 0)):
                 raise ErrorOnAllRanks(
-                    f"eval.metric={metric} is NaN, so no checkpoint can be the best. Mend or change it."
+                    f"eval.metric={metric} is NaN, so no checkpoint can be the best. Fix the metric, or choose another."
                 )
             self._has_unsaved_best = progress.record_evaluation(metrics, metric, self._config.eval.mode)
             for phase in state.phases:

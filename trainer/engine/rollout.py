@@ -1,7 +1,7 @@
 """Rollouts: a source of training batches whose samples the task makes with the model."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,15 +10,13 @@ from torch import Tensor
 from trainer.engine.context import ROLLOUT, Contexts
 from trainer.engine.learner import Learner
 from trainer.engine.no_trace import in_eval_mode
+from trainer.engine.state import TrainState
 from trainer.errors import UsageError
 from trainer.loading.order import Passes
 from trainer.loading.rollout_samples import RolloutSamples
 from trainer.loading.seeding import derive
 from trainer.nested import map_tensors
 from trainer.storage.snapshot import revived
-
-if TYPE_CHECKING:
-    from trainer.engine.state import TrainState
 
 
 class Rollouts:
@@ -27,7 +25,7 @@ class Rollouts:
     The calls, their noise and the order of the samples follow from the run's position, and never from the ranks.
     """
 
-    def __init__(self, state: "TrainState", saved: Mapping[str, Any] | None) -> None:
+    def __init__(self, state: TrainState, saved: Mapping[str, Any] | None) -> None:
         self._state, self._updates = state, state.config.train.rollout.updates
         self._number, self._current = -1, samples_of(state.learner, [])
         if saved is not None:

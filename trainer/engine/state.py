@@ -21,7 +21,6 @@ from trainer.engine.learner import Learner
 from trainer.engine.metrics import Means
 from trainer.engine.phase import Phase
 from trainer.engine.ramps import Ramp
-from trainer.engine.rollout import Rollouts
 from trainer.loading.data import Data
 from trainer.loading.mixture_order import drawn_before
 from trainer.loading.order import Passes
@@ -96,7 +95,7 @@ class TrainState:
     hooks: Hooks
     ramps: list[Ramp]
     source: Any  # an iterator of this rank's `Passes` of the training set
-    rollouts: Rollouts | None = None  # takes those, and gives the ones to train on
+    rollouts: Any = None  # if the task has a rollout, the `Rollouts` that turn those into the ones to train on
 
     def __init__(self, config: Config, plan: Plan, data: Data, strategy: Strategy, progress: Progress) -> None:
         self.config, self.plan, self.data, self.progress = config, plan, data, progress

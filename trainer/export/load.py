@@ -80,7 +80,7 @@ def trained_model(path: Path, state: Mapping[str, Any], ema: bool, module: str |
         raise no_such_module(module, state, path)
     if not hasattr(result, "pretrained"):  # so that `trainer.fit` gives it no learning rate for scratch
         result.pretrained = True
-    result.trained_inputs = inputs_of(state)  # for the data of a further run
+    result.trained_inputs = inputs_of(state)  # for the data of an extra run
     return result.eval()
 
 

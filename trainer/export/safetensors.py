@@ -18,7 +18,7 @@ from trainer.storage.weights import INPUTS, inputs_of, read_weights
 def export(source: Path, out: Path, ema: bool, module: str | None = None) -> str:
     """Writes the weights as safetensors, and returns a line that says so."""
     if out.suffix != ".safetensors":
-        raise UsageError(f"{out} must end in .safetensors, so that no checkpoint is written over by a slip.")
+        raise UsageError(f"{out} must end in .safetensors, so that no checkpoint is overwritten by mistake.")
     path, state = read_weights(source)
     part, inner = module_path(module)
     prefix, named = f"{inner}." if inner else "", model_weights(state, path, ema, part).items()

@@ -54,7 +54,7 @@ def coordinate_check(state: TrainState) -> str:
             return "Coordinate check: not made, since no whole number among the base's keys sets a width."
         if (data := _short_samples(state)) is None:
             return "Coordinate check: not made, since a sample takes too long. Plan a run on smaller ones to have it."
-        # Far below the base's width its rates and first weights are too large, so the narrowest takes its place.
+        # Far below the base's width its rates and initial weights are too large, so the narrowest takes its place.
         narrowest = widths[min(widths)]
         measured = {multiple: _measure(state, data, sizes, narrowest) for multiple, sizes in widths.items()}
     except (UsageError, RunError) as error:
@@ -71,7 +71,7 @@ def coordinate_check(state: TrainState) -> str:
     lines = [f"  {what} {_listed(found)}" for what, found in findings.items() if found]
     if not lines:
         return f"{title}: passed. The activations and updates of all {len(slopes)} modules are flat."
-    return "\n".join([f"{title}: FAILED, so settings may not carry.", *lines])
+    return "\n".join([f"{title}: FAILED, so settings may not transfer.", *lines])
 
 
 def _widths(config: Config, base: Mapping[str, Any]) -> dict[float, dict[str, Any]]:

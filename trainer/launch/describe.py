@@ -1,6 +1,7 @@
 """The plan of a run, for a person to read before it starts."""
 
 import itertools
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from trainer.build.carry import base_sizes
 from trainer.config.layers import combine, flatten
+from trainer.config.secrets import redact
 from trainer.engine.context import MAIN
 from trainer.engine.cuda_graph import GraphUpdater
 from trainer.engine.learner import task_attributes
@@ -23,16 +25,15 @@ from trainer.loading.mixture_order import describe_shares
 from trainer.parallel.blocks import describe_blocks
 from trainer.plan.batch import BatchSplit
 from trainer.plan.run import plan_rollouts
-from trainer.tracking.console import plot, table, wrapped
+from trainer.tracking.console import columns, plot, table, wrapped
 
-_NAMES_SHOWN = 4
 _PLOT_WIDTH = 60
 _PREVIEW_STEPS = 20_000  # of one of torch's schedulers, which can only be stepped one by one
-_WRAP_INDENT = 15
+_LABEL_COLUMNS = 12
 
 
 def describe(state: TrainState, notes: Sequence[str], brief: bool, estimates: Sequence[tuple[str, str]] = ()) -> str:
-    """`brief` leaves out what the jobs of a sweep are likely to share. `estimates` are further rows."""
+    """`brief` leaves out what the jobs of a sweep are likely to share. `estimates` are a dry run's extra rows."""
     config, plan, batch, choices = state.config, state.plan, state.plan.batch, state.config.choices
     frozen = sum(p.numel() for p in state.learner.parameters() if not p.requires_grad)
     tokens = state.data.splits.sizes.get("block_size")
@@ -49,13 +50,13 @@ def describe(state: TrainState, notes: Sequence[str], brief: bool, estimates: Se
         *state.data.splits.details,
         ("device", _device(state)),
         *([("speed", speed)] if (speed := ", ".join(_speed(state))) else []),
-        ("memory", describe_memory(state)),
+        ("memory", describe_memory(state, in_parts=bool(estimates))),
         *estimates,
         *_rollout(state),
         ("batch", split + (", or smaller micro-batches if need be" if config.train.batch_size == "auto" else "")),
         *([("depends", causes)] if (causes := depends_on(state)) else []),
         ("length", f"{_some(plan.max_steps, 'update')}{epochs}{clip}{ema}"),
-        *_compute(state),
+        *(_compute(state) if estimates else ()),
         *_base(state),
         *(row for phase in state.phases for row in _phase(state, phase, bool(estimates))),
         *(("ramp", _ramp(ramp)) for ramp in state.ramps),
@@ -63,10 +64,8 @@ def describe(state: TrainState, notes: Sequence[str], brief: bool, estimates: Se
     ]
     if brief:
         rows = [row for row in rows if row[0] in ("batch", "lr")]
-    return wrapped(
-        table(rows + [("note", note) for note in (*notes, *state.notes, *state.strategy.notes, *cautions(state))]),
-        indent=_WRAP_INDENT,
-    )
+    rows += [("note", note) for note in (*notes, *state.notes, *state.strategy.notes, *cautions(state))]
+    return wrapped(redact(table(rows)), indent=max(len(label) for label, _ in rows) + 4)
 
 
 def draw_schedule(state: TrainState) -> str:
@@ -178,7 +177,7 @@ def _base(state: TrainState) -> Iterator[tuple[str, str]]:
     if base and (any(phase.carried for phase in state.phases) or combine([model, base.model]) != model):
         keys = " ".join(f"{key}={value}" for key, value in flatten(base.model_dump(exclude_defaults=True)))
         what = "settings are" if state.config.lr_scaling.base else "the default learning rate is"
-        yield "base", f"{what} carried from {keys}"
+        yield "base", f"{what} transferred from {keys}"
 
 
 def _ramp(ramp: Ramp) -> str:
@@ -237,16 +236,24 @@ def _phase(state: TrainState, phase: Phase, names_all: bool) -> Iterator[tuple[s
 
 
 def _groups(state: TrainState, phase: Phase, names_all: bool) -> str:
-    names, rows = state.learner.parameter_names(), []
+    names, rows, members = state.learner.parameter_names(), [], []
     for name, group in zip(group_names(phase.optimizer), phase.optimizer.param_groups, strict=True):
         patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", names[p][0]) for p in group["params"] if p in names))
-        shown = patterns if names_all else patterns[:_NAMES_SHOWN]
-        more = f" and {len(patterns) - len(shown)} more" if len(shown) < len(patterns) else ""
+        members.append(patterns)
         peak, size = group.get("max_lr", group.get("initial_lr", group["lr"])), sum(p.numel() for p in group["params"])
         decay = group.get("weight_decay", 0)
         late = f" from step {start:,}" if (start := phase.starts.get(group["params"][0])) else ""
-        rows.append((name, f"{size:,}", f"lr {float(peak):.3g}{late}", f"decay {decay:.3g}", ", ".join(shown) + more))
-    return table(rows)
+        rows.append((name, f"{size:,}", f"lr {float(peak):.3g}{late}", f"decay {decay:.3g}"))
+    room = math.inf if names_all else columns() - _LABEL_COLUMNS - max(map(len, table(rows).split("\n"))) - 2
+    return table([(*row, _first_names(own, room)) for row, own in zip(rows, members, strict=True)])
+
+
+def _first_names(names: list[str], room: float) -> str:
+    """As many as fit into so many columns."""
+    for count in range(len(names), 0, -1):
+        if len(text := ", ".join(names[:count]) + f" and {len(names) - count} more" * (count < len(names))) <= room:
+            return text
+    return ""
 
 
 def _evaluation(state: TrainState) -> Iterator[tuple[str, str]]:

@@ -17,7 +17,6 @@ from trainer.build.run import build, build_training
 from trainer.build.settle import settle
 from trainer.checks.run import check_data, check_parts, check_passes
 from trainer.config.schema import Config, Hardware
-from trainer.config.secrets import redact
 from trainer.engine.no_trace import leaving_no_trace
 from trainer.engine.state import TrainState, TrialPass
 from trainer.launch.coordinate_check import coordinate_check
@@ -55,7 +54,7 @@ def dry_run(job: Job, world_size: int) -> Outcome:
         chosen_trackers(job.config)  # for a mistake in their settings
         with _planned(job.start, job.given, world_size) as (state, activations):
             plan = describe(state, job.start.notes, False, list(estimates(state, activations)))
-            say(f"{redact(plan)}\n\n{draw_schedule(state)}")
+            say(f"{plan}\n\n{draw_schedule(state)}")
             if findings := coordinate_check(state):
                 say(f"\n{findings}")
             return Outcome("planned", summary=_summary(state))

@@ -16,15 +16,15 @@ from trainer.parallel.device import planned_flops
 _WORTH_SHARDING = 2**30
 
 
-def describe_memory(state: TrainState) -> str:
+def describe_memory(state: TrainState, in_parts: bool) -> str:
     (parts, is_known), shards = _lasting_bytes(state), state.strategy.shards
     shown = " + ".join(f"{_size(size / shards)} {name}" for name, size in parts.items() if size)
     unknown = "" if is_known else " and the optimizer's state"
-    return f"{_size(sum(parts.values()) / shards)} a rank = {shown}, without activations{unknown}"
+    return f"{_size(sum(parts.values()) / shards)} a rank{f' = {shown}' * in_parts}, without activations{unknown}"
 
 
 def estimates(state: TrainState, activations_per_sample: float) -> Iterator[tuple[str, str]]:
-    """A dry run's further rows. For a large model it also says what each number of shards would leave."""
+    """A dry run's extra rows. For a large model it also says what each number of shards would leave."""
     (parts, is_known), shards, micro = _lasting_bytes(state), state.strategy.shards, state.plan.batch.micro
     total, activations = sum(parts.values()), activations_per_sample * micro
     passing = {f"activations for a micro-batch of {micro:,}": activations, **_working_copies(state)}

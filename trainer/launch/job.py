@@ -179,7 +179,7 @@ def _with_given(request: Request, caller: Caller) -> Request:
             if (is_its_own or is_users_own(name)) and name not in (t.key for t in request.typed):
                 raise UsageError(
                     f"The run has {name}={value}, but Hydra has given your script what its primary config says, and "
-                    f"from that it may have built the {group}. Type {name}={value} too."
+                    f"from that it may have built the {group}. Add {name}={value} to the command."
                 )
         node = _node_of(caller.given[key])
         if caller.has_config:  # the script may have built the object from these values, so they are recorded

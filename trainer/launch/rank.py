@@ -93,7 +93,7 @@ class _Rank:
         job, state = self._job, self._build()
         self._ranks.barrier()  # no folder until every rank has been built
         if self._ranks.rank == 0:
-            say(redact(describe(state, self._start.notes, brief=job.sweep is not None and job.sweep.number > 0)))
+            say(describe(state, self._start.notes, brief=job.sweep is not None and job.sweep.number > 0))
         self._claim_folder()
         outcome = self._train(state, self._start_trackers(state))
         self._succeeded = True
@@ -253,7 +253,9 @@ def _closing_words(job: Job, state: TrainState, summary: Mapping[str, Any], fold
     skipped = f", {summary['skipped_updates']} skipped" if summary["skipped_updates"] else ""
     early = f" (early, by {summary['ended_by']})" if "ended_by" in summary else ""
     done = f"Finished {step:,} updates{early}{skipped} in {summary['train_seconds']:.1f} s"
-    lines = [f"{'Evaluated' if job.config.eval.only else done}: {show_metrics(state.progress.last)}"]
+    lines = [
+        f"{'Evaluated' if job.config.eval.only else done}: {show_metrics(state.progress.last, job.config.eval.metric)}"
+    ]
     goal, progress = job.config.eval, state.progress
     first, last = (progress.at_start or {}).get(goal.metric, math.nan), progress.last.get(goal.metric, math.nan)
     if (last > first if goal.mode == "min" else last < first) and not goal.only:

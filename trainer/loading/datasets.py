@@ -138,13 +138,13 @@ class Splits:
     # Follows the content and not its path, so that a run resumes on a copy of its data.
     fingerprint: str | None = None
     description: str = ""
-    details: list[tuple[str, str]] = field(default_factory=list)  # further lines of the plan, each with its label
+    details: list[tuple[str, str]] = field(default_factory=list)  # extra lines of the plan, each with its label
     val_is_test: bool = False
     class_names: list[str] | None = None
     decode: Callable[[Sequence[int]], str] | None = None
     # What using the trained model takes, as plain data that every checkpoint carries.
     inference: dict[str, Any] = field(default_factory=dict)
-    # A mixture's further validation sets, by name, and the parts of `train` with their weights.
+    # A mixture's extra validation sets, by name, and the parts of `train` with their weights.
     val_sets: dict[str, Any] = field(default_factory=dict)
     shares: list[Share] = field(default_factory=list)
     sources: dict[str, "Splits"] = field(default_factory=dict)  # a mixture's, by name: those that it trains on

@@ -1,4 +1,4 @@
-"""Builds a data option, as a run's data or as a further set, so that the two agree and share no file."""
+"""Builds a data option, as a run's data or as an extra set, so that the two agree and share no file."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def build_option(node: Mapping[str, Any], key: str, **offers: Any) -> Any:
 
 
 def paths_of(nodes: Sequence[Any]) -> list[str]:
-    """The files, folders and globs that the nodes of further sets name."""
+    """The files, folders and globs that the nodes of extra sets name."""
     named = (node for node in nodes if isinstance(node, Mapping) and "like" not in node)
     return [node["path"] for node in named if isinstance(node.get("path"), str)]
 

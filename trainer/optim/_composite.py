@@ -99,7 +99,7 @@ class MuonBase(BaseOptimizer):
         for group in self.param_groups:
             counts[group["algorithm"]] += len(group["params"])
         group = next((g for g in self.param_groups if g["algorithm"] == "muon"), self.param_groups[0])
-        how = f"{len(group['ns_coefficients'])} {'Gram' if self._gram else 'plain'} Newton-Schulz iterations"
+        how = f"{len(group['ns_coefficients'])} {'Gram' if self._gram else 'plain'} Newton-Schulz steps"
         how += f" in {group['ns_dtype']}"
         how += ", CUDA kernels" if self.defaults.get("ns_use_kernels") else ""
         how += ", QKV split" if group["split_qkv"] else ""

@@ -63,7 +63,7 @@ class Ranks:
         self._cpu_group = self.new_cpu_group()
 
     def new_cpu_group(self) -> Any:
-        """Returns a further gloo group, for collectives that are in no fixed order with the others."""
+        """Returns an extra gloo group, for collectives that are in no fixed order with the others."""
         return dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout_seconds))
 
     def mesh(self, device: torch.device, shards: int) -> Any:

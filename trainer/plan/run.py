@@ -84,7 +84,7 @@ def plan_run(
 
 
 def plan_phase(config: Config, plan: Plan, phase: PhaseSettings, rule: ScalingRule | None) -> Plan:
-    """A further optimizer's plan, counted in its own updates."""
+    """An extra optimizer's plan, counted in its own updates."""
     updates = max(1, math.ceil((plan.max_steps - phase.start_step) / phase.every))
     per_epoch = plan.steps_per_epoch and math.ceil(plan.steps_per_epoch / phase.every)
     return _with_rates(config, phase.optimizer, rule, plan.batch, per_epoch, updates, plan.base)

@@ -28,7 +28,7 @@ class Growth:
 
     @property
     def std(self) -> float:
-        """The factor on the spread of the partner's first weights."""
+        """The factor on the spread of the partner's initial weights."""
         return {"input": 1.0, "hidden": self.m**-0.5, "head": 1 / self.m}[self.role]
 
 

@@ -37,7 +37,7 @@ def show(console: Console, comparison: Comparison, verdict: Verdict, cautions: l
         texts = ladder_cells(ladder)
         standings = [Standing.BEST if text["gap"] == "best" else Standing.BEHIND for text in texts]
         parts += [_table(ladder_headers(comparison), texts, standings, wide, {"size", "name", "mean", "gap"}), ""]
-    if not (comparison.trials and comparison.contest.ranked):  # A comparison's further rows are left to the page.
+    if not (comparison.trials and comparison.contest.ranked):  # A comparison's extra rows are left to the page.
         parts.append(_settings(comparison, top, wide))
         if len(comparison.rows) > top:
             rest = counted(len(comparison.rows) - top, "more setting")

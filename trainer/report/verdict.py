@@ -134,7 +134,7 @@ def _origin(ranked: list[Contender], comparison: Comparison) -> str:
     )
     if was_chosen:
         return (
-            "The figures come from the seeds that chose the values, which flatters them; "
+            "The figures come from the seeds that chose the values, so they look a little too good; "
             f"hydra/sweeper=compare confirms on fresh ones.{pairing}"
         )
     return pairing.lstrip()

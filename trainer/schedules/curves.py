@@ -16,16 +16,19 @@ _SHAPES: dict[str, Callable[[float], float]] = {
 
 
 def noop(peak_lr: float, total_steps: int, steps_per_epoch: int | None = None) -> Curve:
+    """The peak learning rate throughout, with no warm-up."""
     settings = Warmup(peak_lr, total_steps, steps_per_epoch)
     return _after_warmup(settings, 0, lambda step: peak_lr, f"constant at {peak_lr:.3g}")
 
 
 def constant(peak_lr: float, total_steps: int, *, steps_per_epoch: int | None = None, **keys: Any) -> Curve:
+    """A warm-up, and then the peak learning rate. `keys` are those of the warm-up, such as `warmup_steps`."""
     settings = Warmup(peak_lr, total_steps, steps_per_epoch, **keys)
     return _after_warmup(settings, settings.length(), lambda step: peak_lr, f"constant at {peak_lr:.3g}")
 
 
 def myle(peak_lr: float, total_steps: int, *, steps_per_epoch: int | None = None, **keys: Any) -> Curve:
+    """A warm-up, and then a decay with the inverse square root of the step."""
     settings = Warmup(peak_lr, total_steps, steps_per_epoch, **keys)
     warmup = settings.length()
     if warmup == 0:
@@ -34,16 +37,19 @@ def myle(peak_lr: float, total_steps: int, *, steps_per_epoch: int | None = None
 
 
 def linear(peak_lr: float, total_steps: int, *, steps_per_epoch: int | None = None, **keys: Any) -> Curve:
+    """A warm-up, and then a linear decay. `keys` are settings such as `warmup_steps` and `final_lr`."""
     return _to_final_rate(Decay(peak_lr, total_steps, steps_per_epoch, **keys), _SHAPES["linear"], "linear")
 
 
 def cosine(peak_lr: float, total_steps: int, *, steps_per_epoch: int | None = None, **keys: Any) -> Curve:
+    """A warm-up, and then a cosine decay. `keys` are settings such as `warmup_steps` and `final_lr`."""
     return _to_final_rate(Decay(peak_lr, total_steps, steps_per_epoch, **keys), _SHAPES["cosine"], "cosine")
 
 
 def polynomial(
     peak_lr: float, total_steps: int, power: float = 2.0, *, steps_per_epoch: int | None = None, **keys: Any
 ) -> Curve:
+    """A warm-up, and then a decay with that power of the share of the run that is left."""
     check.number("power", power)
     return _to_final_rate(
         Decay(peak_lr, total_steps, steps_per_epoch, **keys), lambda p: (1 - p) ** power, f"power-{power:g}"
@@ -59,6 +65,7 @@ def wsd(
     steps_per_epoch: int | None = None,
     **keys: Any,
 ) -> Curve:
+    """Warm-up, stable and decay. `stage_ratio` has the share of the run that each of these stages takes."""
     settings = Decay(peak_lr, total_steps, steps_per_epoch, **keys)
     is_triple = isinstance(stage_ratio, list | tuple) and len(stage_ratio) == 3
     if not is_triple or not math.isclose(sum(check.number("stage_ratio", r) for r in stage_ratio), 1, abs_tol=1e-6):

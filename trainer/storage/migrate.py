@@ -145,6 +145,7 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
             state |= {"hooks": {"names": [], "done": {}, "ranks": [{}]}, "left_out": ["hooks"]}
             state["unsaved"].remove("hooks")
     state.setdefault("trained_on", [])
+    state.setdefault("rollout", None)
     state |= {part: uncompiled_names(state[part]) for part in ("model", "task", "ema", "task_ema") if part in state}
     for group in (g for phase in (state, *state["phases"].values()) for g in phase["optimizer"]["param_groups"]):
         if "param_names" in group:
@@ -235,7 +236,7 @@ def _old_data(node: Any, key: str, option: Any) -> Any:
     values = {name: _old_data(inner, f"{key}.{name}", option) for name, inner in node.items()}
     if (added := _OLD_DATA.get(str(node.get("_target_")))) is None:
         return values
-    # As a further set, an option stood for its held-out part. A test set is scored anew, so it is mended if it can be.
+    # As an extra set, an option stood for its held-out part. A test set is scored anew, so it is mended if it can be.
     is_validation = key.startswith("data.val_sets.") or key.endswith(".val")
     is_training_data = key == "data.test" and node.get("path") == option.get("path")
     takes_like = not node["_target_"].endswith(("python_source", "mixture"))

@@ -7,6 +7,7 @@ import shutil
 import sys
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +18,8 @@ from trainer.tracking.tracker import EVALUATION_PREFIXES, RunInfo, Tracker
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PLAIN_LINE_SECONDS = 5.0
 _REDRAW_SECONDS = 0.2
+_COLUMNS = 100  # where the output is not a terminal
+_MOST_PARTS = 3
 
 
 def say(text: str, error: bool = False) -> None:
@@ -33,21 +36,27 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
     return "\n".join((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)
 
 
+def columns() -> int:
+    return shutil.get_terminal_size((_COLUMNS, 24)).columns
+
+
 def wrapped(text: str, indent: int) -> str:
-    """On a terminal, with long lines broken between words."""
-    if not sys.stdout.isatty():
-        return text
-    width = shutil.get_terminal_size().columns
+    """With long lines broken between words."""
     wrapper = textwrap.TextWrapper(
-        width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+        columns(), subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
     )
     return "\n".join(map(wrapper.fill, text.split("\n")))
 
 
-def show_metrics(metrics: Mapping[str, float]) -> str:
-    """The parts of a vector, such as val/iou/3, are left to the files."""
-    shown = {name: value for name, value in metrics.items() if not name.rpartition("/")[2].isdigit()}
-    return "  ".join(f"{name} {value:{'.4f' if abs(value) < 1e6 else '.3e'}}" for name, value in shown.items())
+def show_metrics(metrics: Mapping[str, float], objective: str = "") -> str:
+    """Of a metric with many parts, such as val/iou/3 or val/boxes/map_50, most are left to the files."""
+    shown, parts = [], Counter[str]()
+    for name, value in metrics.items():
+        whole, _, last = name.rpartition("/")
+        parts[whole] += 1
+        if name == objective or not (last.isdigit() or ("/" in whole and parts[whole] > _MOST_PARTS)):
+            shown.append(f"{name} {value:{'.4f' if abs(value) < 1e6 else '.3e'}}")
+    return "  ".join(shown)
 
 
 def plot(values: Sequence[float], first: int, last: int, height: int = 7, floor: float = 0.0) -> str:
@@ -77,7 +86,7 @@ class Console(Tracker):
         self._rolled_out: list[tuple[str, float]] = []  # the last rollout's metrics
 
     def start(self, run: RunInfo) -> None:
-        self._total, self._first_step, self._started = run.max_steps, run.step, time.monotonic()
+        self._total, self._first_step, self._objective = run.max_steps, run.step + 1, run.config["eval"]["metric"]
         if not self._label and sys.stdout.isatty():
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -94,6 +103,8 @@ class Console(Tracker):
             self._bar.console.print(_CONTROL.sub("?", text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def advance(self, step: int) -> None:
+        if step == self._first_step:
+            self._started = time.monotonic()
         if self._bar is not None and time.monotonic() - self._shown > _REDRAW_SECONDS:
             self._shown = time.monotonic()
             with contextlib.suppress(OSError):
@@ -102,7 +113,7 @@ class Console(Tracker):
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if scores := {name: value for name, value in metrics.items() if name.startswith(EVALUATION_PREFIXES)}:
             is_best = step == self._best_step and not any(name.startswith("test/") for name in scores)
-            self.say(f"step {step}  {show_metrics(scores)}{'  (best)' if is_best else ''}")
+            self.say(f"step {step}  {show_metrics(scores, self._objective)}{'  (best)' if is_best else ''}")
         elif "train/loss" in metrics and "lr" in metrics:
             unit = "tokens" if "tokens_per_s" in metrics else "samples"
             losses = {k.removeprefix("train/"): v for k, v in metrics.items() if re.fullmatch("train/(.+/)?loss", k)}
@@ -111,7 +122,7 @@ class Console(Tracker):
             self._status = f"{show_metrics(losses)}  lr {metrics['lr']:.2e}  {metrics[f'{unit}_per_s']:,.0f} {unit}/s  "
             if self._bar is None and (step == self._total or time.monotonic() - self._shown > _PLAIN_LINE_SECONDS):
                 self._shown = time.monotonic()
-                self.say(f"step {step}/{self._total}  {self._status}{self._left(step)}")
+                self.say(f"step {step}/{self._total}  {self._status}{self._left(step)}".rstrip())
 
     def log_text(self, step: int, name: str, text: str) -> None:
         if name == "samples/text" and self._shows_samples:
@@ -126,7 +137,10 @@ class Console(Tracker):
         self._close_bar()
 
     def _left(self, step: int) -> str:
-        pace = (time.monotonic() - self._started) / max(step - self._first_step, 1)
+        """By the pace since the first update, which may have compiled the model."""
+        if step <= self._first_step:
+            return ""
+        pace = (time.monotonic() - self._started) / (step - self._first_step)
         return f"{timedelta(seconds=round(pace * (self._total - step)))} left"
 
     def _close_bar(self) -> None:

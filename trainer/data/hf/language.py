@@ -36,7 +36,7 @@ def as_text(
     streaming: Streaming | None,
     is_whole: bool,
 ) -> Splits:
-    """`tables` are the training split and, if there is one, the validation split; or one `is_whole` further set."""
+    """`tables` are the training split and, if there is one, the validation split; or one `is_whole` extra set."""
     name = f"{tables[0].name} ({tokenizer_name})"
     tables = [table.only([field]) for table in tables]
     if streaming:

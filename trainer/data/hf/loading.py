@@ -115,7 +115,7 @@ class Source:
         return table(split), None if val_split is None else table(val_split)
 
     def whole(self, path: str, split: str | None) -> Table:
-        """A further set: that split, or else the test split, the validation split or the only one."""
+        """An extra set: that split, or else the test split, the validation split or the only one."""
         splits = self._load(path, "path", None)
         split = split or next((name for name in ("test", *_VALIDATION_SPLITS) if name in splits), next(iter(splits)))
         return Table(splits[split] if split in splits else self._load(path, "path", split), f"{path}, {split}")
@@ -125,7 +125,7 @@ class Source:
         local, others = Path(path).expanduser().absolute(), [Path(str(other)) for other in held_out if other]
         if not (local.is_dir() or self.options["data_files"]) or _is_saved_to_disk(local):
             return
-        # The folder itself may be a further set, which is then another of its splits.
+        # The folder itself may be an extra set, which is then another of its splits.
         others = [other for other in others if other != local and (other.exists() or glob.has_magic(str(other)))]
         taken = {file.resolve() for other in others for file in find_files(other, "the held-out path")}
         by_split = self._builder(str(local) if local.is_dir() else path, self.options).config.data_files or {}

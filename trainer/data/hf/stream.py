@@ -85,7 +85,7 @@ class RowStream(IterableDataset[Any]):
 
 
 class Streaming(NamedTuple):
-    """How a run's streams are shuffled. Without a `seed`, the one stream is a further set."""
+    """How a run's streams are shuffled. Without a `seed`, the one stream is an extra set."""
 
     block_rows: int
     seed: int | None

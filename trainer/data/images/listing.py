@@ -53,7 +53,7 @@ class Listing:
 
 
 def list_whole(root: Path, named: str | None = None) -> Listing:
-    """The listing of a further set: the classes in `root`, or if it holds splits, in its test or validation split."""
+    """The listing of an extra set: the classes in `root`, or if it holds splits, in its test or validation split."""
     return Listing(_whole_folder(root, named))
 
 
@@ -68,7 +68,7 @@ def list_splits(
 ) -> list[Listing]:
     """The listing of the training classes, then that of the validation classes if there are any.
 
-    `held_out` are the paths of further sets. A run that `is_old` has known fewer names of splits.
+    `held_out` are the paths of extra sets. A run that `is_old` has known fewer names of splits.
     """
     others = {_whole_folder(other).resolve() for other in held_out if other.is_dir()}
     subfolders = [Path(entry) for entry in entries(root) if is_folder(entry)]

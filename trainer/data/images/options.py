@@ -26,7 +26,7 @@ def draw_by_class(labels: np.ndarray, val_fraction: float, split_seed: int) -> n
 
 
 def normalisation(mean: Any, std: Any, like: Mapping[str, Any] | None) -> tuple[Any, Any]:
-    """A further set takes that of the run, which `like` describes."""
+    """An extra set takes that of the run, which `like` describes."""
     return (like["mean"], like["std"]) if like and "mean" in like else (mean, std)
 
 

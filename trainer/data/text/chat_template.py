@@ -198,9 +198,7 @@ def _with_fixed_date(template: str) -> str:
 
 def _without_marks(marked: str, location: str) -> tuple[str, list[Span]]:
     if not re.fullmatch(f"(?:{_OPEN}{_CLOSE})*", "".join(re.findall(f"[{_OPEN}{_CLOSE}]", marked))):
-        raise UsageError(
-            f"{location}: the template's marks do not pair up, or the row has U+FDD0 or U+FDD1. Mend that."
-        )
+        raise UsageError(f"{location}: the template's marks do not pair up, or the row has U+FDD0 or U+FDD1. Fix that.")
     parts = re.split(f"[{_OPEN}{_CLOSE}]", marked)
     ends = np.cumsum([len(part) for part in parts]).tolist()
     return "".join(parts), list(zip(ends[:-1:2], ends[1::2], strict=True))

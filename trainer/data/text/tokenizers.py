@@ -106,14 +106,14 @@ def stored_tokenizer(inference: Mapping[str, Any]) -> Tokenizer:
 
 
 def tokenizer_name(stated: str | None, like: Mapping[str, Any] | None) -> str:
-    """The tokenizer of a data option. As a further set it takes the run's, which `like` names."""
+    """The tokenizer of a data option. As an extra set it takes the run's, which `like` names."""
     if not like or (name := like.get("tokenizer")) is None:
         return str(stated or "bytes")
     is_default = stated in (None, "bytes", name)  # the option's file says `bytes` where nobody has chosen
     if not is_default and (
         stated == "chars" or named_tokenizer(str(stated)).identity != stored_tokenizer(like).identity
     ):
-        raise UsageError(f"A further set has tokenizer={stated}, and the run has {name}. Leave it out.")
+        raise UsageError(f"An extra set has tokenizer={stated}, and the run has {name}. Leave it out.")
     return str(name)
 
 

@@ -72,7 +72,7 @@ class FSDP(Strategy):
     def __init__(self, ranks: Ranks, device: Device, hardware: Hardware, shards: int) -> None:
         super().__init__(ranks, device, hardware)
         self.shards = shards
-        self._has_sharded_init = False  # else rank 0's first weights are broadcast
+        self._has_sharded_init = False  # else rank 0's initial weights are broadcast
         self._slots: dict[nn.Module, dict[Tensor, Slot]] = {}  # by unit
         self._gathered: dict[Tensor, Tensor] = {}  # FSDP's whole parameter for each sharded one
         self._trained_by: dict[str, list[Tensor]] = {}  # by phase
