@@ -12,7 +12,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: {show_root_heading: true, show_source: false, show_bases: false, heading_level: 3}
+          options: {show_root_heading: true, show_source: false, show_bases: false, heading_level: 3, filters: ["!^_"]}
 markdown_extensions:
   - toc: {permalink: true}
   - pymdownx.highlight

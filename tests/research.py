@@ -1,10 +1,12 @@
 """Tiny versions of what researchers bring: a diffusion loss, a GAN, whole-set metrics and hooks."""
 
 import functools
+import logging
 import os
 import random
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -267,3 +269,35 @@ class Guessing:
         ratios = [(scores[guesses] - old).exp() for scores, guesses, old in rows]
         loss = -sum((ratio * advantage).sum() for ratio, advantage in zip(ratios, batch["advantage"], strict=True))
         return loss, sum(map(len, ratios)), {"advantage": (batch["advantage"].sum(), len(ratios))}
+
+
+class ActNorm(nn.Module):
+    """Sets itself up from its first batch, and keeps traces of every call in every way."""
+
+    def __init__(self, flag_is_buffer):
+        super().__init__()
+        self.scale, self.head = nn.Parameter(torch.ones(5)), nn.LazyLinear(3)
+        self.register_buffer("ready", torch.tensor(False)) if flag_is_buffer else setattr(self, "ready", False)
+        self.sizes, self.generator, self.numbers = [], torch.Generator().manual_seed(1), np.random.default_rng(1)
+        self.helper = SimpleNamespace(deep=[{"calls": SimpleNamespace(sizes=[])}], log=logging.getLogger())
+
+    def forward(self, x):
+        self.helper.deep[0]["calls"].sizes.append(len(x))
+        if not self.ready:
+            self.scale.data.copy_(1 / x.std(0))
+            self.ready = self.ready | True
+            self.first = x, torch.rand((), generator=self.generator).item(), self.numbers.random()
+        self.sizes.append(len(x))
+        return self.head(x * self.scale)
+
+
+class Backboned(nn.Module):
+    def __init__(self, use_gradients=True):
+        super().__init__()
+        self.backbone = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.BatchNorm1d(6, affine=False))
+        self.norm, self.head, self.use_gradients = nn.BatchNorm1d(6), nn.Linear(6, 3), use_gradients
+
+    def forward(self, x):
+        with torch.set_grad_enabled(self.use_gradients and torch.is_grad_enabled()):
+            x = self.backbone(x)
+        return self.head(self.norm(x))

@@ -1,33 +1,11 @@
-import logging
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 from helpers import fit
+from research import ActNorm
 from torch import nn
 
 ON_POINTS = ["data=points", "task=classification"]
-
-
-class ActNorm(nn.Module):
-    """Sets itself up from its first batch, and keeps traces of every call in every way."""
-
-    def __init__(self, flag_is_buffer):
-        super().__init__()
-        self.scale, self.head = nn.Parameter(torch.ones(5)), nn.LazyLinear(3)
-        self.register_buffer("ready", torch.tensor(False)) if flag_is_buffer else setattr(self, "ready", False)
-        self.sizes, self.generator, self.numbers = [], torch.Generator().manual_seed(1), np.random.default_rng(1)
-        self.helper = SimpleNamespace(deep=[{"calls": SimpleNamespace(sizes=[])}], log=logging.getLogger())
-
-    def forward(self, x):
-        self.helper.deep[0]["calls"].sizes.append(len(x))
-        if not self.ready:
-            self.scale.data.copy_(1 / x.std(0))
-            self.ready = self.ready | True
-            self.first = x, torch.rand((), generator=self.generator).item(), self.numbers.random()
-        self.sizes.append(len(x))
-        return self.head(x * self.scale)
 
 
 @pytest.mark.parametrize("flag_is_buffer", [True, False])

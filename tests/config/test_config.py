@@ -5,25 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import ENV, ROOT, TESTS, checkpoint, column, command, fit, options
+from helpers import ENV, ROOT, checkpoint, column, command, fit, options
+from plans import COMPOSER, config
 
 from trainer.cli import train
 from trainer.config.compose import Composer
 from trainer.config.layers import flatten
 from trainer.config.resolve import resolve
-from trainer.plan.origin import Origin
-from trainer.plan.run import plan_batch, plan_run
-
-COMPOSER = Composer(str(TESTS / "conf"))
-
-
-def config(*overrides):
-    return resolve(COMPOSER.request(overrides))[0]
-
-
-def plan(*overrides, ranks=1):
-    resolved = config(*overrides)
-    return plan_run(resolved, plan_batch(resolved, ranks), 1000, None, Origin())
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "conf").glob("*/**/*.yaml")), ids=lambda f: f"{f.parent.name}={f.stem}")

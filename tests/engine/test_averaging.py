@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import toys
 from helpers import GAN, POINTS, assert_same_run, checkpoint, column, command, fit, summary
 from hydra.utils import get_class
+from research import Backboned
 from safetensors.torch import load_file
 from torch import nn
 from toys import Points
@@ -115,18 +116,6 @@ def test_schedule_free_picks_a_constant_rate_for_its_own_phase_only(overrides, s
 
 
 ON_POINTS = ["data=points", "task=classification"]
-
-
-class Backboned(nn.Module):
-    def __init__(self, use_gradients=True):
-        super().__init__()
-        self.backbone = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.BatchNorm1d(6, affine=False))
-        self.norm, self.head, self.use_gradients = nn.BatchNorm1d(6), nn.Linear(6, 3), use_gradients
-
-    def forward(self, x):
-        with torch.set_grad_enabled(self.use_gradients and torch.is_grad_enabled()):
-            x = self.backbone(x)
-        return self.head(self.norm(x))
 
 
 def test_the_ema_averages_buffers_and_is_evaluated_with_them():

@@ -1,21 +1,8 @@
 import pytest
-import torch
 from helpers import fit
-from torch import nn
+from research import Backboned
 
 ON_POINTS = ["data=points", "task=classification"]
-
-
-class Backboned(nn.Module):
-    def __init__(self, use_gradients=True):
-        super().__init__()
-        self.backbone = nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.BatchNorm1d(6, affine=False))
-        self.norm, self.head, self.use_gradients = nn.BatchNorm1d(6), nn.Linear(6, 3), use_gradients
-
-    def forward(self, x):
-        with torch.set_grad_enabled(self.use_gradients and torch.is_grad_enabled()):
-            x = self.backbone(x)
-        return self.head(self.norm(x))
 
 
 @pytest.mark.parametrize(

@@ -238,9 +238,7 @@ def test_the_chosen_dtype_is_shown_and_kept_on_other_hardware(monkeypatch):
     optimizer = GMuon(network())
     assert "in fp32" in optimizer.describe()
     optimizer.load_state_dict(saved)
-    assert optimizer.describe() == (
-        "Muon (5 Gram Newton-Schulz steps in bf16) for 6 matrices, AdamW for 10 other tensors"
-    )
+    assert optimizer.describe() == ("Muon (5 Gram Newton-Schulz steps in bf16) for 6 matrices, AdamW for 10 others")
 
 
 def test_stacks_are_bounded_and_equal_to_matrices_alone(monkeypatch):

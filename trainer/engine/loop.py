@@ -49,8 +49,7 @@ class Loop:
         mfu_per_sample = state.trial.flops_per_sample / (
             (self._device.peak_flops() or math.inf) * self._ranks.world_size
         )
-        tokens_per_sample = state.data.splits.sizes.get("block_size")
-        self._speed = Speedometer(state.progress.train_seconds, tokens_per_sample, mfu_per_sample)
+        self._speed = Speedometer(state.progress.train_seconds, state.data.fixed_tokens, mfu_per_sample)
         self._data_wait = DataWait(state.data.may_want_workers, self._device.torch, trackers.say)
         self._stop_code = 0  # on which all ranks have agreed
         self._has_unsaved_best = False

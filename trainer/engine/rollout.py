@@ -1,6 +1,7 @@
 """Rollouts: a source of training batches whose samples the task makes with the model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from trainer.loading.seeding import derive
 from trainer.nested import map_tensors
 from trainer.storage.snapshot import revived
 
+_NUMPYS_DTYPES = {torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool}
+
 
 class Rollouts:
     """An iterator of this rank's `Passes`. The run's `source` gives its calls of `rollout`, rollout by rollout.
@@ -31,7 +34,9 @@ class Rollouts:
         if saved is not None:
             assert state.data.made is not None
             as_made = getattr(state.data.made.samples[0], "_make", lambda sample: sample)  # a named tuple's class
-            self._keep(saved["number"], samples_of(state.learner, list(map(as_made, revived(saved["samples"])))))
+            self._keep(
+                saved["number"], samples_of(state.learner, [as_made(_loaded(sample)) for sample in saved["samples"]])
+            )
 
     def __next__(self) -> Passes:
         position = self._state.progress.position
@@ -68,7 +73,7 @@ class Rollouts:
                     place = index * ranks.world_size + ranks.rank
                     samples, metrics = learner.roll_out(call.data, contexts.for_micro_batch(place, call.sample_ids))
                     state.log_sums.add(metrics, len(call.sample_ids), prefix=f"{ROLLOUT}/")
-                    own[place] = on_host(samples)
+                    own[place] = on_host(samples, for_pickle=ranks.world_size > 1)
         by_call = {place: samples for part in ranks.all_gather(own) for place, samples in part.items()}
         contexts.seed_for("prepare")
         return prepared(learner, [sample for place in sorted(by_call) for sample in by_call[place]])
@@ -81,30 +86,44 @@ def prepared(learner: Learner, samples: list[Any]) -> RolloutSamples:
             samples = prepare(samples)
         if not isinstance(samples, list):
             raise UsageError(f"The task's prepare returned a {type(samples).__name__}. Return the list of samples.")
-    return samples_of(learner, map_tensors(samples, _as_tensor, _is_numpy))
+    return samples_of(learner, samples)
 
 
 def samples_of(learner: Learner, samples: Sequence[Any]) -> RolloutSamples:
     return RolloutSamples(samples, getattr(learner.task, "collate", None))
 
 
-def on_host(samples: list[Any]) -> list[Any]:
+def on_host(samples: list[Any], for_pickle: bool = False) -> list[Any]:
     """Copies, since a view would carry all of its base, which the next call may also write to."""
 
     def copied(value: Any) -> Any:
-        return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value.copy()
+        if isinstance(value, np.ndarray):
+            return value.copy()
+        value = value.detach().to("cpu", copy=True)
+        return _QuickToPickle(value.numpy()) if for_pickle and value.dtype in _NUMPYS_DTYPES else value
 
-    return list(map_tensors(samples, copied, _is_numpy))
+    return list(map_tensors(samples, copied, lambda value: isinstance(value, np.ndarray)))
+
+
+@dataclass
+class _QuickToPickle:
+    """Is unpickled as a tensor. torch's own way takes ten times as long for a small one."""
+
+    values: np.ndarray
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self.values,)
 
 
 def saveable(sample: Any) -> Any:
-    return tuple(sample) if isinstance(sample, tuple) else sample
+    """A checkpoint takes no named tuple, and would forget the dtype of a NumPy number."""
+    sample = tuple(sample) if isinstance(sample, tuple) else sample
+    return map_tensors(sample, lambda x: np.asarray(x) if isinstance(x, np.generic) else x, _is_numpys_number)
 
 
-def _is_numpy(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+def _loaded(sample: Any) -> Any:
+    return map_tensors(revived(sample), lambda x: x if isinstance(x, Tensor) else x[()], _is_numpys_number)
 
 
-def _as_tensor(value: Any) -> Tensor:
-    """A checkpoint would forget a NumPy number's dtype."""
-    return torch.as_tensor(value).cpu()
+def _is_numpys_number(value: Any) -> bool:
+    return isinstance(value, (np.generic, np.ndarray)) and not value.ndim and value.dtype.kind in "biuf"

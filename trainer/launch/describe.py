@@ -30,13 +30,14 @@ from trainer.tracking.console import columns, plot, table, wrapped
 _PLOT_WIDTH = 60
 _PREVIEW_STEPS = 20_000  # of one of torch's schedulers, which can only be stepped one by one
 _LABEL_COLUMNS = 12
+_DEBUG = {"fast": "the run ends after 2 updates", "overfit": "every update takes the first batch"}
 
 
 def describe(state: TrainState, notes: Sequence[str], brief: bool, estimates: Sequence[tuple[str, str]] = ()) -> str:
     """`brief` leaves out what the jobs of a sweep are likely to share. `estimates` are a dry run's extra rows."""
     config, plan, batch, choices = state.config, state.plan, state.plan.batch, state.config.choices
     frozen = sum(p.numel() for p in state.learner.parameters() if not p.requires_grad)
-    tokens = state.data.splits.sizes.get("block_size")
+    tokens = state.data.fixed_tokens
     split = _split(batch) + (f" ({batch.effective * tokens:,} tokens)" if tokens else "")
     per_epoch = plan.steps_per_epoch
     epochs = f" ({plan.max_steps / per_epoch:.3g} epochs of {per_epoch:,})" if per_epoch else ""
@@ -56,6 +57,7 @@ def describe(state: TrainState, notes: Sequence[str], brief: bool, estimates: Se
         ("batch", split + (", or smaller micro-batches if need be" if config.train.batch_size == "auto" else "")),
         *([("depends", causes)] if (causes := depends_on(state)) else []),
         ("length", f"{_some(plan.max_steps, 'update')}{epochs}{clip}{ema}"),
+        *([("debug", _DEBUG[config.train.debug])] if config.train.debug else []),
         *(_compute(state) if estimates else ()),
         *_base(state),
         *(row for phase in state.phases for row in _phase(state, phase, bool(estimates))),
@@ -193,8 +195,6 @@ def _data(state: TrainState) -> str:
         more += "; classes are drawn equally often" if weighting == "balanced" else "; drawn by their weights"
     if state.config.train.max_samples:
         more += f"; it trains on {data.samples:,} samples only"
-    if state.config.train.debug:
-        more += "; it ends after 2 updates" if state.config.train.debug == "fast" else "; it repeats the first batch"
     if data.splits.description:
         return data.splits.description + more
     if not isinstance(data.train, Reader):

@@ -42,7 +42,7 @@ from trainer.storage.run_folder import Retention, RunFolder, is_run_folder, stri
 from trainer.storage.uploader import Uploader, check_owner
 from trainer.storage.writer import CheckpointWriter
 from trainer.torch_internals import uncompiled
-from trainer.tracking.console import Console, say, show_metrics
+from trainer.tracking.console import Console, say, show_metrics, wrapped
 from trainer.tracking.folder import FolderTracker
 from trainer.tracking.provenance import add_stretch, provenance
 from trainer.tracking.tracker import RunInfo
@@ -253,9 +253,8 @@ def _closing_words(job: Job, state: TrainState, summary: Mapping[str, Any], fold
     skipped = f", {summary['skipped_updates']} skipped" if summary["skipped_updates"] else ""
     early = f" (early, by {summary['ended_by']})" if "ended_by" in summary else ""
     done = f"Finished {step:,} updates{early}{skipped} in {summary['train_seconds']:.1f} s"
-    lines = [
-        f"{'Evaluated' if job.config.eval.only else done}: {show_metrics(state.progress.last, job.config.eval.metric)}"
-    ]
+    scores = show_metrics(state.progress.last, job.config.eval.metric)
+    lines = [wrapped(f"{'Evaluated' if job.config.eval.only else done}: {scores}", indent=2)]
     goal, progress = job.config.eval, state.progress
     first, last = (progress.at_start or {}).get(goal.metric, math.nan), progress.last.get(goal.metric, math.nan)
     if (last > first if goal.mode == "min" else last < first) and not goal.only:

@@ -130,6 +130,7 @@ class Data:
         labelled = [part for part in (self.train, self.val) if isinstance(part, loader.Reader)]
         splits, example = self.splits, self.example.data
         self.size = cache(lambda name: inspect.infer_size(name, splits.sizes, example, splits.train, labelled))
+        self.fixed_tokens = None if config.train.rollout.samples else splits.sizes.get("block_size")  # of each sample
         self.tokens_per_sample = self._tokens_per_sample(is_collated=collate is not None)
         # Samples that are stacked without a collate function have one shape.
         is_stacked = collate is None and config.train.batch_size != 1

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -45,6 +46,9 @@ def stack(samples: list[Any]) -> Any:
     if isinstance(first, tuple):
         parts = [stack(list(column)) for column in zip(*samples, strict=True)]
         return getattr(first, "_make", tuple)(parts)
+    if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biuf":
+        is_even = all(np.shape(sample) == first.shape for sample in samples)
+        return torch.from_numpy(np.stack(samples)) if is_even else list(map(torch.tensor, samples))
     if isinstance(first, Tensor) and any(sample.shape != first.shape for sample in samples):
         return [sample.clone() for sample in samples]
     return default_collate(samples) if isinstance(first, Tensor | int | float) else copy.deepcopy(samples)

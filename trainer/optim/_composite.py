@@ -106,7 +106,7 @@ class MuonBase(BaseOptimizer):
         how += ", normalised by neuron" if "normuon_beta" in group else ""
         how += ", cautious decay" if is_cautious(group) else ""
         matrices = "1 matrix" if counts["muon"] == 1 else f"{counts['muon']} matrices"
-        others = "1 other tensor" if counts["adam"] == 1 else f"{counts['adam']} other tensors"
+        others = "1 other" if counts["adam"] == 1 else f"{counts['adam']} others"
         return f"Muon ({how}) for {matrices}, {self._adam_name} for {others}"
 
     def share_work(self) -> None:

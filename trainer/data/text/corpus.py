@@ -146,7 +146,7 @@ def python_source(block_size: int = _BLOCK_SIZE, val_fraction: float = 0.1, test
         return write_tokens(folder, [np.frombuffer(source, np.uint8)], Bytes())
 
     folder, facts = prepared(["python_source", str(library)], files, prepare)
-    name = f"Python {sys.version_info.major}.{sys.version_info.minor} library (bytes)"
+    name = f"Python {sys.version_info.major}.{sys.version_info.minor}"
     splits = corpus_splits(name, Prepared(folder, facts), None, Bytes(), block_size, val_fraction)
     splits.test = text(test_path, like=splits.inference).test if test_path else None
     return splits
