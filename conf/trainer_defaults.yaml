@@ -13,7 +13,7 @@ defaults:
   - experiment: null
   - override hydra/job_logging: stdout
 
-seed: 0  # fixes the initial weights, the data order, augmentation and dropout
+seed: 0  # fixes a configured model's initial weights, the data order, augmentation and dropout
 resume: null  # a run folder or a mirror's URL to continue, a checkpoint to branch from, or auto
 dry_run: false  # print the plan and stop, with no rank, GPU or job
 profile: false  # print where an update's time goes, and write a trace
@@ -27,7 +27,7 @@ train:
   max_epochs: null  # or in passes over the data
   max_tokens: null  # or in tokens, rounded up to whole updates
   effective_batch_size: 32  # samples per update, on any hardware
-  batch_size: null  # the most samples in a micro-batch; null is a rank's share, and auto the most that fits
+  batch_size: null  # the most samples in a micro-batch; null is the effective batch ÷ ranks, and auto is the most that fits in memory
   grad_accum: null  # micro-batches per rank and update, normally derived
   drop_last: true  # false makes an epoch's short last batch one correctly weighted update
   clip_grad_norm: 1.0  # global L2 norm over all trained parameters; null for none
@@ -86,12 +86,12 @@ eval:
   only: false  # evaluate the weights of resume or train.init_from into a new folder
   metrics: {}  # torchmetrics metrics over the whole set, by name
   patience: null  # finish after so many evaluations with no new best
-  max_overlap: 0.05  # the share of a held-out set that another source, or the run of the weights, may have trained on
+  max_overlap: 0.05  # the largest share of a validation or test set that may have been used in other training
   predictions: false  # write what the task collects to predictions/
   at_start: auto  # also evaluate before the first update; auto does so for trained weights
 
 log:
-  every: 10  # updates between lines of metrics; null is after the last only
+  every: 10  # updates between lines of metrics, of which the console shows only some; null is after the last only
   diagnostics: false  # also log the size of each group's updates
   sample_tokens: 240  # length of the text that is generated at the end; 0 for none
 

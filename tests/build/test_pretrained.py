@@ -85,7 +85,7 @@ def test_weights_are_not_fed_the_characters_of_another_alphabet():
         "optimizer.lr=1e-3",
     ]
     fit("base", *text, "data.path=a.txt", "train.max_steps=1", "log.sample_tokens=0")
-    with pytest.raises(UsageError, match="another alphabet: 'abc', and the data has 'bcd'"):
+    with pytest.raises(UsageError, match="alphabet='abc', but the data has 'bcd'"):
         fit("run", *text, "data.path=b.txt", "train.init_from=base")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from features import GPT
-from helpers import fit
+from helpers import checkpoint, fit
 from PIL import Image
 
 import trainer
@@ -124,3 +124,15 @@ def test_image_folders_can_be_mixed():
         keys += [f"data@{key}.dataset=image_folder", f"{key}.dataset.path={source}", f"{key}.weight=1"]
     result = fit("run", *keys, *(f"data.sources.{source}.dataset.image_size=8" for source in "ab"))
     assert result["class_names"] == ["cat", "dog"] and {"val/a/loss", "val/b/loss"} <= result.keys()
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "fsdp_cpu"])
+def test_a_second_stage_with_one_more_class_gets_a_new_head(hardware):
+    write_images("images", 10)
+    keys = ["data=image_folder", "data.path=images", "data.image_size=8", "model=mlp", "train.max_steps=2"]
+    fit("first", *keys, f"hardware={hardware}")
+    write_images("images", 10, ("cat", "dog", "owl"))
+    fit("second", *keys, f"hardware={hardware}", "train.init_from=first", "optimizer.lr=1e-9")
+    old, new = (checkpoint(folder)["model"] for folder in ("first", "second"))
+    assert len(new.pop("head.weight")) == len(new.pop("head.bias")) == 3
+    torch.testing.assert_close(new, {name: old[name] for name in new})

@@ -207,7 +207,7 @@ def masking(samples):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (task("mean"), "loss is a mean where a sum is due"),
+        (task("mean"), "loss is a mean, not a sum"),
         ([*task("mean"), "hardware.precision=bf16"], "loss is a mean"),
         ([*task("mean"), "hardware=fsdp_cpu"], "loss is a mean"),
         ([*task("mean"), "data.train._target_=research.PointStream"], "loss is a mean"),

@@ -58,7 +58,7 @@ class WithAMean(nn.Module):
     ],
 )
 def test_it_is_refused_before_the_run(task, more, seed, tmp_path):
-    with pytest.raises(UsageError, match=r"couples the samples|a mean where a sum is due"):
+    with pytest.raises(UsageError, match=r"couples the samples|a mean, not a sum"):
         train(tmp_path / "run", task, SPLIT, *more, data=points(seed))
     assert not (tmp_path / "run").exists()
 

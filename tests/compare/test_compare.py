@@ -227,7 +227,10 @@ def test_a_mistake_is_one_line_before_any_run(capsys, words, message):
 
 def test_a_dry_run_only_counts_and_another_sweeps_folder_is_refused(capsys):
     assert command(*COMPARE, "optimizer=sgd,adamw,muon", "dry_run=true") == 0 and not list(Path().iterdir())
-    assert "Each gets up to 17 to tune optimizer.lr on seed 0, then 3 on seeds 1, 2 and 3." in capsys.readouterr().out
+    assert (
+        "Each gets up to 17 runs to tune optimizer.lr on seed 0, then 3 runs on seeds 1, 2 and 3."
+        in capsys.readouterr().out
+    )
     fit("which/0", *SHORT)
     assert command(*COMPARE) == 2 and "no comparison's" in capsys.readouterr().err
 

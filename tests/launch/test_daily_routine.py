@@ -125,3 +125,17 @@ def test_a_ragged_data_set_may_give_its_lengths_as_a_list():
 
     keys = ["task=classification", "train.batch_size=3", "train.max_tokens=100"]
     assert fit("run", *keys, model=mlp(), train_data=Rows())["step"] == 7
+
+
+@pytest.mark.parametrize("debug", ["fast", "overfit"])
+def test_a_debug_run_is_never_taken_for_the_real_one(debug):
+    fit("run", f"train.debug={debug}", "resume=auto")
+    with pytest.raises(UsageError, match=f"holds a run with train.debug={debug}"):
+        fit("run", "resume=auto")
+
+
+def test_early_stopping_counts_the_samples_that_were_seen_and_spares_overfitting():
+    keys = ["eval.patience=1", "eval.every=1", "eval.mode=max"]
+    result = fit("run", *keys)
+    assert result["samples"] == 8 * result["step"] < 8 * 12
+    assert fit("overfit", *keys, "train.debug=overfit")["step"] == 12

@@ -1,10 +1,12 @@
 """Puts saved state into a built run: a checkpoint's, or the weights of `train.init_from`."""
 
+import copy
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from trainer.engine.metrics import Means, merged
 from trainer.engine.rollout import Rollouts
@@ -26,8 +28,22 @@ class Initial(NamedTuple):
     path: Path
     state: dict[str, Any]
 
-    def load_into(self, model: nn.Module) -> None:
-        load_weights(model, self.state["model"], f"train.init_from={self.path}", same_model=False)
+    def load_into(self, model: nn.Module) -> list[str]:
+        """A head for another number of classes stays as the model has built it. Returns the names of its tensors."""
+        saved, own, classes = self.state["model"], model.state_dict(), len(self.state.get("class_names") or ())
+        shapes = {
+            name: (getattr(saved[name], "shape", ()), own[name].shape) for name in saved if _has_shape(own.get(name))
+        }
+        head = [name for name, (old, new) in shapes.items() if old[:1] == (classes,) != new[:1] and old[1:] == new[1:]]
+        kept = copy.copy(saved)
+        for name in head:
+            del kept[name]
+        load_weights(model, kept, f"train.init_from={self.path}", same_model=False, absent=head)
+        return head
+
+
+def _has_shape(value: Any) -> bool:
+    return isinstance(value, Tensor) and not is_lazy(value)
 
 
 def read_initial(start: Start, ranks: Ranks) -> Initial | None:
@@ -48,8 +64,9 @@ def load_raw_weights(state: TrainState, resume: Resume | None, initial: Initial 
         load_weights(learner.model, saved["model"], source)
         load_weights(learner.task_module, saved["task"], source, absent=frozen_parts.left_out_of(saved, source))
     elif initial:
-        initial.load_into(learner.model)
+        head = initial.load_into(learner.model)
         state.notes.append(f"weights from {initial.path}")
+        state.notes += [f"the number of classes has changed, so these start anew: {', '.join(head)}"] * bool(head)
         own, task = learner.task_module.state_dict(), initial.state.get("task") or {}
         absent = frozen_parts.keys_of(frozen_parts.unchanged()) - task.keys()  # a new run may have another teacher
         if own and task.keys() != own.keys() - absent:

@@ -44,7 +44,7 @@ def check_same_meaning(state: TrainState, parent: Mapping[str, Any], is_branch: 
     for name in names:
         if saved.get(name) and now.get(name) and saved[name] != now[name]:
             raise UsageError(
-                f"The weights of {source} were trained with another {name}: {saved[name]!r:.60}, and the data "
-                f"has {now[name]!r:.60}. Use data that agrees; to score them, use resume=RUN eval.only=true "
-                "data.test_path=PATH."
+                f"The weights of {source} were trained with {name}={saved[name]!r:.60}, but the data has "
+                f"{now[name]!r:.60}. Use data with the same {name}. To score the weights on other data, use "
+                "resume=RUN eval.only=true data.test_path=PATH."
             )

@@ -146,7 +146,7 @@ def _is_whole(value: float) -> bool:
 
 def _mean_for_sum(what: str) -> UsageError:
     return UsageError(
-        f"The task's {what} is a mean where a sum is due: it does not grow with the samples, as the count does. "
+        f"The task's {what} is a mean, not a sum: it does not grow with the samples, as the count does. "
         'The engine divides by the count, so multiply it by that, or use reduction="sum".'
     )
 

@@ -64,14 +64,16 @@ class ComparisonPlan:
     def __str__(self) -> str:
         keys = dict.fromkeys(key for candidate in self.candidates for key in candidate.starts)
         most = sum(self.confirming_runs + (self.tuning_runs if c.starts else 0) for c in self.candidates)
-        tuning = f"up to {self.tuning_runs} to tune {listed(keys)} on seed {self.tuning_seed}, then " if keys else ""
+        tuning = (
+            f"up to {self.tuning_runs} runs to tune {listed(keys)} on seed {self.tuning_seed}, then " if keys else ""
+        )
         seeds = f"{'seeds' if len(self.fresh_seeds) > 1 else 'seed'} {listed(map(str, self.fresh_seeds))}"
         lengths = f" at {len(self.lengths)} lengths" if len(self.lengths) > 1 else ""
         lengths += f", for {len(self.repeats)} values of {key_of(self.repeats[0])}" if self.repeats[0] else ""
         lengths += f", at {len(self.ladder) + 1} sizes" if self.ladder else ""
         return (
             f"Comparing {counted(len(self.candidates), 'candidate')} in at most {counted(most, 'run')}.\n"
-            f"Each gets {tuning}{self.confirming_runs} on {seeds}{lengths}."
+            f"Each gets {tuning}{counted(self.confirming_runs, 'run')} on {seeds}{lengths}."
         )
 
 

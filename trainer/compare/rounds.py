@@ -181,7 +181,7 @@ class Rounds:
         rows = [("candidate", "runs", "best so far", self._config.eval.metric, "")]
         for candidate, tuning in self._tunings.items():
             values = assignments(candidate.values(tuning.best))
-            state = "widening" if tuning.next_points() else "at the edge" if tuning.edges else "tuned"
+            state = "still searching" if tuning.next_points() else "at the edge" if tuning.edges else "tuned"
             cost = tuning.costs.get(tuning.best, math.nan)
             if self._is_broken(candidate) or (cost == math.inf and not tuning.next_points()):
                 state = "failed"

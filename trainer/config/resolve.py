@@ -67,8 +67,8 @@ def finish(merged: Merged, typed: list[Typed]) -> tuple[Config, list[str]]:
 
 def _for_debugging(config: Config) -> Config:
     """`train.debug=fast` keeps the run's length, so that all that depends on it is checked. The loop ends it early."""
-    if config.train.debug != "fast":
-        return config
+    if config.train.debug != "fast":  # overfitting makes the validation worse, which must not end it
+        return config.with_values({"eval.patience": None}) if config.train.debug else config
     values = {"wandb.mode": "disabled", "checkpoint.mirror": None, "log.every": 1}
     values |= {"eval.max_samples": min(config.eval.max_samples or _DEBUG_SAMPLES, _DEBUG_SAMPLES)}
     values |= {

@@ -102,7 +102,7 @@ def image_folder(
         val=images(val, pipelines[1]) if val else None,
         test=whole(others[0], class_names).test if test_path else None,
         fingerprint=_fingerprint(class_names, train, val),
-        description=_describe(listings, len(val), skipped),
+        description=_describe(listings, len(train), len(val), skipped),
         **facts(class_names, *shape),
     )
 
@@ -181,9 +181,12 @@ def _fingerprint(class_names: list[str], *splits: list[_Sample]) -> str:
     return hashlib.sha256(json.dumps([class_names, listed]).encode()).hexdigest()[:32]
 
 
-def _describe(listings: list[Listing], val: int, skipped: int) -> str:
+def _describe(listings: list[Listing], train: int, val: int, skipped: int) -> str:
     names = list(listings[0].classes)
-    parts = [f"{len(names)} classes ({', '.join(names[:3])}{', ...' if names[3:] else ''})"]
+    parts = [
+        f"{len(names)} classes ({', '.join(names[:3])}{', ...' if names[3:] else ''})",
+        f"{train:,} training images",
+    ]
     if val:
         parts.append(f"validation from {listings[1].folder.name}/" if listings[1:] else f"{val} held out")
     if skipped:

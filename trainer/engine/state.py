@@ -135,10 +135,10 @@ class TrainState:
             "parameters": sum(p.numel() for p in self.learner.parameters()),
         }
 
-    def compute(self) -> dict[str, float]:
-        """The samples, tokens and floating-point operations of the whole run, as far as they are known."""
-        origin = self.plan.origin
-        samples = origin.samples + (since := (self.plan.max_steps - origin.step) * self.plan.batch.effective)
+    def compute(self, steps: int | None = None) -> dict[str, float]:
+        """The samples, tokens and floating-point operations of the whole run or of its first `steps`, if known."""
+        origin, steps = self.plan.origin, steps or self.plan.max_steps
+        samples = origin.samples + (since := (steps - origin.step) * self.plan.batch.effective)
         tokens = round(origin.tokens + since * (self.data.tokens_per_sample or 0))
         flops = samples * self.trial.flops_per_sample
         return {name: count for name, count in {"samples": samples, "tokens": tokens, "flops": flops}.items() if count}
@@ -154,7 +154,7 @@ class TrainState:
             "step": progress.step,
             "max_steps": self.plan.max_steps,
             **self.headline(),
-            **self.compute(),
+            **self.compute(progress.step if progress.ended_by else None),
             "precision": self.learner.device.precision,
             "train_seconds": progress.train_seconds,
             **{phase.label("skipped_updates"): phase.counts.skipped for phase in self.phases},

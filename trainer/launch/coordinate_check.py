@@ -70,7 +70,7 @@ def coordinate_check(state: TrainState) -> str:
     title = f"Coordinate check, {_UPDATES} updates at {', '.join(f'{m:g}' for m in widths)} times the base's width"
     lines = [f"  {what} {_listed(found)}" for what, found in findings.items() if found]
     if not lines:
-        return f"{title}: passed. The activations and updates of all {len(slopes)} modules are flat."
+        return f"{title}: passed. The activations and updates of all {len(slopes)} modules keep their size."
     return "\n".join([f"{title}: FAILED, so settings may not transfer.", *lines])
 
 

@@ -40,7 +40,7 @@ def describe(state: TrainState, notes: Sequence[str], brief: bool, estimates: Se
     tokens = state.data.fixed_tokens
     split = _split(batch) + (f" ({batch.effective * tokens:,} tokens)" if tokens else "")
     per_epoch = plan.steps_per_epoch
-    epochs = f" ({plan.max_steps / per_epoch:.3g} epochs of {per_epoch:,})" if per_epoch else ""
+    epochs = f" ({plan.max_steps / per_epoch:.3g} × an epoch of {per_epoch:,})" if per_epoch else ""
     clip = f", gradients clipped at {config.train.clip_grad_norm:g}" if config.train.clip_grad_norm else ""
     ema = f", EMA {config.train.ema_decay:g}" if state.ema else ""
     size = f"{state.headline()['parameters']:,} parameters" + (f", {frozen:,} frozen" if frozen else "")
@@ -164,7 +164,7 @@ def _split(batch: BatchSplit) -> str:
 def _rollout(state: TrainState) -> Iterator[tuple[str, str]]:
     if (rollout := state.config.train.rollout).samples:
         calls = plan_rollouts(state.plan, rollout).batch
-        text = f"{rollout.samples:,} samples in {_some(calls.count, 'call')}, then {_some(rollout.updates, 'update')}"
+        text = f"{rollout.samples:,} inputs in {_some(calls.count, 'call')}, then {_some(rollout.updates, 'update')}"
         idle = calls.ranks - calls.count
         yield "rollout", text + f"; {idle} rank(s) get no call, so lower train.rollout.batch_size" * (idle > 0)
 
@@ -225,7 +225,7 @@ def _phase(state: TrainState, phase: Phase, names_all: bool) -> Iterator[tuple[s
     yield from (
         ("" if index else "groups", line) for index, line in enumerate(_groups(state, phase, names_all).split("\n"))
     )
-    words = {"lr": "lr", "weight_decay": "decay", "eps": "eps"}
+    words = {"lr": "lr", "weight_decay": "weight decay", "eps": "eps"}
     rows = [
         (name, *(f"{words[setting]} × {factor:.3g}" for setting, factor in factors.items()), reason)
         for name, (factors, reason) in phase.carried.items()

@@ -81,7 +81,10 @@ def _unfinished(comparison: Comparison) -> Iterator[Caution]:
     finished = [run for row in comparison.ranked for run in row.setting.finished]
     for cause, runs in group_by(finished, lambda run: run.summary.get("ended_by")).items():
         if cause:
-            yield Caution("Ended early", f"{config_value(cause)} ended {_names(runs)}, ranked by the last value.")
+            yield Caution(
+                "Ended early",
+                f"{config_value(cause)} ended {_names(runs)} early. The rank goes by the last value, not the best.",
+            )
 
 
 def _grid_edges(comparison: Comparison) -> Iterator[Caution]:

@@ -32,7 +32,7 @@ def judge(comparison: Comparison) -> Verdict:
     if not rivals:
         only = "candidate" if comparison.contest.has_candidates else "setting"
         only += " that can be ranked" if len(comparison.contest.candidates) > 1 else ""
-        return Verdict("unsure", f"Nothing to compare: {leader.name} is the only {only}.", score)
+        return Verdict("unsure", f"{leader.name} is the only {only}, so it is not ranked against another.", score)
 
     tied, untested, beaten = (
         [rival for rival in rivals if rival.standing is standing]

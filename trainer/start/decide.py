@@ -70,6 +70,8 @@ def _decide(
     if request.resume == "auto" and not is_named:
         raise UsageError("resume=auto needs a folder to look in. Add hydra.run.dir=FOLDER, or hydra.sweep.dir with -m.")
     summary = folder.summary()
+    if request.resume in (None, "auto") and is_named:
+        _refuse_debug_run(folder, request)
     is_own = _is_own_folder(folder, summary, request, in_sweep)
     is_finished = is_own and summary.get("status") == "finished"
     source = None if request.resume in (None, "auto") else Path(str(request.resume)).expanduser().absolute()
@@ -152,6 +154,13 @@ def saved_run(source: Path) -> tuple[dict[str, Any], list[str]]:
     return state["config"], redact(state["overrides"])
 
 
+def _refuse_debug_run(folder: RunFolder, request: Request) -> None:
+    """`resume=auto` would take it for the real run, and find that finished."""
+    stored = folder.config().get("train", {}).get("debug")
+    if stored and stored != merge(request, strict=False).values["train"].get("debug"):
+        raise UsageError(f"{folder.path} holds a run with train.debug={stored}. Delete it, or choose another folder.")
+
+
 def _belongs_to_command(line: str) -> bool:
     return role_of(line.partition("=")[0]) is Role.COMMAND
 
@@ -223,9 +232,9 @@ def resolve_saved(
     old, new, resume = saved["choices"], request.choices, str(request.resume)
     for part in ("model", "data", "task"):
         if (old[part] == "given") != (new[part] == "given"):
-            how = "was" if old[part] == "given" else "was not"
+            how, fix = ("was", "with the same objects") if old[part] == "given" else ("was not", "without it")
             raise UsageError(
-                f"Cannot resume: this run's {part} {how} an object given to trainer.fit. Do the same again."
+                f"Cannot resume: this run's {part} {how} an object given to trainer.fit. Call trainer.fit {fix}."
             )
     is_branch = is_checkpoint(Path(resume).expanduser()) or split_url(resume)[1] is not None
     for group in _FIXED_GROUPS:

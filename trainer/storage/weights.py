@@ -49,7 +49,7 @@ def _tested(folder: RunFolder, step: int) -> tuple[Path, dict[str, Any]]:
         with contextlib.suppress(checkpoint.Damaged):
             if (state := checkpoint.load_run_state(path))["step"] == step:
                 if not is_last:
-                    _log.warning("Taking %s, of step %d, which the run's test score describes", path, step)
+                    _log.warning("Loading %s (step %d), the weights that were tested.", path, step)
                 return path, state
     raise UsageError(
         f"The test score of {folder.path} is that of step {step}, whose checkpoint is damaged or missing. "

@@ -87,6 +87,7 @@ class Console(Tracker):
 
     def start(self, run: RunInfo) -> None:
         self._total, self._first_step, self._objective = run.max_steps, run.step + 1, run.config["eval"]["metric"]
+        self._trains = not run.config["eval"]["only"]
         if not self._label and sys.stdout.isatty():
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -112,7 +113,7 @@ class Console(Tracker):
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if scores := {name: value for name, value in metrics.items() if name.startswith(EVALUATION_PREFIXES)}:
-            is_best = step == self._best_step and not any(name.startswith("test/") for name in scores)
+            is_best = step == self._best_step and self._trains and not any(name.startswith("test/") for name in scores)
             self.say(f"step {step}  {show_metrics(scores, self._objective)}{'  (best)' if is_best else ''}")
         elif "train/loss" in metrics and "lr" in metrics:
             unit = "tokens" if "tokens_per_s" in metrics else "samples"
