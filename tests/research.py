@@ -258,7 +258,7 @@ class Guessing:
                 samples.append({"point": point, "guesses": made, "old": chance[made].log(), "advantage": reward})
         context.collect(first=guesses[:, 0, 0], words=[f"class {wanted}" for wanted in classes])
         total = sum(sample["advantage"] for sample in samples)
-        return samples, {"reward": (total, len(samples)), "sure": chances.max(-1).values.sum()}
+        return samples, {"reward": (total, len(samples)), "sure": (chances > 0.5).sum()}
 
     def prepare(self, samples):
         rewards = torch.stack([sample["advantage"] for sample in samples])

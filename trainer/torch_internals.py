@@ -48,6 +48,19 @@ def unwrap_compiled_parts(root: Any) -> None:
                 setattr(parent, name, original)
 
 
+@contextlib.contextmanager
+def with_parameters(weights: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
+    """Meanwhile each module has that tensor for its parameter of that name, as under `torch.func.functional_call`."""
+    before = [(module, name, module._parameters[name]) for module, name, _ in weights]
+    try:
+        for module, name, tensor in weights:
+            module._parameters[name] = tensor  # type: ignore[assignment]
+        yield
+    finally:
+        for module, name, own in before:
+            module._parameters[name] = own
+
+
 def hide_sharding(module: nn.Module) -> None:
     """With FSDP's mark on a model, transformers' `generate` waits at every token for all ranks to generate too."""
     vars(module).pop("_is_fsdp_managed_module", None)

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 from toys import Points
 
 from trainer import UsageError
+from trainer.errors import RunError
 
 DATA = {"train_data": Points(), "val_data": Points(21, seed=1)}
 CLASSES = "task=classification"
@@ -134,3 +135,57 @@ def test_targets_out_of_range_are_found_in_any_batch(task):
     masks[37, 0, 1] = 255
     with pytest.raises(UsageError, match="255"):
         fit("run", f"task={task}", model=nn.Conv2d(1, 1, 1), train_data=TensorDataset(torch.randn(64, 1, 4, 4), masks))
+
+
+def adversarial(how):
+    def task(model, batch):
+        x = batch[0].clone().requires_grad_()
+        loss = F.cross_entropy(model(x), batch[1], reduction="sum")
+        slope = torch.autograd.grad(loss, x)[0] if how == "grad" else (loss.backward(), x.grad)[1]
+        if how == "zero_grad":
+            model.zero_grad()
+        return F.cross_entropy(model(batch[0] + 0.1 * slope.sign()), batch[1], reduction="sum"), len(x), {}
+
+    return task
+
+
+def test_a_task_may_take_gradients_but_not_change_those_that_are_added_up():
+    def run(folder, how, *overrides):
+        torch.manual_seed(0)
+        fit(folder, *overrides, model=nn.Linear(5, 3), task=adversarial(how), train_data=Points())
+        return checkpoint(folder)["model"]
+
+    torch.testing.assert_close(run("split", "grad", "train.batch_size=4"), run("whole", "zero_grad"))
+    for how, overrides in (("zero_grad", ["train.batch_size=4"]), ("backward", [])):
+        with pytest.raises(UsageError, match=r"torch\.autograd\.grad"):
+            run(how, how, *overrides)
+
+
+class Clamp:
+    def __init__(self, everywhere):
+        self.everywhere = everywhere
+
+    def after_update(self, run):
+        if self.everywhere or run.is_first_rank:
+            run.model.weight.clamp_(-0.1, 0.1)
+
+
+def test_weights_that_a_hook_changes_on_one_rank_stop_the_run():
+    fit("all", CLASSES, "hardware=ddp_cpu", model=nn.Linear(5, 3), hooks={"clamp": Clamp(True)}, **DATA)
+    with pytest.raises(RunError, match=r"weight differs between the ranks.*The run is saved"):
+        fit("one", CLASSES, "hardware=ddp_cpu", model=nn.Linear(5, 3), hooks={"clamp": Clamp(False)}, **DATA)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_task_is_told_of_state_that_a_resume_would_lose(is_saved, capsys):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(())) if is_saved else setattr(self, "seen", 0)
+
+        def forward(self, model, batch):
+            self.seen += 1
+            return model(batch[0]).square().sum(), len(batch[0]), {}
+
+    fit("run", model=nn.Linear(5, 3), task=Counting(), **DATA)
+    assert capsys.readouterr().out.count("task.seen changes during training, but is not saved") == (not is_saved)

@@ -40,7 +40,7 @@ class Chasing:
         samples = [
             Step(x, np.float32(y + shift), 0) for x, y in zip(batch[0], targets, strict=True) for shift in (0, 1)
         ]
-        return samples, {"y": (targets.sum(), len(targets)), "first": batch[0][:, 0].sum()}
+        return samples, {"y": (targets.sum(), len(targets)), "above": (batch[0][:, 0] > 0).sum()}
 
     def prepare(self, samples):
         mean = np.mean([sample.y for sample in samples])
@@ -77,7 +77,7 @@ def test_the_run_is_a_plain_loop():
     assert column("run", "epoch")[-1] == 4
     held_out = Points(7, seed=1).x
     assert result["val/y"] == pytest.approx((plain(held_out)[:, 0] + held_out[:, 0]).mean().item(), abs=1e-6)
-    assert result["val/first"] == pytest.approx(held_out[:, 0].mean().item()) and result["best"] is None
+    assert result["val/above"] == (held_out[:, 0] > 0).sum().item() / 7 and result["best"] is None
 
 
 def test_the_samples_are_shuffled_anew_each_time_that_they_run_out():
@@ -145,9 +145,10 @@ def returning(result):
         (Chasing(), ["train.rollout.samples=41"], r"Lower train\.rollout\.samples"),
         (Chasing(), ["train.rollout.samples=4", "eval.patience=2"], r"val/loss is not a metric.*val/y"),
         (returning([1]), ["train.rollout.samples=4"], "must return"),
+        (returning(([1], {"reward": 0.5})), ["train.rollout.samples=4"], "reward has no count"),
         (returning(([], {})), ["train.rollout.samples=4"], "made no samples from 32"),
         (returning(([object()], {})), ["train.rollout.samples=4"], "A checkpoint cannot hold"),
-        (Counting(), ["train.rollout.samples=4", "hardware=ddp_cpu", "dry_run=true"], r"changes task_module\.seen"),
+        (Counting(), ["train.rollout.samples=4", "hardware=ddp_cpu", "dry_run=true"], r"changes task\.seen"),
     ],
 )
 def test_a_mistake_is_refused_before_the_run(task, overrides, message, tmp_path):

@@ -25,7 +25,7 @@ def test_a_run_folder_gives_the_weights_that_its_test_score_describes(capsys, ca
     result = fit("run", *CLASSES, "data.test={_target_:toys.Points,seed:6}", "optimizer.lr=0.01", "eval.mode=max")
     assert result["best"]["step"] == 4 and "those of step 4. Loading or exporting" in capsys.readouterr().out
     model = trainer.load("run")
-    assert result["test/loss"] == loss_on(toys.Points(seed=6), model) and "best.pt, of step 4" in caplog.text
+    assert result["test/loss"] == loss_on(toys.Points(seed=6), model) and "best.pt (step 4)" in caplog.text
     assert export(["run", "a.safetensors"]) == 0 and "best.pt" in capsys.readouterr().out
     torch.testing.assert_close(load_file("a.safetensors"), model.state_dict())
     Path("run/checkpoints/best.pt").unlink(), Path("run/checkpoints/step_00000004.pt").unlink()

@@ -91,7 +91,15 @@ def test_fit_takes_hooks_and_a_collate_function_that_cannot_be_imported(hardware
     def objects():
         return {"hooks": {"counting": Counting()}, "collate_fn": lambda samples: stack_pairs(samples, scale=2)}
 
-    fit("run", *CLASSES, f"hardware={hardware}", "scheduler=noop", "train.max_steps=8", **objects())
+    fit(
+        "run",
+        *CLASSES,
+        f"hardware={hardware}",
+        "scheduler=noop",
+        "train.max_steps=8",
+        "eval.metric=val/accuracy",
+        **objects(),
+    )
     for name in objects():
         with pytest.raises(UsageError, match="This run was given"):
             trainer.fit(["resume=run", "train.max_steps=12"], **objects() | {name: None})

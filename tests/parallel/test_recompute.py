@@ -1,7 +1,8 @@
 import pytest
 import torch
+import toys
 from deep import Deep
-from helpers import assert_same_run, fit
+from helpers import assert_same_run, checkpoint, fit
 
 import trainer
 from trainer.parallel import recompute
@@ -56,3 +57,17 @@ def test_recomputing_refuses_what_it_cannot_do():
         fit("noise", *common, "task=denoising", "task._target_=test_recompute.noisy_task", model=model)
     with pytest.raises(trainer.UsageError, match="no repeated blocks"):
         fit("flat", "hardware.recompute=true")
+
+
+def test_weights_that_a_task_substitutes_are_those_of_the_second_pass_too():
+    def maml(model, batch):
+        own = dict(model.named_parameters())
+        slopes = torch.autograd.grad(model(batch[0]).square().sum(), [*own.values()], create_graph=True)
+        adapted = {name: p - 0.1 * slope for (name, p), slope in zip(own.items(), slopes, strict=True)}
+        return torch.func.functional_call(model, adapted, batch[0]).square().sum(), len(batch[0]), {}
+
+    for folder, setting in (("kept", "false"), ("again", "true")):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Tanh()) for _ in range(2)))
+        fit(folder, f"hardware.recompute={setting}", model=model, task=maml, train_data=toys.Points())
+    torch.testing.assert_close(checkpoint("again")["model"], checkpoint("kept")["model"], rtol=0, atol=1e-6)

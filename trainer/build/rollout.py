@@ -48,8 +48,9 @@ def try_rollout(state: TrainState, is_distributed: bool, is_last_try: bool = Fal
             changed = [name for name, now in learner.named_buffers() if not torch.equal(now, before.get(name, now))]
             samples, state.rollout_metrics = state.ranks.broadcast((on_host(samples), list(metrics)))
             if changed and state.strategy.world_size > 1:
+                name = changed[0].replace("task_module", "task")
                 raise UsageError(
-                    f"The task's rollout changes {changed[0]}, which would then differ between the ranks. "
+                    f"The task's rollout changes {name}, which would then differ between the ranks. "
                     "Change it in the task's prepare, which sees the samples of all ranks."
                 )
             tried += size

@@ -57,6 +57,7 @@ def build_training(
     """All that trains and scores a model that is there."""
     config, learner, strategy = state.config, state.learner, state.strategy
     state.phases = build_phases(state, pairs, resume)
+    learner.gradient_probes = [phase.parameters[end] for phase in state.phases for end in (0, -1)]
     state.optimizer_averages = OptimizerAverages((phase.optimizer for phase in state.phases), strategy)
     _keep_frozen_parts(state)
     trained, decay = [p for p in learner.parameters() if p.requires_grad], config.train.ema_decay

@@ -49,6 +49,11 @@ def _tried_sets(state: TrainState) -> Iterator[tuple[dict[str, Any], dict[str, A
                 if explain_worker_death(error) is not error:
                     raise
                 cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+                if "require grad" in cause:
+                    raise UsageError(
+                        "The task takes a gradient, and an evaluation runs without gradients. Put that part of the "
+                        "task into `with torch.enable_grad():`."
+                    ) from error
                 raise UsageError(
                     f"{held_out.key} does not fit the model ({cause}). Make it like the training set."
                 ) from error

@@ -1,8 +1,12 @@
 """A resume is the same run: it has the same data, has updates left to make, and all of its state can be saved."""
 
+from torch import nn
+
 from trainer.config.changes import START_ANEW
 from trainer.config.schema import Role
+from trainer.engine.attributes import Attributes
 from trainer.engine.hooks import EVENTS
+from trainer.engine.learner import task_attributes
 from trainer.engine.phase import config_key
 from trainer.engine.state import TrainState
 from trainer.errors import UsageError
@@ -56,6 +60,36 @@ def check_task_state(state: TrainState) -> None:
         raise UsageError(
             "The task has load_state_dict(), but is no torch.nn.Module, so a resume would not restore its state. "
             "Make it one, with its state in buffers or in get_extra_state()."
+        )
+
+
+class TaskState:
+    """Watches a task's plain attributes, which no checkpoint holds."""
+
+    def __init__(self, state: TrainState) -> None:
+        task, module = state.learner.task, state.learner.task_module
+        has_own_way = type(module).get_extra_state is not nn.Module.get_extra_state
+        ramped = {ramp.key for ramp in state.ramps}
+        self._names = [
+            name
+            for name, value in ({} if has_own_way else task_attributes(task)).items()
+            if not (
+                name.startswith("_") or name == "training" or f"task.{name}" in ramped or isinstance(value, nn.Module)
+            )
+        ]
+        self._own = task_attributes(task)
+        self._before = Attributes({"task": (values := {name: self._own[name] for name in self._names})}, longest=1000)
+        self._values = values
+
+    def unsaved(self) -> str | None:
+        """A warning, the first time that one of them has changed. It may be only a record, so it is no error."""
+        self._values.update({name: self._own.get(name) for name in self._names})
+        if not (self._names and (name := self._before.changed())):
+            return None
+        self._names = []
+        return (
+            f"Warning: {name} changes during training, but is not saved, so a resume would start it anew. If the loss "
+            "depends on it, make the task an nn.Module that keeps it in a buffer or in get_extra_state()."
         )
 
 

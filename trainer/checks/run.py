@@ -53,14 +53,20 @@ def check_passes(state: TrainState, start: Start) -> None:
     evaluation.check_evaluation(state)
 
 
-def check_again(state: TrainState, say: Callable[[str], None]) -> None:
-    """After updates 1, 2, 4, 8 and so on, since training may bring out what its start has not shown."""
-    step = state.progress.step
-    if step == 1 and (note := weights.without_gradients(state)):
-        say(note)
-    weights.watch_leaves(state)
-    try:
-        if split.is_split(state):
-            split.check_training(state, range(8 * step, 8 * step + 1))
-    except UsageError as error:
-        raise LateFinding(f"{error} The run is saved.") from None
+def repeated_checks(state: TrainState, say: Callable[[str], None]) -> Callable[[], None]:
+    """Returns what to call after updates 1, 2, 4, 8 and so on, since training may bring out what its start has not."""
+    task_state = resume.TaskState(state)
+
+    def check_again() -> None:
+        step = state.progress.step
+        for note in filter(None, (weights.without_gradients(state) if step == 1 else None, task_state.unsaved())):
+            say(note)
+        weights.watch_leaves(state)
+        try:
+            weights.check_replicas_agree(state)
+            if split.is_split(state):
+                split.check_training(state, range(8 * step, 8 * step + 1))
+        except UsageError as error:
+            raise LateFinding(f"{error} The run is saved.") from None
+
+    return check_again

@@ -14,7 +14,7 @@ from trainer.checks.noise import SameNoise, steady_layers
 from trainer.checks.passes import Failed, Values, gradients, on_all_ranks
 from trainer.engine.context import Context
 from trainer.engine.metrics import is_pair
-from trainer.engine.no_trace import leaving_no_trace, unsaved_modules
+from trainer.engine.no_trace import leaving_no_trace, remembered, unsaved_modules
 from trainer.engine.phase import Phase, train_only
 from trainer.engine.state import TrainState
 from trainer.loading.order import MicroBatch
@@ -79,6 +79,7 @@ class Samples:
                 if not self._is_warm:  # a layer such as ActNorm sets itself up from its first batch
                     on_all_ranks(self._state, functools.partial(self._pass, self._rows, 0, True))
                     self._is_warm = True
+                self._restore = remembered(self._state.learner, set(self._state.learner.modules()))
                 return self._rows, self.of(self._rows, with_gradients=size is None)
             except Failed as failure:
                 if failure.is_out_of_memory and self._size > 2:
@@ -89,9 +90,11 @@ class Samples:
                     raise
 
     def of(self, rows: Sequence[int], seed: int = 0, with_gradients: bool = False) -> Sums:
-        learner, with_gradients = self._state.learner, with_gradients and self.training
-        with leaving_no_trace(learner, set(learner.modules())):
+        with_gradients = with_gradients and self.training
+        try:
             sums = on_all_ranks(self._state, functools.partial(self._pass, rows, seed, with_gradients), with_gradients)
+        finally:
+            self._restore()
         return self._state.ranks.broadcast(sums._replace(gradients={}))._replace(gradients=sums.gradients)
 
     def _pass(self, rows: Sequence[int], seed: int, with_gradients: bool) -> Sums:

@@ -52,7 +52,8 @@ def check_training(state: TrainState, sets: range, with_metrics: bool = False) -
             is_auto = state.config.train.batch_size == "auto"
             raise UsageError(
                 f"The task's loss couples the samples of a batch: {found}. A contrastive loss does that, and so does "
-                "any term that is a mean over the batch, its tokens or its class weights. With "
+                "any term that is a mean over the batch, its tokens or its class weights, and a penalty that is not "
+                "multiplied by the count. With "
                 f"{'train.batch_size=auto' if is_auto else f'micro-batches of {batch.micro}'} it would be another run "
                 f"than on the whole batch of {batch.effective}. Return a sum and the number of its terms; or make the "
                 "task a trainer.tasks.WholeBatch; or, if the loss is meant to hold within each micro-batch, give it "

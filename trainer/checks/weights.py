@@ -2,6 +2,7 @@
 
 import copy
 
+import torch
 from torch import Tensor, nn
 
 from trainer.build.optimizer import first_matches
@@ -63,6 +64,20 @@ def watch_leaves(state: TrainState) -> None:
     for phase in state.phases:
         objective = phase.updater.objective
         objective.watch = objective.watch or _Leaves(state).see
+
+
+def check_replicas_agree(state: TrainState) -> None:
+    """DDP exchanges gradients alone, so weights that code changes on one rank would drift apart unseen."""
+    if state.ranks.world_size == 1 or state.strategy.shards > 1:
+        return
+    names = {p: name for phase in state.phases for p, name in phase.updater.names.items()}
+    norms = torch.stack(state.ranks.all_gather(torch.stack([p.detach().norm().double() for p in names]).cpu()))
+    for name, differs in zip(names.values(), norms.std(0) > 1e-5 * norms.mean(0), strict=True):  # (parameters,)
+        if differs:
+            raise UsageError(
+                f"{name} differs between the ranks, so something other than the optimizer has changed it on some. "
+                "Make that change in an after_update hook, in the same way on every rank."
+            )
 
 
 def without_gradients(state: TrainState) -> str | None:

@@ -57,7 +57,11 @@ class Changes:
         prefixes = [f"{table}.{name}." for table in ("eval.metrics", "data.val_sets") for name in names]
         if "loss" not in names and not goal.metrics.keys() & names:  # it may be what a hook returns
             kept = {f"hooks.{name}": hooks[name] for name in hooks if name in self._saved["hooks"]}
-            prefixes += [f"{key}." for key, node in kept.items() if hasattr(locate(node, key), "after_evaluation")]
+            prefixes += [
+                f"{key}."
+                for key, node in kept.items()
+                if "given" in node or hasattr(locate(node, key), "after_evaluation")
+            ]
         if 1 in self.values.get("task.class_axis", ()):  # the loss may have been over the last axis
             prefixes.append("task.class_axis.")
         prefixes += ["eval.metric.", "eval.mode.", "eval.max_samples."]

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
 from types import MethodType, SimpleNamespace
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from trainer.loading.generators import GENERATOR_TYPES, OwnGenerator, get_state, set_state
 
 _LIBRARIES = {"torch", "transformers", *sys.stdlib_module_names}
+_ATOMS = {type(None), bool, int, float, str}
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # whose entries a module shows as its attributes
 
 
@@ -54,17 +55,19 @@ class Attributes:
     def restore(self) -> None:
         """Puts back the containers that have changed, in place, since a forward hook may hold the very object."""
         for name, container, before in self._containers:
-            if _difference(name, container, before):
+            if (container or before) and _difference(name, container, before):  # most are a module's empty tables
                 container.clear()
                 (container.update if isinstance(container, dict | set) else container.extend)(before)
         for generator, state in self._generators:
             set_state(generator, state)
 
     def _add(self, name: str, value: Any) -> None:
-        if id(value) in self._seen:
+        if type(value) in _ATOMS or id(value) in self._seen:
             return
         self._seen.add(id(value))
-        if type(value) in (Tensor, nn.Parameter):
+        if type(value) in (dict, OrderedDict) and not value:
+            self._containers.append((name, value, {}))
+        elif type(value) in (Tensor, nn.Parameter):
             if value.layout == torch.strided:
                 self.tensors[value] = name
         elif isinstance(value, GENERATOR_TYPES):

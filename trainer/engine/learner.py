@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from inspect import Parameter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -60,6 +61,7 @@ class Learner(nn.Module):
         self._kept_in_eval: list[nn.Module] = []
         self.given_in_eval = {module for root in roots for module in root.modules() if not module.training}
         self.run_without_gradients: set[nn.Module] = set()  # of those, the ones seen to run only under no_grad
+        self.gradient_probes: list[Tensor] = []  # a few trained parameters, which stand for all
         self.changing_parameters: list[Tensor] = []  # frozen ones that a pass changes, seen likewise
 
     def unregistered_parameters(self) -> list[Tensor]:
@@ -76,6 +78,7 @@ class Learner(nn.Module):
         """Returns `Scores`. A task over the whole batch also has the stages `encode` and, with its rows, `loss`."""
         if stage == "encode":  # a strategy takes a loss first
             return torch.zeros((), device=self.device.torch), self.task.encode(self.model, batch, context)
+        gradients = [p.grad for p in self.gradient_probes]
         if stage == "loss":
             result = self.task.loss(self.model, batch, context)
         elif self._context_keyword is None:
@@ -84,6 +87,13 @@ class Learner(nn.Module):
             result = self.task(self.model, batch, context)
         else:
             result = self.task(self.model, batch, **{self._context_keyword: context})
+        if context.training and any(
+            p.grad is not grad for p, grad in zip(self.gradient_probes, gradients, strict=True)
+        ):
+            raise UsageError(
+                "The task changes the weights' gradients, by backward() or zero_grad(), and the trainer is adding "
+                "those up. Take a gradient of your own with torch.autograd.grad, which leaves them alone."
+            )
         if not (isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[2], Mapping)):
             raise UsageError("A task must return (loss_sum, count, {metric: sum}). Correct yours.")
         loss, count, metrics = result
@@ -124,6 +134,8 @@ class Learner(nn.Module):
         context.is_closed = True
         match result:
             case list() as samples, Mapping() as metrics:
+                for name in (name for name, value in metrics.items() if _may_be_a_mean(value)):
+                    raise UsageError(f"The rollout's metric {name} has no count. Return a pair (sum, count) for it.")
                 return samples, dict(metrics)
         raise UsageError("A task's rollout must return (a list of samples, {metric: (sum, count)}). Correct yours.")
 
@@ -181,6 +193,11 @@ def _detached(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_detached, value))
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
+
+
+def _may_be_a_mean(metric: Any) -> bool:
+    """A rollout draws at random, so no repeated call could tell a mean from a sum. A whole number counts something."""
+    return isinstance(metric, float | np.floating) or (isinstance(metric, Tensor) and metric.is_floating_point())
 
 
 def _scalar(value: Any) -> Any:

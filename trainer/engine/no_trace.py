@@ -1,7 +1,7 @@
 """Lets modules be called without their remembering the call."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import nn
@@ -26,15 +26,25 @@ def leaving_no_trace(root: nn.Module, constant: Collection[nn.Module]) -> Iterat
     So a layer that initialises itself from its first input, as ActNorm does, does so from the first real batch.
     Lazy modules are left to take their shape.
     """
-    lazy = [part for part in root.modules() if any(map(is_lazy, (*part.parameters(False), *part.buffers(False))))]
-    attributes = Attributes({"": root}, skipped=[*lazy, *(p for part in constant for p in part.parameters(False))])
-    kept = [(t, t.data, t.detach().to("cpu", copy=True)) for t in attributes.tensors if t.is_leaf and not t.is_meta]
+    restore = remembered(root, constant)
     try:
         yield
     finally:
+        restore()
+
+
+def remembered(root: nn.Module, constant: Collection[nn.Module]) -> Callable[[], None]:
+    """Returns a function that puts back what `leaving_no_trace` does, any number of times."""
+    lazy = [part for part in root.modules() if any(map(is_lazy, (*part.parameters(False), *part.buffers(False))))]
+    attributes = Attributes({"": root}, skipped=[*lazy, *(p for part in constant for p in part.parameters(False))])
+    kept = [(t, t.data, t.detach().to("cpu", copy=True)) for t in attributes.tensors if t.is_leaf and not t.is_meta]
+
+    def restore() -> None:
         attributes.restore()
         for tensor, data, value in kept:
             tensor.data = data if torch.equal(data.cpu(), value) else data.copy_(value)
+
+    return restore
 
 
 @contextlib.contextmanager

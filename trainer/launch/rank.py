@@ -14,7 +14,7 @@ from trainer.build.restore import read_initial, restore
 from trainer.build.run import build
 from trainer.build.settle import settle
 from trainer.checks.compiled import compile_if_right
-from trainer.checks.run import check_again, check_data, check_parts, check_passes
+from trainer.checks.run import check_data, check_parts, check_passes, repeated_checks
 from trainer.config import secrets
 from trainer.config.instantiate import instantiate
 from trainer.config.schema import Config
@@ -189,7 +189,7 @@ class _Rank:
             source = local_copy(name) if name else None
             stop_code = loop.evaluate_only(RunFolder(source) if source and is_run_folder(source) else None)
         else:
-            stop_code = loop.train(lambda: check_again(state, trackers.say))
+            stop_code = loop.train(repeated_checks(state, trackers.say))
         state.optimizer_averages.finish()
         summary = {"status": "stopped" if stop_code else "finished", **state.summary()}
         trackers.update_summary(summary)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trainer.parallel.buffers import Buffers
+from trainer.torch_internals import with_parameters
 
 
 def recompute(blocks: Iterable[nn.Module]) -> None:
@@ -18,30 +19,38 @@ def recompute(blocks: Iterable[nn.Module]) -> None:
         buffers = Buffers(block)
         call = _with_buffers if buffers.read() else _without_buffers
         # A partial, unlike a closure, follows the block into a deep copy.
-        block.forward = functools.partial(call, block.forward, buffers)
+        block.forward = functools.partial(call, block, block.forward, buffers)
 
 
-def _without_buffers(forward: Any, buffers: Buffers, /, *args: Any, **kwargs: Any) -> Any:
+def _without_buffers(block: nn.Module, forward: Any, buffers: Buffers, /, *args: Any, **kwargs: Any) -> Any:
     """torch puts the random generators back itself, so dropout draws the same masks."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return _checkpoint(forward, args, kwargs)
+    return _checkpoint(block, forward, args, kwargs)
 
 
-def _with_buffers(forward: Any, buffers: Buffers, /, *args: Any, **kwargs: Any) -> Any:
+def _with_buffers(block: nn.Module, forward: Any, buffers: Buffers, /, *args: Any, **kwargs: Any) -> Any:
     """The second pass gets copies of the buffers that the first one found, so that statistics move once."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling():  # as by the user's own code
-        return torch.compiler.disable(_with_buffers)(forward, buffers, *args, **kwargs)
+        return torch.compiler.disable(_with_buffers)(block, forward, buffers, *args, **kwargs)
     contexts = contextlib.nullcontext(), _Rewound(buffers)
-    return _checkpoint(forward, args, kwargs, context_fn=lambda: contexts)
+    return _checkpoint(block, forward, args, kwargs, context_fn=lambda: contexts)
 
 
-def _checkpoint(forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:
+def _checkpoint(block: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:
     """torch puts back the generators of those devices only on which it finds a positional argument."""
     named, count = [value for value in kwargs.values() if isinstance(value, Tensor)], len(args)
+    if not torch.compiler.is_compiling():  # the second pass comes after a `functional_call` has put the weights back
+        weights = [(part, *item) for part in block.modules() for item in part.named_parameters(recurse=False)]
+        forward = functools.partial(_with_weights, weights, forward)
     return checkpoint(lambda *given: forward(*given[:count], **kwargs), *args, *named, use_reentrant=False, **options)
+
+
+def _with_weights(weights: list[Any], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with with_parameters(weights):
+        return forward(*args, **kwargs)
 
 
 class _Rewound:

@@ -246,8 +246,8 @@ class FSDP(Strategy):
         def refuse_early_backward(_: Tensor) -> None:
             if self._in_forward or self._in_inference:
                 raise UsageError(
-                    f"Your code takes a gradient through {name} itself, as for a gradient penalty, and a sharded "
-                    "block allows no such pass. Leave it out of hardware.shard_modules."
+                    f"Your code takes a gradient through the module '{name}', as for a gradient penalty, and a sharded "
+                    "block allows no such pass. List other blocks in hardware.shard_modules, or none with []."
                 )
 
         def guarded(value: Any) -> Any:
