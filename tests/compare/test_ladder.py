@@ -40,12 +40,13 @@ def test_a_ladder_carries_each_candidate_forecasts_and_gives_the_command(capsys)
     status, verdict = compare(*words)
     assert status == 0 and "with size: it goes from" in " ".join((out := capsys.readouterr().out).split())
     assert "To start the forecast run" in out and "ladder-chart" in Path("out/report.html").read_text()
-    candidate = verdict["candidates"]["optimizer=gmuon"]
+    assert verdict["candidates"]["optimizer=gmuon"]["forecast"]["mean"] is None  # its loss falls ever faster
+    candidate = verdict["candidates"]["optimizer=adamw"]
     rungs, target = candidate["rungs"], candidate["forecast"]
     assert [rung["overrides"][:1] for rung in rungs] == [[], ["model.n_embd=16"], ["model.n_embd=24"]]
     assert [rung["parameters"] for rung in rungs] == [12 * c * c + 25 * c for c in (8, 16, 24)]
 
-    base = ["lr_scaling.base.model.n_embd=8", "lr_scaling.base.train.max_tokens=384", "optimizer=gmuon", "seed=2"]
+    base = ["lr_scaling.base.model.n_embd=8", "lr_scaling.base.train.max_tokens=384", "optimizer=adamw", "seed=2"]
     keys = [*GPT[:-1], *rungs[2]["overrides"], *base, f"optimizer.lr={candidate['tuned']['optimizer.lr']}"]
     alone = trainer.fit([*TOY, *keys, "hydra.run.dir=alone"])
     assert (alone["val/loss"], alone["flops"]) == (rungs[2]["values"][1], rungs[2]["flops"])

@@ -116,6 +116,7 @@ def test_a_frozen_base_takes_two_bytes_a_parameter_under_16_bits(kind, hardware,
         4 * (result["parameters"] - plain.num_parameters()),
     )
     size = (result["val/frozen"] + result["val/trained"]) / (1000 if hardware == "cpu" else 2000)
+    tune("plan", base, *LORA, "hardware.precision=bf16", f"hardware={hardware}", "dry_run=true")
     assert f"{size:.3g} kB weights" in capfd.readouterr().out
     assert exported_loss("run", "out", "--hf").item() == pytest.approx(result["val/loss"], abs=0.05)
     assert (

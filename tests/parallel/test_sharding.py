@@ -150,7 +150,7 @@ def test_single_layers_are_sharded_too():
     ("overrides", "message"),
     [
         (["model.fault=order"], "One rank is about to gather blocks.1, and another to gather blocks.2"),
-        (["model.fault=penalty"], "takes a gradient through blocks.2"),
+        (["model.fault=penalty"], "takes a gradient through the module 'blocks.2"),
         (["model.fault=decay"], "whole only inside that block's own forward"),
         (["model.fault=number"], "one rank's rows alone"),
         (["hooks.w={_target_:deep.Weigher,whole:false}"], "one rank's rows alone"),

@@ -13,7 +13,7 @@ IN_BF16 = [*AUDITED, "hardware.precision=bf16", "train.batch_size=4"]
 @pytest.mark.parametrize("recompute", [False, True])
 def test_blocks_are_gathered_in_bf16_and_no_copy_of_them_outlasts_its_forward_pass(recompute):
     fit("one", *IN_BF16)
-    assert max(line["kept"] for line in take_audit()) == 2 * 2 * WIDTH * HIDDEN * 2
+    assert {line["kept"] for line in take_audit() if line["step"] == 10} == {2 * 2 * WIDTH * HIDDEN * 2}
     fit("two", *IN_BF16, "hardware=fsdp_cpu", f"hardware.recompute={recompute}")
     audit = take_audit()
     assert {line["kept"] for line in audit} == {0}

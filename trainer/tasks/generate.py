@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from trainer.config.instantiate import parameters
 from trainer.tasks.batches import is_transformers, predict
 
 
@@ -28,11 +29,12 @@ def generate(
     """
     tokens, device = list(prompt), next(model.parameters()).device
     generator, cache = torch.Generator().manual_seed(seed), None
+    keyword = "cache" if "cache" in parameters(model.forward) else "past_key_values"  # transformers has renamed it
     for _ in range(length):
         if is_transformers(model) and len(tokens) <= block_size:  # a window that has moved on has other keys
             new = tokens if cache is None else tokens[-1:]
-            outputs = model(torch.tensor([new], device=device), past_key_values=cache, use_cache=True)
-            scores, cache = outputs.logits, getattr(outputs, "past_key_values", None)
+            outputs = model(torch.tensor([new], device=device), **{keyword: cache}, use_cache=True)
+            scores, cache = outputs.logits, outputs.get(keyword)
         else:
             scores = predict(model, (torch.tensor([tokens[-block_size:]], device=device),))  # (1, T, V)
         logits = scores[0, -1, :vocab_size].float().cpu()  # (V,), less a padded vocabulary's rows
