@@ -62,8 +62,8 @@ def test_resume_is_exact(precision, compiled):
 def test_more_updates_need_no_more_synchronisation(overrides):
     quiet = [*overrides, "hardware=gpu", "log.every=null", "eval.every=null", "checkpoint.every=null"]
     quiet += ["hardware.precision=bf16", "train.ema_decay=0.9", "log.sample_tokens=0"]
-    # The first run also starts CUDA's libraries.
-    counts = [synchronisations(f"run{steps}", *quiet, f"train.max_steps={steps}") for steps in (8, 9, 24)]
+    # The first run also starts CUDA's libraries. The other two repeat the checks equally often, last after update 16.
+    counts = [synchronisations(f"run{steps}", *quiet, f"train.max_steps={steps}") for steps in (8, 17, 32)]
     assert 0 < counts[1] == counts[2]
 
 
