@@ -215,3 +215,14 @@ def _reset_process(env, keep, forget):
     os.environ.update(env)
     for name in [name for name in sys.modules if forget and name.partition(".")[0] in FORGOTTEN]:
         del sys.modules[name]
+
+
+def results_of_ranks(rank_main, count, folder):
+    """Calls `rank_main(rank, folder)` in a process for each rank, and loads the RANK.pt that each has saved there."""
+    import torch
+
+    processes = [start_process(rank_main, rank, folder) for rank in range(count)]
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * count
+    return [torch.load(folder / f"{rank}.pt") for rank in range(count)]

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from forked import start_process
+from forked import results_of_ranks
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -136,12 +136,7 @@ def rank_main(rank, folder):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    processes = [start_process(rank_main, rank, folder) for rank in range(RANKS)]
-    for process in processes:
-        process.join()
-    assert [process.exitcode for process in processes] == [0] * RANKS
-    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+    return results_of_ranks(rank_main, RANKS, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.slow

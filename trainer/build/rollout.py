@@ -10,7 +10,7 @@ from trainer.config.instantiate import parameters
 from trainer.engine.context import ROLLOUT, Contexts
 from trainer.engine.metrics import check_numbers
 from trainer.engine.no_trace import in_eval_mode, leaving_no_trace, unsaved_modules
-from trainer.engine.rollout import on_host, prepared, samples_of, saveable
+from trainer.engine.rollout import prepared, samples_of, samples_on_host, saveable
 from trainer.engine.state import TrainState
 from trainer.errors import UsageError
 from trainer.storage.snapshot import SAVED_TYPES, unsaveable
@@ -46,7 +46,7 @@ def try_rollout(state: TrainState, is_distributed: bool, is_last_try: bool = Fal
                 samples, metrics = learner.roll_out(batch, contexts.for_micro_batch(tried, ids))
             check_numbers(metrics)
             changed = [name for name, now in learner.named_buffers() if not torch.equal(now, before.get(name, now))]
-            samples, state.rollout_metrics = state.ranks.broadcast((on_host(samples), list(metrics)))
+            samples, state.rollout_metrics = state.ranks.broadcast((samples_on_host(samples), list(metrics)))
             if changed and state.strategy.world_size > 1:
                 name = changed[0].replace("task_module", "task")
                 raise UsageError(

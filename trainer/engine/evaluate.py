@@ -23,7 +23,7 @@ from trainer.engine.metrics import (
     flat_numbers,
     means_of,
     merged,
-    on_host,
+    rows_on_host,
 )
 from trainer.engine.no_trace import in_eval_mode
 from trainer.engine.whole_batch import checked_rows, joined
@@ -172,7 +172,7 @@ class Evaluator:
                 _record(scores, sums)
             if self._is_collecting:
                 if rows is not None and ranks.world_size > 1:
-                    rows = on_host(rows)
+                    rows = rows_on_host(rows)
                 yield from (part for part in ranks.gather(rows) if part is not None)
 
     def _call_task(
@@ -207,10 +207,13 @@ def _collected(contexts: list[Context]) -> Rows:
     columns: dict[str, list[Any]] = {}
     for name, rows in (item for context in contexts for item in context.collected.items()):
         columns.setdefault(name, []).append(rows)
-    return {
-        name: torch.cat(parts) if isinstance(parts[0], Tensor) else [row for part in parts for row in part]
-        for name, parts in columns.items()
-    }
+    return {name: _joined(parts) for name, parts in columns.items()}
+
+
+def _joined(parts: list[Any]) -> Any:
+    if len(parts) == 1:  # it may be all of a batch's logits, which are not to be copied
+        return parts[0]
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else [row for part in parts for row in part]
 
 
 def _check_finite(loss: float, held_out: HeldOut, ema: bool) -> None:

@@ -140,7 +140,7 @@ class Collector:
         for metric in self._metrics.values():
             _feed(metric, rows, self._device)
         if self._keeps_rows:
-            self._batches.append(on_host(rows))
+            self._batches.append(rows_on_host(rows))
 
     def compute(self) -> dict[str, Any]:
         results = {name: metric.compute() for name, metric in self._metrics.items()}
@@ -171,7 +171,7 @@ def _detached(rows: Rows) -> Rows:
     return dict(map_tensors(rows, lambda tensor: (tensor.float() if tensor.dtype in narrow else tensor).detach()))
 
 
-def on_host(rows: Rows) -> Rows:
+def rows_on_host(rows: Rows) -> Rows:
     return dict(map_tensors(rows, lambda tensor: tensor.detach().to("cpu", copy=True)))
 
 

@@ -73,7 +73,7 @@ class Rollouts:
                     place = index * ranks.world_size + ranks.rank
                     samples, metrics = learner.roll_out(call.data, contexts.for_micro_batch(place, call.sample_ids))
                     state.log_sums.add(metrics, len(call.sample_ids), prefix=f"{ROLLOUT}/")
-                    own[place] = on_host(samples, for_pickle=ranks.world_size > 1)
+                    own[place] = samples_on_host(samples, for_pickle=ranks.world_size > 1)
         by_call = {place: samples for part in ranks.all_gather(own) for place, samples in part.items()}
         contexts.seed_for("prepare")
         return prepared(learner, [sample for place in sorted(by_call) for sample in by_call[place]])
@@ -93,7 +93,7 @@ def samples_of(learner: Learner, samples: Sequence[Any]) -> RolloutSamples:
     return RolloutSamples(samples, getattr(learner.task, "collate", None))
 
 
-def on_host(samples: list[Any], for_pickle: bool = False) -> list[Any]:
+def samples_on_host(samples: list[Any], for_pickle: bool = False) -> list[Any]:
     """Copies, since a view would carry all of its base, which the next call may also write to."""
 
     def copied(value: Any) -> Any:
